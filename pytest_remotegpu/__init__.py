@@ -1,0 +1,1 @@
+"""Run a pytest suite on rented GPUs, and leave nothing billing."""
