@@ -79,13 +79,15 @@ class Image:
         _write_nvidia_smi(tools, gpus)
         # A Python built as a shared library may need the host's path to start.
         libraries = filter(None, [str(self._libraries), os.environ.get("LD_LIBRARY_PATH")])
+        preload = self._libraries / "libpid1.so"
         login_env = {
             **self._pip_settings(),
             "HOME": str(home),
             "TMPDIR": str(home / "tmp"),
             "PATH": f"{tools}:{SYSTEM_PATH}",
             "LD_LIBRARY_PATH": ":".join(libraries),
-            "LD_PRELOAD": "libpid1.so",
+            # LD_PRELOAD cannot hold a space; a bare name is looked up on LD_LIBRARY_PATH.
+            "LD_PRELOAD": preload.name if " " in str(preload) else str(preload),
             "SIMULATED_PID1": str(pid1),
             "SIMULATED_GPU_COUNT": str(len(gpus)),
             "SIMULATED_BAD_GPU": str(int(bad_gpu)),
