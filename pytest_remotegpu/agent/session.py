@@ -1,0 +1,201 @@
+"""The pytest plugin of a test process: it lists tests, then runs those that it is told to."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import sys
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from .journal import Record, dump
+from .options import Overrides
+from .scope import Scope
+from .serialize import final_reports, item_row, report_data, text_of, warning_data
+
+# Hook wrappers would otherwise show in the user's tracebacks.
+__tracebackhide__ = True
+_LOCAL_HEADER = ("=", "rootdir:", "configfile:", "testpaths:", "cachedir:")
+
+
+def run_session(job: Record, order: Record, control: int) -> int:
+    scratch = order["scratch"]
+    os.environ["COVERAGE_FILE"] = os.path.join(scratch, "coverage")
+    args = ["-p", "no:remotegpu", *job["args"]]
+    if job["cache"]:
+        args[:0] = ["-o", f"cache_dir={job['home']}/cache"]
+    sys.argv = [os.path.join(os.path.dirname(sys.executable), "pytest"), *job["args"]]
+    scope = Scope(job, order)
+    session = RemoteSession(job, scope, scratch, control)
+    code = int(pytest.main(args, [Overrides(job, scratch), scope, session]))
+    session.send("finished", code=code, warnings=session.warnings, **session.closing)
+    return code
+
+
+class RemoteSession:
+    def __init__(self, job: Record, scope: Scope, scratch: str, control: int) -> None:
+        self.job = job
+        self.scope = scope
+        self.scratch = scratch
+        self.pid = os.getpid()
+        self.orders = os.fdopen(control, "rb", closefd=False)
+        self.replies = os.fdopen(control, "wb", closefd=False)
+        self.reports: list[Record] = []
+        self.warnings: list[Record] = []
+        self.closing: Record = {}
+        self.status: Any = None
+        self.collected = self.deselected = 0
+        self.terminal: Any = None
+        self.muted = io.StringIO()
+
+    def send(self, kind: str, **fields: object) -> None:
+        if os.getpid() != self.pid:
+            os._exit(0)  # A test forked, and the copy found its way back into pytest.
+        self.replies.write(dump({"t": kind, **fields}) + b"\n")
+        self.replies.flush()
+
+    def send_progress(self, kind: str, **fields: object) -> None:
+        self.send(kind, reports=self.reports, warnings=self.warnings, **fields)
+        self.reports, self.warnings = [], []
+
+    def take_muted(self) -> str:
+        text = self.muted.getvalue()
+        self.muted.seek(0)
+        self.muted.truncate()
+        return text
+
+    def write_to(self, file: Any) -> Generator[None, Any, Any]:
+        """The body of a hook wrapper during which pytest's terminal writes to `file`."""
+        if not self.terminal:
+            return (yield)
+        before, self.terminal._file = self.terminal._file, file
+        try:
+            return (yield)
+        finally:
+            self.terminal._file = before
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        config = session.config
+        reporter = config.pluginmanager.get_plugin("terminalreporter")
+        if reporter:
+            # The reporter stays loaded, because subtests and plugins depend on it.
+            self.terminal = reporter._tw
+            self.screen, self.terminal._file = self.terminal._file, self.muted
+        # The controller stops at `--maxfail` collection errors; it needs to see them all.
+        self.maxfail, config.option.maxfail = config.option.maxfail, 0
+        self.keep_captured_stderr(config)
+
+    def keep_captured_stderr(self, config: pytest.Config) -> None:
+        """Give pytest's capture file a name, so that the supervisor can read it after a crash."""
+        capture = getattr(config.pluginmanager.get_plugin("capturemanager"), "_global_capturing", 0)
+        if config.option.__dict__.get("capture") == "fd" and capture:
+            with open(os.path.join(self.scratch, "stderr"), "w+b") as named:
+                os.dup2(named.fileno(), capture.err.tmpfile.fileno(), inheritable=False)  # type: ignore[union-attr]
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection(self) -> Generator[None, Any, Any]:
+        lines = self.take_muted().splitlines()
+        self.header = [line for line in lines if not line.startswith(_LOCAL_HEADER)]
+        try:
+            return (yield)
+        except pytest.UsageError:
+            # "Not found" may be the consequence of an error in that file.
+            for report in self.reports:
+                print(report.get("traceback", ""), file=sys.stderr)
+            raise
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        self.collected += sum(isinstance(node, pytest.Item) for node in report.result)
+        if not report.passed:
+            self.reports.append(report_data(report, self.job["colour"]))
+
+    def pytest_deselected(self, items: list[pytest.Item]) -> None:
+        self.deselected += len(items)
+
+    def pytest_warning_recorded(self, warning_message: Any, when: str, nodeid: str) -> None:
+        self.warnings.append(warning_data(warning_message, when, nodeid))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        items, option = session.items, session.config.option
+        option.maxfail = self.maxfail
+        self.send_progress(
+            "collected",
+            rows=[item_row(item, self.job["tree"]) for item in items],
+            count=self.collected,
+            deselected=self.deselected,
+            found=self.scope.found,
+            header=self.header,
+            failed_before=[
+                position
+                for position, item in enumerate(items)
+                if self.scope.last_failed and self.scope.failed_before(item)
+            ],
+            failed_at_top_level=self.scope.failed_at_top_level,
+        )
+        for line in self.orders:
+            position, following = json.loads(line)
+            nextitem = None if following is None else items[following]
+            session.config.hook.pytest_runtest_protocol(item=items[position], nextitem=nextitem)
+            self.take_muted()
+            self.reports = final_reports(self.reports, self.job["passed_output"])
+            self.send_progress("result")
+            if session.shouldstop:
+                raise session.Interrupted(session.shouldstop)
+            if session.shouldfail and not 0 < option.maxfail <= session.testsfailed:
+                self.send("aborted", reason="fail", text=text_of(session.shouldfail), code=1)
+        return True
+
+    # What is written during a test's phases (live logs, `--setup-show`) is for the user to see.
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_setup(self) -> Generator[None, Any, Any]:
+        return (yield from self.write_to(self.terminal and self.screen))
+
+    pytest_runtest_call = pytest_runtest_teardown = pytest_runtest_setup
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_report_teststatus(self) -> Generator[None, Any, Any]:
+        self.status = yield
+        return self.status
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None, Any, Any]:
+        # Only after the reporter has seen it does a test with a failed subtest count as failed.
+        result = yield from self.write_to(self.muted)
+        self.reports.append(report_data(report, self.job["colour"], self.status))
+        return result
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        error = excinfo.value
+        if isinstance(error, pytest.exit.Exception):
+            self.send("aborted", reason="exit", text=text_of(error.msg), code=error.returncode)
+        else:
+            self.send("aborted", reason="interrupt", text=text_of(error) or "KeyboardInterrupt")
+
+    def pytest_internalerror(self, excrepr: object) -> None:
+        self.send("aborted", reason="internal", text=text_of(excrepr))
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_terminal_summary(self) -> Generator[None, Any, Any]:
+        self.take_muted()
+        result = yield
+        lines = self.take_muted().splitlines()
+        self.closing["summary"] = "\n".join(each for each in lines if self.scratch not in each)
+        return result
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        self.closing["usual_code"] = 1 if session.testsfailed else 0 if session.items else 5
+        for plugin in session.config.pluginmanager.get_plugins():
+            if type(plugin).__name__ == "LogXML":
+                self.closing["properties"] = plugin.global_properties
+        controller = getattr(session.config.pluginmanager.get_plugin("_cov"), "cov_controller", 0)
+        if controller:
+            data = controller.cov.get_data()  # type: ignore[union-attr]
+            self.closing["coverage"] = {
+                path: (data.arcs if data.has_arcs() else data.lines)(path) or []
+                for path in data.measured_files()
+            }

@@ -1,0 +1,221 @@
+"""Obeys the controller's messages, whichever link they come over. It never loads CUDA."""
+
+from __future__ import annotations
+
+import base64
+import glob
+import os
+import queue
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from .journal import Journal, Record, batches
+from .listing import MANY_FILES, NO_FILE, from_ranges
+from .machine import Machine, SetupError
+from .process import ForkServer
+from .worker import Worker
+
+
+class Supervisor:
+    """Messages are obeyed in order, by one thread per worker; `stop` and `yield` act at once."""
+
+    def __init__(self, home: str, journal: Journal) -> None:
+        self.home = home
+        self.journal = journal
+        self.job: Record = {}
+        self.machine: Machine | None = None
+        self.workers: list[Worker] = []
+        self.inboxes: list[queue.Queue[Callable[[], object]]] = []
+        self.paths: dict[str, str] = {}
+        self.files: list[str] = []
+        self.lf_mode = ""
+        self.failures = 0
+        self.stopped = False
+        self.covered: dict[str, set[Any]] = {}
+        self.add_inbox()
+
+    def add_inbox(self) -> None:
+        inbox: queue.Queue[Callable[[], object]] = queue.Queue()
+
+        def work() -> None:
+            while True:
+                try:
+                    inbox.get()()
+                except SetupError as error:
+                    self.fail(*error.args)
+                except Exception:
+                    self.fail("agent", traceback.format_exc(), True)
+                inbox.task_done()
+
+        self.inboxes.append(inbox)
+        threading.Thread(target=work, daemon=True).start()
+
+    def obey(self, message: Record) -> None:
+        action = message["do"]
+        if action == "stop":
+            self.stopped = True
+            for worker in self.workers:
+                worker.interrupt()
+        elif action == "yield":
+            self.workers[message["w"]].give_up(from_ranges(message["positions"]))
+        elif action == "start":
+            self.inboxes[0].put(lambda: self.start(message))
+        elif action == "finish":
+            self.inboxes[0].put(self.finish)
+        else:
+            self.inboxes[message["w"]].put(lambda: self.work(message))
+
+    def start(self, message: Record) -> None:
+        self.job = job = {**message["job"], "home": self.home}
+        self.journal.output_left = job["output_limit"]
+        self.machine = machine = Machine(job, self.journal)
+        machine.prepare()
+        for index, environment in enumerate(machine.worker_environments()):
+            self.workers.append(Worker(self, index, ForkServer(job, machine.python, environment)))
+            if index:
+                self.add_inbox()
+        self.journal.append("phase", name="collecting")
+        self.discover()
+
+    def discover(self) -> None:
+        """Find the test files as pytest would, conftests and all, without importing them."""
+        worker = self.workers[0]
+        found = worker.start("", [NO_FILE], "")
+        if not found:
+            if not self.stopped:
+                text = worker.crash_report("collect")["traceback"]
+                self.abort({"reason": "internal", "text": text})
+            return
+        # No test ran here, so this is what the project's hooks make of "nothing collected".
+        empty_code = worker.close()
+        self.paths = found["found"]
+        self.files = list(self.paths)
+        if self.job.get("lf"):
+            self.choose_last_failed(worker)
+        for files in batches(self.files):
+            self.journal.append("files", w=0, values=files)
+        worker.send_ahead(found)
+        self.journal.append(
+            "discovered",
+            workers=len(self.workers),
+            header=self.journal.fit(found["header"]),
+            empty_code=empty_code,
+            skipped_files=len(self.paths) - len(self.files),
+        )
+
+    def choose_last_failed(self, worker: Worker) -> None:
+        """`--lf` runs everything unless a known failure is among the selected tests."""
+        failed = {nodeid.partition("::")[0] for nodeid in self.job["lastfailed"]}
+        suspects = [
+            file
+            for file in self.files
+            if any(file == each or file.startswith(each + "/") for each in failed)
+        ]
+        self.lf_mode = "" if failed else "only"
+        for file in suspects:
+            found = worker.start("", [file], "") or {}
+            worker.close()
+            if found.get("failed_before"):
+                self.lf_mode = "only"
+                if found["failed_at_top_level"]:
+                    self.lf_mode, self.files = "prune", suspects
+                    break
+
+    def work(self, message: Record) -> None:
+        if self.stopped:
+            return
+        worker, file = self.workers[message["w"]], message["file"]
+        if message["do"] == "collect":
+            worker.collect(file)
+        elif worker.is_open(file):
+            worker.confirm()
+        else:
+            worker.open(file, message["digest"])
+        if message["do"] == "run" and worker.is_open(file):
+            worker.run(from_ranges(message.get("positions", [[0, len(worker.rows)]])))
+        self.journal.append("idle", w=worker.index)
+
+    def files_in(self, name: str) -> list[str]:
+        return self.files if name.startswith(MANY_FILES) else [name]
+
+    def path_of(self, file: str) -> str:
+        default = os.path.join(self.job["root"], self.job["rootdir"], file)
+        return self.paths.get(file) or os.path.normpath(default)
+
+    def finish(self) -> None:
+        for inbox in self.inboxes[1:]:
+            inbox.join()
+        for worker in self.workers:
+            worker.close()
+            worker.server.close()
+        self.send_artifacts()
+        self.journal.append("end")
+
+    def send_artifacts(self) -> None:
+        folder = os.path.join(self.job.get("root", ""), self.job["cwd"])
+        names: set[str] = set()
+        for pattern in self.job["artifacts"]:
+            for match in glob.glob(os.path.join(glob.escape(folder), pattern), recursive=True):
+                inside = (os.path.join(top, n) for top, _, files in os.walk(match) for n in files)
+                names.update([match] if os.path.isfile(match) else filter(os.path.isfile, inside))
+        room = self.job["artifact_limit"]
+        for path in sorted(names):
+            name = os.path.relpath(path, folder)
+            # Each file counts for a disk block at least, which bounds their number too.
+            size = os.path.getsize(path)
+            if max(size, 4096) > room:
+                self.warn(f"The artifact {name} was left behind: it is past the size limit.")
+                continue
+            room -= max(size, 4096)
+            with open(path, "rb") as file:
+                for offset in range(0, size or 1, 1 << 19):
+                    data = base64.b64encode(file.read(min(1 << 19, size - offset))).decode()
+                    self.journal.append("artifact", path=name, offset=offset, data=data)
+
+    def add_coverage(self, measured: dict[str, list[Any]]) -> None:
+        """Journal the lines or arcs that no earlier process of this machine has covered."""
+        assert self.machine
+        for path, points in measured.items():
+            name = self.machine.source_name(path)
+            if name is None:
+                self.warn(f"Coverage of {path} is left out: it is not a file of the project.")
+                continue
+            first = name not in self.covered
+            known = self.covered.setdefault(name, set())
+            new = {tuple(each) if isinstance(each, list) else (each,) for each in points} - known
+            known |= new
+            if new or first:
+                self.journal.append("coverage", path=name, points=sorted(new))
+
+    def coverage_lost(self, file: str) -> None:
+        if self.job["coverage"]:
+            self.warn(f"Coverage is too low: a process of {file} died before it saved its data.")
+
+    def count_failures(self, count: int) -> None:
+        self.failures += count
+        if 0 < self.job["maxfail"] <= self.failures:
+            self.stopped = True
+
+    def show_output(self, text: str) -> None:
+        if self.journal.output_left > 0:
+            self.journal.append("output", text=self.journal.fit(text))
+            if self.journal.output_left <= 0:
+                self.warn("This machine's output is past the size limit; the rest is cut.")
+
+    def warn(self, text: str) -> None:
+        self.journal.append("note", text=text)
+
+    def abort(self, message: Record) -> None:
+        """pytest ended the session by itself, which ends the whole run."""
+        if not self.stopped:
+            self.stopped = True
+            text = self.journal.fit(message["text"])
+            self.journal.append(
+                "aborted", reason=message["reason"], text=text, code=message.get("code")
+            )
+
+    def fail(self, step: str, text: str, blames_host: bool) -> None:
+        self.stopped = True
+        self.journal.append("failed", step=step, text=self.journal.fit(text), host=blames_host)

@@ -1,0 +1,259 @@
+"""One worker: runs test processes one after another, and journals what they do."""
+
+from __future__ import annotations
+
+import signal
+import threading
+import time
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+from .journal import Record, batches
+from .listing import MANY_FILES, NO_FILE, digest, match_ids, to_ranges
+from .process import ForkServer, TestProcess, describe_exit
+
+if TYPE_CHECKING:
+    from .supervisor import Supervisor
+
+EXIT_GRACE_S = 10
+_PLAIN_PASS = [("setup", "passed", 3), ("call", "passed", 3), ("teardown", "passed", 3)]
+
+
+class Worker:
+    def __init__(self, boss: Supervisor, index: int, server: ForkServer) -> None:
+        self.boss = boss
+        self.journal = boss.journal
+        self.index = index
+        self.server = server
+        self.process: TestProcess | None = None
+        self.file = ""
+        self.rows: list[Any] = []
+        self.has_run = self.testing = self.has_errors = False
+        # Positions not yet promised to the process; `give_up` takes from it on another thread.
+        self.queue: deque[int] = deque()
+        self.lock = threading.Lock()
+        self.splittable = False
+        # By file: its latest collection here, and the positions in it that have a result.
+        self.ids: dict[str, list[str]] = {}
+        self.done: dict[str, set[int]] = {}
+        self.failed_before: dict[str, list[int]] = {}
+
+    def start(self, file: str, files: list[str], lf: str) -> Record | None:
+        """Start a process on `files`, and return its collection, or None if it ended first."""
+        self.close()
+        paths = [self.boss.path_of(name) for name in files if name != NO_FILE]
+        order = {"paths": paths, "loose": NO_FILE in files, "lf": lf}
+        show = self.boss.show_output if self.boss.job["stream"] and file else None
+        self.process = TestProcess(self.server, order, show)
+        self.file, self.has_run = file, False
+        message = self.process.receive()
+        if message and message["t"] == "collected":
+            return message
+        if message and message["t"] == "aborted":
+            self.boss.abort(message)
+        elif message:
+            self.process.receive(2)
+            text = self.process.last_words()
+            self.boss.abort({"reason": "usage", "text": text, "code": message["code"]})
+        return None
+
+    def crash_report(self, when: str) -> Record:
+        assert self.process
+        what = describe_exit(self.process.code or 0)
+        return {
+            "when": when,
+            "outcome": "failed",
+            "traceback": f"The test process {what}.\n\n{self.process.last_words()}\n",
+            "crash": [self.file, 0, f"the test process {what}"],
+        }
+
+    def open(self, file: str, known_digest: str | None) -> bool:
+        """Collect a file in a fresh process, which then waits for tests to run."""
+        began = time.monotonic()
+        found = self.start(file, self.boss.files_in(file), self.boss.lf_mode)
+        if not found:
+            if self.boss.stopped:
+                return False
+            report = {**self.crash_report("collect"), "nodeid": file}
+            found = {"rows": [], "reports": [report], "warnings": [], "count": 0, "deselected": 0}
+        self.rows = found["rows"]
+        self.has_errors = any(each["outcome"] == "failed" for each in found["reports"])
+        ids = [row[0] for row in self.rows]
+        if ids != self.ids.get(file, ids):
+            moved = match_ids(self.ids[file], ids)
+            self.done[file] = {moved[each] for each in self.done[file] if each in moved}
+            with self.lock:
+                self.queue = deque(moved[each] for each in self.queue if each in moved)
+        self.ids[file] = ids
+        self.done.setdefault(file, set())
+        self.failed_before[file] = found.get("failed_before", [])
+        fields: Record = {"w": self.index, "file": file, "digest": digest(ids)}
+        if fields["digest"] != known_digest:
+            for rows in batches(self.rows):
+                self.journal.append("tests", w=self.index, rows=rows)
+            self.send_ahead(found)
+            fields.update(
+                listed=True,
+                count=found["count"],
+                deselected=found["deselected"],
+                failed_before=to_ranges(self.failed_before[file]),
+            )
+        self.journal.append("collected", ms=round((time.monotonic() - began) * 1000), **fields)
+        return bool(ids)
+
+    def confirm(self) -> None:
+        """Tell again what the process that is still open has collected."""
+        ids = self.ids[self.file]
+        self.journal.append("collected", w=self.index, file=self.file, digest=digest(ids))
+
+    def send_ahead(self, message: Record) -> None:
+        """Journal the reports and warnings that belong to this worker's next record."""
+        for key in ("reports", "warnings"):
+            for values in batches([self.journal.fit(each) for each in message.get(key, ())]):
+                self.journal.append(key, w=self.index, values=values)
+
+    def collect(self, file: str) -> None:
+        self.open(file, None)
+        self.rest()
+
+    def rest(self) -> None:
+        if not self.file.startswith(MANY_FILES):
+            self.close()
+
+    def is_open(self, file: str) -> bool:
+        return bool(self.process and self.process.code is None and self.file == file)
+
+    def run(self, positions: list[int]) -> None:
+        """Run tests of the open file. After a crash, the rest run in a fresh process."""
+        file = self.file
+        with self.lock:
+            self.queue = deque(positions)
+            self.splittable = True
+        self.journal.append("started", w=self.index)
+        while self.queue and not self.boss.stopped:
+            if not self.is_open(file):
+                before = self.ids[file]
+                if not self.open(file, digest(before)):
+                    break
+                self.splittable = before == self.ids[file]
+            current = self.take()
+            while current is not None and not self.boss.stopped:
+                # pytest must know the next test to tell which fixtures to tear down.
+                following = self.take()
+                if not self.run_test(current, following):
+                    with self.lock:
+                        # Positions may mean other tests in the next process.
+                        self.splittable = False
+                        if following is not None:
+                            self.queue.appendleft(following)
+                    break
+                current = following
+        with self.lock:
+            self.queue.clear()
+        self.rest()
+
+    def take(self) -> int | None:
+        with self.lock:
+            return self.queue.popleft() if self.queue else None
+
+    def run_test(self, position: int, following: int | None) -> bool:
+        """Run one test, and return whether its process is still there."""
+        assert self.process
+        began = time.monotonic()
+        self.has_run = self.testing = True
+        self.process.send([position, following])
+        message = self.process.receive()
+        self.testing = False
+        if message and message["t"] == "aborted":
+            self.boss.abort(message)
+        if self.boss.stopped:
+            return False
+        survived = bool(message and message["t"] == "result")
+        if not message or not survived:
+            self.process.receive(EXIT_GRACE_S)
+            crash = {**self.crash_report("call"), "ms": round((time.monotonic() - began) * 1000)}
+            around = [{"when": when, "outcome": "passed"} for when in ("setup", "teardown")]
+            message = {"reports": [around[0], crash, around[1]], "warnings": []}
+            self.boss.coverage_lost(self.file)
+            self.process.release()
+            self.process = None
+        reports = message["reports"]
+        shape = [(each["when"], each["outcome"], len(each)) for each in reports]
+        if survived and shape == _PLAIN_PASS and not message["warnings"]:
+            self.journal.append("pass", w=self.index, p=position, ms=[r["ms"] for r in reports])
+        else:
+            self.send_ahead(message)
+            self.journal.append("result", w=self.index, p=position)
+        self.done[self.file].add(position)
+        self.boss.count_failures(sum(each["outcome"] == "failed" for each in reports))
+        return survived
+
+    def give_up(self, asked: list[int]) -> None:
+        """Hand back those of `asked` that have not begun; a group goes whole or not at all."""
+
+        def group(position: int) -> object:
+            row = self.rows[position]
+            return row[2].get("group", position) if len(row) > 2 else position
+
+        with self.lock:
+            waiting = set(self.queue if self.splittable else ())
+            given = waiting.intersection(asked)
+            if given:
+                begun = {group(each) for each in asked if each not in waiting}
+                given = {each for each in given if group(each) not in begun}
+            self.queue = deque(each for each in self.queue if each not in given)
+            self.journal.append("yielded", w=self.index, positions=to_ranges(sorted(given)))
+
+    def interrupt(self) -> None:
+        """End the running test as Ctrl-C would, so that its fixtures are torn down."""
+        process = self.process
+        if process and self.testing:
+            process.signal(signal.SIGINT)
+            timer = threading.Timer(EXIT_GRACE_S, process.signal, [signal.SIGKILL])
+            timer.daemon = True
+            timer.start()
+
+    def close(self) -> int:
+        """Let the process end, journal what it has to say last, and return pytest's code."""
+        process = self.process
+        if not process:
+            return 0
+        process.end_orders()
+        last: Record = {}
+        while True:
+            # Nothing is lost by not waiting for the threads of a process that ran no test.
+            message = process.receive(1 if last and not self.has_run else EXIT_GRACE_S)
+            if not message:
+                break
+            if message["t"] == "aborted":
+                self.boss.abort(message)
+            elif message["t"] == "finished":
+                last = message
+        self.boss.add_coverage(last.get("coverage", {}))
+        if self.file and not last:
+            self.boss.coverage_lost(self.file)
+        if self.has_run:
+            self.report_ending(process, last)
+        process.release()
+        self.process = None
+        return int(last.get("code", 5))
+
+    def report_ending(self, process: TestProcess, last: Record) -> None:
+        closing = {key: last[key] for key in ("summary", "properties", "warnings") if last.get(key)}
+        if closing:
+            self.journal.append("closing", **self.journal.fit(closing))
+        if self.boss.stopped:
+            return
+        if process.code is None:
+            self.boss.warn(
+                f"The process of {self.file} was still alive {EXIT_GRACE_S} s after its last "
+                "test, and was killed. Its results stand."
+            )
+        elif not last or process.code not in (0, last.get("usual_code")):
+            text = f"The test process {describe_exit(process.code)} after its last test."
+            self.journal.append(
+                "bad_exit",
+                file=self.file,
+                text=f"{text}\n\n{process.last_words()}".strip(),
+                code=process.code if process.code > 0 else 1,
+            )

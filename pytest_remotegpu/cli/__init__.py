@@ -1,0 +1,81 @@
+"""The `remotegpu` command."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..errors import USAGE, RemoteGpuError
+from ..options import argument_spec
+
+_FOR_OFFERS = (
+    *("type", "vram", "count", "cuda", "capability", "disk", "ram", "cores"),
+    *("filter", "max-price", "image", "hosts"),
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> None:  # type: ignore[override]
+        self.print_usage(sys.stderr)
+        self.exit(USAGE, f"{self.prog}: error: {message}\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="remotegpu", description="Run pytest on rented GPUs.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, text: str, *settings: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=text, description=text)
+        added.add_argument("--json", action="store_true", help="print JSON")
+        for setting in ("provider", "profile", "debug", *settings):
+            spec = argument_spec(setting)
+            added.add_argument(f"--{setting}", f"--remote-gpu-{setting}", **spec)  # type: ignore[arg-type]
+        return added
+
+    commands.add_parser("run", help="pytest --remote-gpu, for a config that cannot load here")
+    command("offers", "show what can be rented, by GPU model", *_FOR_OFFERS)
+    command("ps", "list this tool's machines")
+    reap = command("reap", "destroy the machines of runs that are dead or expired")
+    reap.add_argument("--label", help="instead, destroy all machines with this `label` setting")
+    reap.add_argument("--all", action="store_true", help="those of live runs too, anyone's")
+    reap.add_argument("--dry-run", action="store_true", help="only show what would be destroyed")
+    command("logs", "show a machine's output").add_argument("machine", help="its id in `ps`")
+    command("doctor", "check the key, credit, ssh, git and settings", *_FOR_OFFERS)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = list(sys.argv[1:] if argv is None else argv)
+    try:
+        if args[:1] == ["run"]:
+            from .launcher import run_pytest
+
+            return run_pytest(args[1:])
+        return _run_command(_parser().parse_args(args))
+    except RemoteGpuError as error:
+        print(f"remotegpu: {error}", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        return 2
+
+
+def _run_command(options: argparse.Namespace) -> int:
+    from ..core.text import Masker, make_safe
+    from ..providers import load_provider
+    from ..settings import load_settings
+    from . import doctor, machines
+
+    if options.command == "doctor":
+        return doctor.doctor(options)
+    provider = load_provider(load_settings(options, os.environ, Path.cwd()))
+    mask = Masker(provider.secrets)
+    if provider.settings.debug:
+        provider.debug = lambda line: print(make_safe(mask(line)), file=sys.stderr)
+    commands = {"offers": machines.offers, "ps": machines.ps, "reap": machines.reap}
+    try:
+        return commands.get(options.command, machines.logs)(provider, options)
+    except RemoteGpuError as error:
+        raise type(error)(make_safe(mask(str(error)))) from None

@@ -1,0 +1,76 @@
+"""`remotegpu run`: pytest with `--remote-gpu`, shielded from what only the machines have.
+
+pytest acts on `-p`, `required_plugins`, `minversion`, warning filters and installed plugins
+before any plugin can stop it. Here they are hidden from the local pytest, and sent on unchanged.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import shlex
+from collections.abc import Iterator, Sequence
+
+import pytest
+
+from ..controller.arguments import Launched, expand_files
+
+# The plugins that act on this side, and the options that call for them.
+_LOCAL_PLUGINS = {
+    "--cov": "pytest_cov.plugin",
+    "-n": "xdist.plugin",
+    "--numprocesses": "xdist.plugin",
+    "--html": "pytest_html.plugin",
+    "--report-log": "pytest_reportlog.plugin",
+}
+_BLANKED = ("addopts=", "required_plugins=", "filterwarnings=", "minversion=")
+_HIDDEN_VARIABLES = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS", "PYTEST_DISABLE_PLUGIN_AUTOLOAD")
+
+
+def _for_this_side(args: Sequence[str]) -> Iterator[str]:
+    remaining = iter(args)
+    for arg in remaining:
+        if arg in ("-p", "-W", "--pythonwarnings"):
+            arg += next(remaining, "")
+        if arg.startswith("-pno:"):
+            yield from ("-p", arg[2:])
+        elif not arg.startswith(("-p", "-W", "--pythonwarnings")):
+            yield arg
+
+
+def _addopts(args: list[str]) -> list[str]:
+    """The project's `addopts`, from the config file that pytest finds for these arguments."""
+    from _pytest.config import get_config
+
+    config = get_config()
+    blanks = [f"--override-ini={each}" for each in _BLANKED if each != "addopts="]
+    try:
+        # Options that it does not know make it fail, but only after it has read the file.
+        config.parse([*blanks, "--noconftest", *args], addopts=False)
+    except pytest.UsageError:
+        pass
+    finally:
+        config._ensure_unconfigure()
+    try:
+        return list(config.getini("addopts"))
+    except (AttributeError, ValueError, AssertionError):
+        return []  # The real run will say what is wrong with the config.
+
+
+def run_pytest(typed: list[str]) -> int:
+    saved = {name: os.environ.pop(name) for name in _HIDDEN_VARIABLES if name in os.environ}
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    given = list(expand_files([*shlex.split(saved.get("PYTEST_ADDOPTS", "")), *typed]))
+    local = list(_for_this_side(given))
+    local = [*_for_this_side(list(expand_files(_addopts(local)))), *local]
+    plugins = ["-p", "pytest_remotegpu.plugin"]
+    for module in dict.fromkeys(
+        module
+        for option, module in _LOCAL_PLUGINS.items()
+        for arg in local
+        if arg.startswith(option)
+    ):
+        if importlib.util.find_spec(module.partition(".")[0]):
+            plugins += ["-p", module]
+    blanks = [f"--override-ini={each}" for each in _BLANKED]
+    return int(pytest.main([*plugins, *blanks, "--remote-gpu", *local], [Launched(typed, saved)]))

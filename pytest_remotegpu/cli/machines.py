@@ -1,0 +1,132 @@
+"""The commands about offers and machines: offers, ps, reap and logs."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from ..controller.sweep import Found, destroy_confirmed, find_machines
+from ..core import records
+from ..core.model import Offer
+from ..core.text import count, dollars, make_safe, span
+from ..core.validation import LOGS_ARTIFACT_BYTES, Validator
+from ..errors import INCOMPLETE, UsageProblem
+from ..links.decoding import FrameDecoder, without_frames
+from ..providers.base import Provider
+from .tables import Columns, print_listing
+
+_OFFER_COLUMNS: Columns = {
+    "gpu": ("GPU", str),
+    "offers": ("Offers", str),
+    "price_per_hour": ("Cheapest", "${:.3f}/h".format),
+    "vram_gb": ("Memory", "{:.0f} GB".format),
+}
+_MACHINE_COLUMNS: Columns = {
+    "id": ("Id", str),
+    "gpu": ("GPU", str),
+    "status": ("Status", str),
+    "age_s": ("Age", span),
+    "cost_usd": ("Cost", dollars),
+    "run_state": ("Run", str),
+    "label": ("Label", str),
+}
+
+
+def offers(provider: Provider, options: argparse.Namespace) -> int:
+    by_model: defaultdict[str, list[Offer]] = defaultdict(list)
+    for offer in sorted(provider.offers(), key=lambda offer: offer.price_per_hour):
+        by_model[offer.gpu or "unknown"].append(offer)
+    rows = [
+        {
+            "gpu": gpu,
+            "offers": len(found),
+            "price_per_hour": found[0].price_per_hour,
+            "vram_gb": round(found[0].vram_gb),
+        }
+        for gpu, found in by_model.items()
+    ]
+    print_listing(rows, _OFFER_COLUMNS, options.json, "No offers.")
+    return 0
+
+
+def _row(found: Found, now: float) -> dict[str, Any]:
+    instance = found.instance
+    age = None if instance.created_at is None else max(0.0, now - instance.created_at)
+    return {
+        "id": instance.id,
+        "gpu": instance.gpu,
+        "status": instance.status.value,
+        "age_s": age and round(age),
+        "price_per_hour": instance.price_per_hour,
+        "cost_usd": age and round(instance.price_per_hour * age / 3600, 6),
+        "run": found.label.run,
+        "run_state": found.run_state,
+        "expires": found.label.expires,
+        "label": found.label.text,
+    }
+
+
+def ps(provider: Provider, options: argparse.Namespace) -> int:
+    rows = [_row(found, provider.now()) for found in find_machines(provider)]
+    print_listing(rows, _MACHINE_COLUMNS, options.json, "No machines.")
+    return 0
+
+
+def reap(provider: Provider, options: argparse.Namespace) -> int:
+    if options.label is not None and not options.label.strip():
+        raise UsageProblem("--label is empty. To destroy all of this tool's machines, use --all.")
+    machines = find_machines(provider)
+    if options.label:
+        chosen = [found for found in machines if found.label.text == options.label.strip()]
+    else:
+        chosen = [found for found in machines if found.abandoned or options.all]
+    instances = [found.instance for found in chosen]
+    left = instances if options.dry_run else destroy_confirmed(provider, instances)
+    kept = "would destroy" if options.dry_run else "NOT DESTROYED"
+    rows = [
+        {**_row(found, provider.now()), "result": kept if found.instance in left else "destroyed"}
+        for found in chosen
+    ]
+    columns = {**_MACHINE_COLUMNS, "result": ("Result", str)}
+    print_listing(rows, columns, options.json, "Nothing to destroy.")
+    if len(machines) > len(chosen) and not options.json and not options.label:
+        spared = count(len(machines) - len(chosen), "machine")
+        print(f"Spared {spared} whose run may be alive; see `remotegpu ps`.")
+    if left and not options.dry_run:
+        ids = ", ".join(each.id for each in left)
+        advice = "Run `remotegpu reap` again, or destroy them in the provider's console."
+        print(f"remotegpu: not confirmed destroyed: {ids}. {advice}", file=sys.stderr)
+        return INCOMPLETE
+    return 0
+
+
+def _readable(log: str) -> Iterator[str]:
+    """The log's own lines, then what its frames say, as far as its tail reaches."""
+    yield from without_frames(log)
+    validator = Validator("<project>", str, LOGS_ARTIFACT_BYTES)
+    results = 0
+    for record in map(validator.read, FrameDecoder().feed(log)):
+        match record:
+            case records.Phase(name):
+                yield f"phase: {name}"
+            case records.Failed() | records.Aborted() | records.Output() | records.Note():
+                yield record.text.rstrip()
+            case records.Result():
+                results += 1
+                yield from (r.traceback.rstrip() for r in record.reports if r.traceback)
+            case records.End():
+                yield "The agent has finished."
+    if results:
+        yield f"{count(results, 'test')} reported."
+
+
+def logs(provider: Provider, options: argparse.Namespace) -> int:
+    if options.machine not in (found.instance.id for found in find_machines(provider)):
+        raise UsageProblem(f"This tool has no machine {options.machine}. See `remotegpu ps`.")
+    lines = [make_safe(line) for line in _readable(provider.read_log(options.machine))]
+    print(json.dumps(lines, indent=2) if options.json else "\n".join(lines))
+    return 0

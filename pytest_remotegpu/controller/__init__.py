@@ -1,0 +1,1 @@
+"""The local side of a run: preparing it, performing the core's actions, and cleaning up."""

@@ -1,0 +1,225 @@
+"""The end of every run: machines confirmed gone, the exit code, the report and the last line."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections import Counter
+
+import pytest
+
+from ..core.budget import likely_cost
+from ..core.model import Notice
+from ..core.run import Stop
+from ..core.text import count, dollars, span
+from ..errors import INCOMPLETE, ProviderError
+from ..report.console import Console
+from ..report.junit import join_split_cases
+from ..report.replay import Replay
+from ..report.runreport import machine_entry, write_report
+from ..settings import Settings
+from .git import git
+from .history import save_history
+from .job import Job
+from .loop import Controller
+
+_WAIT_FOR_DESTROYS_S = 4.0
+_WAIT_FOR_CHARGES_S = 2.0
+
+
+class Closing:
+    def __init__(
+        self, config: pytest.Config, settings: Settings, console: Console, replay: Replay
+    ) -> None:
+        self.config = config
+        self.settings = settings
+        self.console = console
+        self.replay = replay
+        self.job: Job | None = None
+        self.controller: Controller | None = None
+        # A code that pytest on a machine has ended with.
+        self.exit_code: int | None = None
+        self._began = time.monotonic()
+        self._transfer: dict[str, float] = {}
+        self._core_works = True
+        self._finished = False
+
+    def send_destroys(self) -> None:
+        """Before JUnit and the summary, which may be slow, and which a kill may cut short."""
+        controller = self.controller
+        assert controller
+        deadline = time.monotonic() + _WAIT_FOR_DESTROYS_S
+        try:
+            controller.stop(Stop("the run ended with an error before it"))
+            while not controller.run.fleet.inventory.teardown.all_answered:
+                if time.monotonic() > deadline:
+                    break
+                controller.step()
+        except Exception:
+            self._core_works = False
+
+    def _confirm_destroyed(self, controller: Controller) -> list[str]:
+        """Returns the machines that may still be billing."""
+        run, provider = controller.run, controller.provider
+        told_at = time.monotonic()
+        with contextlib.suppress(Exception):
+            while self._core_works and not run.settled(provider.now()):
+                controller.step()
+                if time.monotonic() > told_at + 5 and run.survivors():
+                    told_at += 20
+                    names = ", ".join(machine.name for machine in run.survivors())
+                    self.console.show(Notice(f"Making sure that these are gone: {names}", True))
+            if self._core_works:
+                return [m.id or f"(no id; label {m.label})" for m in run.survivors()]
+        return controller.destroy_without_the_core()
+
+    def finish(self, session: pytest.Session, stop: Stop | None) -> None:
+        if self._finished:
+            return
+        self._finished = True
+        controller, survivors = self.controller, []
+        try:
+            self.console.hide_fleet()
+            session.exitstatus = self._exit_code(int(session.exitstatus), stop)
+            if controller:
+                self.send_destroys()
+                if controller.run.survivors():
+                    # In case we are killed while waiting.
+                    self._write_report(int(session.exitstatus) or INCOMPLETE)
+        finally:
+            if controller:
+                survivors = self._confirm_destroyed(controller)
+                controller.close(all_gone=not survivors)
+        if controller and controller.provider.rents:
+            self._fetch_transfer_costs(controller)
+        if survivors:
+            self._name_survivors(survivors)
+            if session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
+                session.exitstatus = INCOMPLETE
+        if self.replay.split_cases and getattr(self.config.option, "xmlpath", None):
+            join_split_cases(self.config.option.xmlpath)
+        self._save_history()
+        if not self._write_report(int(session.exitstatus)):
+            session.exitstatus = session.exitstatus or INCOMPLETE
+        self._last_line(bool(survivors))
+
+    def _exit_code(self, code: int, stop: Stop | None) -> int:
+        replay = self.replay
+        if self.exit_code is not None:
+            return self.exit_code
+        if stop and stop.cause and stop.exit_code != INCOMPLETE:
+            return stop.exit_code
+        if stop and stop.aborted and stop.aborted.reason == "internal":
+            return pytest.ExitCode.INTERNAL_ERROR
+        if code in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED) and not replay.has_failures:
+            if replay.incomplete:
+                return INCOMPLETE
+            return replay.bad_exit_code or code
+        if code == pytest.ExitCode.NO_TESTS_COLLECTED and self.controller:
+            discovered = self.controller.run.suite.discovered
+            return discovered.empty_code if discovered and not replay.incomplete else INCOMPLETE
+        return code
+
+    def _fetch_transfer_costs(self, controller: Controller) -> None:
+        def fetch() -> None:
+            with contextlib.suppress(ProviderError):
+                self._transfer = controller.provider.transfer_costs(controller.started)
+
+        if any(machine.id for machine in controller.run.fleet.machines):
+            thread = threading.Thread(target=fetch, daemon=True)
+            thread.start()
+            thread.join(_WAIT_FOR_CHARGES_S)
+
+    def _name_survivors(self, survivors: list[str]) -> None:
+        assert self.controller
+        inventory = self.controller.run.fleet.inventory
+        reason = inventory.teardown.last_error or inventory.listing_error or "they are still listed"
+        provider = self.controller.provider.name
+        command = "remotegpu reap" + ("" if provider == "vast" else f" --provider={provider}")
+        text = (
+            f"NOT CONFIRMED DESTROYED, and maybe still billing: {', '.join(survivors)} ({reason})."
+        )
+        self.console.alert(f"{text} Run: {command}")
+
+    def _costs(self) -> list[float]:
+        if not self.controller:
+            return []
+        now = self.controller.provider.now()
+        machines = self.controller.run.fleet.machines
+        return [likely_cost(each, now, self._transfer.get(each.id or "")) for each in machines]
+
+    def _save_history(self) -> None:
+        cache, job = getattr(self.config, "cache", None), self.job
+        if not (cache and job and self.controller and self.replay.durations):
+            return
+        run = self.controller.run
+        picked = getattr(self.config.option, "lf", False) or any("::" in arg for arg in job.args)
+        whole_files = {
+            case.nodeid.partition("::")[0]
+            for file in run.suite.collected_files()
+            if not (picked or file.listing.deselected or file.unfinished())
+            for case in file.cases
+        }
+        gpus = Counter(m.offer.gpu for m in run.fleet.machines if "testing" in m.phases)
+        job.history.gpu = gpus.most_common(1)[0][0] if gpus else job.history.gpu
+        save_history(cache, job.provider.name, job.history, self.replay.durations, whole_files)
+
+    def _write_report(self, exit_code: int) -> bool:
+        job, controller, costs = self.job, self.controller, self._costs()
+        described: dict[str, object] = {"settings": self.settings.for_report()}
+        if job:
+            described.update(
+                args=job.arguments.forwarded,
+                folder=job.here.relative_to(job.root).as_posix()
+                if job.here.is_relative_to(job.root)
+                else str(job.here),
+                commit=job.commit.sha
+                if job.commit
+                else git(job.root, "rev-parse", "-q", "--verify", "HEAD"),
+                repo=job.commit and job.commit.repo,
+                link="logs" if controller and controller.run.fleet.share_for else "live",
+                image=job.provider.image,
+                install=job.install,
+            )
+        machines = []
+        if controller:
+            name, now = controller.provider.name, controller.provider.now()
+            pairs = zip(controller.run.fleet.machines, costs, strict=True)
+            machines = [machine_entry(machine, name, cost, now) for machine, cost in pairs]
+        report = {
+            "exit_code": exit_code,
+            "cost_usd": round(sum(costs), 6),
+            "duration_s": round(time.monotonic() - self._began, 3),
+            "job": self.console.masked(described),
+            "tests": self.replay.entries,
+            "machines": self.console.masked(machines),
+        }
+        try:
+            write_report(report, self.config, self.settings.report)
+        except OSError as error:
+            self.console.alert(f"The run report could not be written: {error}")
+            return False
+        return True
+
+    def _last_line(self, any_survivor: bool) -> None:
+        if not self.controller:
+            return
+        run, provider = self.controller.run, self.controller.provider
+        if run.fleet.out_of_money and self.replay.incomplete:
+            needed = run.cost_to_finish(provider.now())
+            estimate = f"At this pace the whole run costs about {dollars(needed)}" if needed else ""
+            text = estimate or "No test had finished, so the cost of the whole run is unknown"
+            self.console.alert(f"The budget ran out. {text}; raise it with --remote-gpu-budget.")
+        used = [machine for machine in run.fleet.machines if machine.id]
+        gpus = Counter(machine.gpu for machine in used if machine.gpu)
+        models = ", ".join(f"{number} x {gpu}" for gpu, number in gpus.items())
+        parts = [
+            f"{count(len(used), 'machine')} on {provider.name}"
+            + (f" ({models})" if models else ""),
+            span(time.monotonic() - self._began),
+            dollars(sum(self._costs())),
+        ]
+        if provider.rents and used:
+            parts.append("SOME NOT DESTROYED" if any_survivor else "all destroyed")
+        self.console.last_line(", ".join(parts))

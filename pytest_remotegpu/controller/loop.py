@@ -1,0 +1,252 @@
+"""The one I/O loop: performs the core's actions on threads, and feeds it their events."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import shutil
+import subprocess
+import tempfile
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+
+from ..core import model
+from ..core.model import Event, Machine, Notice
+from ..core.run import Run, Stop
+from ..core.validation import Validator
+from ..errors import ProviderError, RemoteGpuError, RentingRefused, UsageProblem
+from ..links.base import Link
+from ..links.logs import LogsLink
+from ..links.stream import QUIT_S, StreamLink
+from ..providers.base import Launch
+from .job import Job, artifact_limit
+from .ledger import Ledger
+from .sweep import destroy_confirmed
+from .worktree import pack
+
+_TICK_S = 0.1
+_INTERRUPTED = 2
+
+
+class Controller:
+    """Only the main thread calls its methods; other threads only post to its queue."""
+
+    def __init__(
+        self, job: Job, budget: float, mask: Callable[[str], str], show: Callable[[Notice], None]
+    ) -> None:
+        self.job = job
+        self.provider = provider = job.provider
+        self._mask = mask
+        self._show = show
+        self._events: queue.SimpleQueue[Event | Notice | Callable[[], None] | None]
+        self._events = queue.SimpleQueue()
+        self._links: dict[int, Link] = {}
+        self._on_logs: set[int] = set()
+        self._creates: list[threading.Thread] = []
+        self._folder = Path(tempfile.mkdtemp(prefix="remotegpu-"))
+        self._key = self._make_key() if job.tree and provider.rents else None
+        self.started = provider.now()
+        run_id = uuid.uuid4().hex[:12]
+        self.run = Run(
+            job.limits(budget),
+            job.plan,
+            job.policy,
+            (run_id, job.settings.label),
+            self.started,
+            live=job.live,
+            last_gpu=job.history.gpu,
+        )
+        expires = self.run.fleet.deadline + 3600
+        self._ledger = Ledger(run_id, provider.account, expires) if provider.rents else None
+        self._upload: Future[Path] | None = Future() if job.tree else None
+        self._fallback_checked = False
+        if self._upload:
+            self._in_thread(self._pack)
+        provider.debug = self._debug if job.settings.debug else provider.debug
+
+    def _debug(self, line: str) -> None:
+        self._events.put(Notice(line))
+
+    def _make_key(self) -> Path:
+        key = self._folder / "key"
+        command = ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "remotegpu", "-f", str(key)]
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+        if done.returncode:
+            raise UsageProblem(f"ssh-keygen failed: {done.stderr.strip()}. Use link=logs.")
+        return key
+
+    def _pack(self) -> None:
+        assert self._upload
+        assert self.job.tree
+
+        def warn(text: str) -> None:
+            self._events.put(Notice(text, warning=True))
+
+        try:
+            archive = pack(self.job.tree, self._folder / "tree.tar.gz", self.provider.secrets, warn)
+        except Exception as error:
+            stop = Stop(f"the working tree could not be packed: {error}")
+            self._events.put(lambda: self.run.abandon(stop, self.provider.now()))
+        else:
+            self._upload.set_result(archive)
+
+    def wake(self) -> None:
+        """Safe in a signal handler."""
+        self.provider.renting_stopped.set()
+        self._events.put(None)
+
+    def step(self, wait: bool = True) -> None:
+        """Handle one event, or a tick of the clock."""
+        self._perform_actions()
+        try:
+            event = self._events.get(wait, _TICK_S)
+        except queue.Empty:
+            event = None
+        if isinstance(event, Notice):
+            self._show(event)
+        elif callable(event):
+            event()
+        else:
+            self.run.handle(event, self.provider.now())
+            if isinstance(event, model.Received):
+                self._links[event.machine].handled()
+        self._perform_actions()
+
+    def stop(self, stop: Stop) -> None:
+        """Rent no more, and send the requests to destroy."""
+        self.provider.renting_stopped.set()
+        self.run.abandon(stop, self.provider.now())
+        self._perform_actions()
+
+    def interrupt(self, signal_name: str) -> None:
+        self.stop(Stop(f"the run was interrupted by {signal_name}", exit_code=_INTERRUPTED))
+
+    def _in_thread(self, work: Callable[[], None]) -> threading.Thread:
+        thread = threading.Thread(target=work, daemon=True)
+        thread.start()
+        return thread
+
+    def _ask(
+        self, call: Callable[[], Event], failure: Callable[[RemoteGpuError], Event]
+    ) -> threading.Thread:
+        """Every request gets its answer, whatever the provider raises."""
+
+        def work() -> None:
+            try:
+                event = call()
+            except RemoteGpuError as error:
+                event = failure(error)
+            except Exception as error:
+                event = failure(ProviderError(f"{self.provider.name} failed with {error!r}"))
+            self._events.put(event)
+
+        return self._in_thread(work)
+
+    def _perform_actions(self) -> None:
+        if self.run.over:
+            self.provider.renting_stopped.set()
+        actions, self.run.actions[:] = self.run.actions[:], []
+        # Notices last: a terminal that blocks or fails must not hold up a destroy.
+        for action in sorted(actions, key=lambda action: isinstance(action, Notice)):
+            self._perform(action)
+        if self.run.ssh_is_failing and not self._fallback_checked:
+            self._fallback_checked = True
+            self._in_thread(self._check_fallback)
+
+    def _check_fallback(self) -> None:
+        if self.job.prepare_fallback():
+            self._events.put(self.run.allow_fallback)
+
+    def _perform(self, action: model.Action) -> None:
+        provider = self.provider
+        match action:
+            case model.Search():
+                self._ask(
+                    lambda: model.Searched(provider.offers()), lambda e: model.Searched([], e)
+                )
+            case model.Create(machine):
+                if action.share is not None:
+                    self._on_logs.add(machine.number)
+                thread = self._ask(
+                    lambda: self._create(action), lambda e: model.Created(machine.number, None, e)
+                )
+                self._creates.append(thread)
+            case model.List(labels):
+                self._ask(
+                    lambda: model.Listed(provider.instances(labels)), lambda e: model.Listed([], e)
+                )
+            case model.Destroy(ids):
+                self._ask(lambda: self._destroy(ids), lambda e: model.DestroyAnswered(ids, e))
+            case model.Connect(machine, instance):
+                self._link(machine).connect(instance)
+            case model.Send(machine, message):
+                self._link(machine).send(message)
+            case model.Lease(machine, until):
+                self._link(machine).lease(until)
+            case model.Disconnect(machine):
+                self._link(machine).close()
+            case Notice():
+                self._show(action)
+
+    def _create(self, action: model.Create) -> Event:
+        machine = action.machine
+        public_key = loader = None
+        variables: dict[str, str] = {}
+        try:
+            if action.share is not None:
+                loader, variables = self.job.recorded_orders(action.share)
+            elif self._key:
+                public_key = self._key.with_suffix(".pub").read_text().strip()
+            if self._ledger:
+                self._ledger.attempt(machine.label)
+        except (OSError, UsageProblem) as error:
+            raise RentingRefused(f"the request could not be prepared: {error}") from None
+        deadline = self.run.fleet.deadline
+        launch = Launch(machine.label, action.paid_until, deadline, public_key, loader, variables)
+        return model.Created(machine.number, self.provider.launch(machine.offer, launch))
+
+    def _destroy(self, ids: tuple[str, ...]) -> Event:
+        self.provider.destroy(ids)
+        return model.DestroyAnswered(ids)
+
+    def _link(self, machine: Machine) -> Link:
+        number = machine.number
+        if number not in self._links:
+            live = number not in self._on_logs
+            validator = Validator(str(self.job.root), self._mask, artifact_limit(live))
+            common = (number, validator, self._events.put, self.provider)
+            link = StreamLink(*common, self._key, self._upload) if live else LogsLink(*common)
+            link.send(self.job.start_message(machine.shard, live))
+            self._links[number] = link
+        return self._links[number]
+
+    def destroy_without_the_core(self) -> list[str]:
+        """The last resort after an error of our own. Returns what may still be there."""
+        self.provider.renting_stopped.set()
+        machines = self.run.survivors()
+        with contextlib.suppress(ProviderError):
+            if known := [machine.id for machine in machines if machine.id]:
+                self.provider.destroy(known)
+        for thread in self._creates:
+            thread.join(40)
+        labels = [machine.label for machine in machines]
+        try:
+            listed = [each for each in self.provider.instances(labels) if each.label in labels]
+        except ProviderError:
+            return [machine.id or machine.label for machine in machines]
+        return [each.id for each in destroy_confirmed(self.provider, listed)]
+
+    def close(self, all_gone: bool) -> None:
+        for link in self._links.values():
+            link.close()
+        deadline = time.monotonic() + (1 if self.provider.rents else QUIT_S + 2)
+        for link in self._links.values():
+            link.join(max(0, deadline - time.monotonic()))
+        if self._ledger:
+            # A request that was never answered clearly may yet turn into a machine.
+            self._ledger.close(all_gone and not self.run.fleet.any_unclear)
+        shutil.rmtree(self._folder, ignore_errors=True)

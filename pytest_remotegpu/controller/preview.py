@@ -1,0 +1,68 @@
+"""What a run is about to do: its opening lines, and the whole of a dry run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ..agent.listing import shard_of
+from ..core.budget import worst_cost_of
+from ..core.market import shortlist
+from ..core.planning import pin_files
+from ..core.text import count, dollars, span
+from .job import Job
+from .worktree import megabytes
+
+
+def opening_lines(job: Job) -> Iterator[str]:
+    plan, provider, settings = job.plan, job.provider, job.settings
+    shards = plan.shards if job.live else max(1, min(plan.most_shards, len(plan.weights)))
+    reason = f" ({plan.reason})" if plan.reason and provider.rents else ""
+    limits = f", budget {dollars(settings.budget)}" if provider.rents else ""
+    files = count(len(plan.weights), "test file")
+    yield f"{provider.name}, {files}, {count(shards, 'shard')}{reason}{limits}"
+    if provider.image:
+        yield f"image: {provider.image}"
+    if job.tree:
+        size = f"{count(len(job.tree.files), 'file')}, {megabytes(job.tree.size)}"
+        yield f"source: the working tree of {job.root} ({size}), over ssh"
+    elif job.commit:
+        yield f"source: commit {job.commit.sha[:10]} of {job.commit.repo}; results over logs"
+    if job.install or not provider.in_place:
+        origin = " (detected)" if settings.install is None else ""
+        yield f"install{origin}: {job.install or 'nothing'}"
+
+
+def dry_run_lines(job: Job) -> Iterator[str]:
+    """Raises NoOffers if nothing could be rented."""
+    plan, settings = job.plan, job.settings
+    yield from opening_lines(job)
+    yield from job.notices
+    wanted = plan.shards if job.live else max(1, min(plan.most_shards, len(plan.weights)))
+    offers = shortlist(job.provider.offers(), wanted, job.history.gpu)
+    shards = min(wanted, len(offers))
+    pins = pin_files(plan.weights, shards)
+    for shard in range(shards):
+        files = [name for name in plan.weights if shard_of(name, shards, pins) == shard]
+        yield ""
+        yield f"shard {shard}: {count(len(files), 'file')}"
+        yield from (f"  {name}" for name in files)
+    if job.live and shards > 1:
+        yield ""
+        yield "Machines share one queue, so this division is only a forecast."
+    if not job.provider.rents:
+        return
+    yield ""
+    for index, offer in enumerate(offers):
+        role = f"shard {index}" if index < shards else "spare"
+        yield (
+            f"{role:<9}offer {offer.id}: {offer.gpu}, {offer.vram_gb:.0f} GB, "
+            f"${offer.price_per_hour:.3f}/h, about {dollars(offer.transfer_usd)} of transfer"
+        )
+    full_time = sum(worst_cost_of(offer, settings.timeout) for offer in offers[:shards])
+    yield ""
+    yield (
+        f"worst case: {dollars(min(full_time, settings.budget))} for {count(shards, 'machine')} "
+        f"until the timeout of {span(settings.timeout)}; with replacements, at most the budget "
+        f"of {dollars(settings.budget)}"
+    )
+    yield "This was a dry run: nothing was rented."

@@ -1,0 +1,232 @@
+"""The pytest plugin of a remote run: it stands in for collection and for running the tests."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable, Generator
+from typing import Any
+
+import pytest
+
+from ..core.model import Notice
+from ..core.records import Discovered
+from ..core.run import NotRun, Stop
+from ..core.text import Masker, make_safe
+from ..errors import INCOMPLETE, USAGE, RemoteGpuError
+from ..providers import load_provider
+from ..report.console import Console
+from ..report.coverage import silence_local_coverage
+from ..report.replay import Replay
+from ..settings import load_settings
+from .arguments import Arguments, refuse_what_cannot_work
+from .closing import Closing
+from .files import list_test_files
+from .history import load_history
+from .job import Job, named_variables
+from .loop import Controller
+from .preflight import preflight
+from .preview import dry_run_lines, opening_lines
+from .signals import Signals
+
+
+class RemoteSession:
+    def __init__(self, config: pytest.Config, arguments: Arguments) -> None:
+        self.config = config
+        self.arguments = arguments
+        self.signals = Signals()
+        self.controller: Controller | None = None
+        self.mask = Masker(())
+        self._refusal: Stop | None = None
+        self._not_run: list[NotRun] | None = None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> int | None:
+        config.option.pythonwarnings = []
+        silence_local_coverage(config)
+        try:
+            refuse_what_cannot_work(config, self.arguments)
+            self.settings = load_settings(config.option, os.environ, config.rootpath)
+            return self._dry_run() if self.settings.dry_run else None
+        except RemoteGpuError as error:
+            if error.exit_code == USAGE:
+                raise pytest.UsageError(self.mask(str(error))) from None
+            print(f"ERROR: {self.mask(str(error))}", file=sys.stderr)
+            return error.exit_code
+
+    def _make_job(self, colour: bool) -> Job:
+        config, settings = self.config, self.settings
+        provider = load_provider(settings, config.pluginmanager.get_plugins())
+        secrets = named_variables(settings.secret, "secret", provider.secrets)
+        self.mask = Masker([*secrets.values(), *provider.secrets])
+        history = load_history(getattr(config, "cache", None), provider.name)
+        return Job(config, settings, provider, self.arguments, history, secrets, colour)
+
+    def _dry_run(self) -> int:
+        def say(line: str) -> None:
+            print(make_safe(self.mask(line)), flush=True)
+
+        self.config._do_configure()
+        job = self._make_job(colour=False)
+        if self.settings.debug:
+            job.provider.debug = say
+        for line in dry_run_lines(job):
+            say(line)
+        return 0
+
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        self.console = Console(self.config, lambda text: self.mask(text))
+        self.replay = Replay(session, self.console)
+        self.config.pluginmanager.register(self.replay, "remotegpu-replay")
+        self.closing = Closing(self.config, self.settings, self.console, self.replay)
+        self.signals.install()
+        self.config.add_cleanup(self.signals.restore)
+        # Whatever else goes wrong in pytest or a plugin, this still runs.
+        self.config.add_cleanup(lambda: self._close(session))
+
+    def _start(self) -> None:
+        console = self.console
+        job = self.closing.job = self._make_job(console.has_colour)
+        self.replay.prepare(job.root, job.here, job.measures_coverage)
+        console.quiet_about_machines = job.provider.in_place
+        for line in opening_lines(job):
+            console.show(Notice(line))
+        for line in job.notices:
+            console.show(Notice(line, warning=True))
+        if getattr(self.config.option, "newfirst", False):
+            console.show(Notice("--nf has no effect: the longest files go first.", warning=True))
+        if self.settings.debug:
+            console.verbose = True
+            job.provider.debug = lambda line: console.show(Notice(line))
+        budget = preflight(job.provider, console.show)
+        controller = Controller(job, budget, self.mask, console.show)
+        self.signals.wake = controller.wake
+        self.controller = self.closing.controller = controller
+
+    def _pump(self, until: Callable[[], bool]) -> None:
+        """Run the controller, and replay what it brings, for as long as needed."""
+        assert self.controller
+        controller = self.controller
+        while not until():
+            self._heed_signals()
+            controller.step()
+            self.console.update(controller.run, controller.provider.now())
+            if self.replay.is_collected:
+                self._replay_outputs()
+
+    def _heed_signals(self) -> None:
+        assert self.controller
+        if self.signals.received:
+            self.controller.interrupt(self.signals.received)
+        elif self.console.broken:
+            self.controller.interrupt("the loss of its terminal")
+
+    def _replay_outputs(self) -> None:
+        assert self.controller
+        outputs = self.controller.run.outputs
+        stepped_at = time.monotonic()
+        while outputs:
+            self.replay.take(outputs.popleft())
+            # A long backlog must neither delay a destroy nor let a lease run out.
+            if self.signals.received or time.monotonic() > stepped_at + 0.5:
+                self._heed_signals()
+                self.controller.step(wait=False)
+                stepped_at = time.monotonic()
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_collection")
+    def pytest_wait_for_collection(self) -> Generator[None, Any, Any]:
+        try:
+            self._start()
+        except RemoteGpuError as error:
+            if error.exit_code == USAGE:
+                raise pytest.UsageError(self.mask(str(error))) from None
+            self._refusal = Stop(self.mask(str(error)))
+            return (yield)
+        assert self.controller
+        run = self.controller.run
+        self._pump(lambda: run.suite.is_collected)
+        self.console.hide_fleet()
+        self._raise_usage_error()
+        self.replay.show_header(run.suite.discovered)
+        return (yield)
+
+    def pytest_collection(self, session: pytest.Session) -> bool:
+        if self.controller:
+            run = self.controller.run
+            suite = run.suite
+            discovered = suite.discovered or Discovered(())
+            self.replay.several_at_once = run.plan.most_shards > 1 or discovered.workers > 1
+            self.replay.collection(discovered, suite.collected_files())
+        return True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        errors = session.testsfailed
+        if self.controller:
+            run = self.controller.run
+            self._pump(lambda: run.over)
+            self._replay_outputs()
+            self._raise_usage_error()
+        stop = self._conclude()
+        aborted = stop.aborted if stop else None
+        if stop and stop.exit_code == pytest.ExitCode.INTERRUPTED:
+            raise session.Interrupted(stop.cause.removeprefix("the run was interrupted "))
+        if errors and not self.config.option.continue_on_collection_errors:
+            raise session.Interrupted(
+                f"{errors} error{'s' if errors != 1 else ''} during collection"
+            )
+        if aborted and aborted.reason == "exit":
+            pytest.exit(aborted.text, aborted.code)
+        if aborted and aborted.reason == "interrupt":
+            raise session.Interrupted(aborted.text)
+        if aborted and aborted.reason == "fail":
+            session.shouldfail = aborted.text
+        if session.shouldfail:
+            raise session.Failed(session.shouldfail)
+        return True
+
+    def _stop_reason(self) -> Stop | None:
+        return self.controller.run.stop_reason if self.controller else self._refusal
+
+    def _raise_usage_error(self) -> None:
+        stop = self._stop_reason()
+        if stop and stop.aborted and stop.aborted.reason == "usage":
+            self.closing.exit_code = stop.aborted.code or INCOMPLETE
+            raise pytest.UsageError(stop.aborted.text.removeprefix("ERROR: "))
+        if stop and stop.exit_code == USAGE and not self.replay.is_collected:
+            raise pytest.UsageError(self.mask(stop.cause))
+
+    def _conclude(self) -> Stop | None:
+        """Report, once, every test that should have a result and has none."""
+        stop = self._stop_reason()
+        if self._not_run is None:
+            self._not_run = []
+            details = stop.details if stop else ""
+            if self.controller:
+                self._not_run = self.controller.run.not_run()
+                details = details or self.controller.run.details
+            elif stop:
+                files = list_test_files(self.config, self.arguments) or ["."]
+                self._not_run = [NotRun(name, stop.cause) for name in files]
+            self.console.hide_fleet()
+            self.replay.conclude(self._not_run, details, stop.cause if stop else "")
+        return stop
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, Any, Any]:
+        # From here on a signal has nothing left to interrupt.
+        self.signals.wake = self.signals.wake or (lambda: None)
+        if self.controller:
+            self.closing.send_destroys()
+            if session.exitstatus == pytest.ExitCode.INTERNAL_ERROR:
+                with contextlib.suppress(Exception):
+                    self._conclude()
+        try:
+            return (yield)
+        finally:
+            self._close(session)
+
+    def _close(self, session: pytest.Session) -> None:
+        self.closing.finish(session, self._stop_reason())

@@ -1,0 +1,70 @@
+"""Finds this tool's machines in an account, and destroys those that no run will."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..core.labels import Label, parse_label
+from ..core.model import Instance
+from ..errors import KeyRefused, ProviderError
+from ..providers.base import Provider
+from .ledger import recorded_runs
+
+_ROUNDS = 4
+_LISTING_LAG_S = 2.0
+
+
+@dataclass(frozen=True)
+class Found:
+    instance: Instance
+    label: Label
+    # live, dead or expired; or elsewhere, for a run that this computer has no record of.
+    run_state: str
+
+    @property
+    def abandoned(self) -> bool:
+        return self.run_state in ("dead", "expired")
+
+
+def find_machines(provider: Provider) -> list[Found]:
+    """Only machines with our label. All others in the account are somebody else's."""
+    labelled = [(each, parse_label(each.label)) for each in provider.instances()]
+    now = provider.now()
+    runs = {run.id: run for run in recorded_runs(provider.account)}
+    found = []
+    for instance, label in labelled:
+        if label:
+            run = runs.get(label.run)
+            state = "elsewhere" if not run else "live" if run.alive else "dead"
+            found.append(Found(instance, label, "expired" if now > label.expires else state))
+    for run in runs.values():
+        if not run.alive and now > run.expires and all(f.label.run != run.id for f in found):
+            run.forget()
+    return found
+
+
+def destroy_confirmed(provider: Provider, instances: Sequence[Instance]) -> list[Instance]:
+    """Returns those that no listing has shown to be gone."""
+    left = list(instances)
+    for round_number in range(_ROUNDS):
+        ids = [each.id for each in left]
+        # What a request for many does with each is unknown, so survivors are asked for singly.
+        for batch in [[each] for each in ids] if round_number else [ids] if ids else []:
+            try:
+                provider.destroy(batch)
+            except KeyRefused:
+                return left
+            except ProviderError:
+                continue
+        for pause in (0.0, _LISTING_LAG_S):
+            if not left:
+                return []
+            time.sleep(pause)
+            try:
+                listed = {each.id for each in provider.instances([each.label for each in left])}
+            except ProviderError:
+                continue
+            left = [each for each in left if each.id in listed]
+    return left

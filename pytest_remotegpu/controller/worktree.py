@@ -1,0 +1,158 @@
+"""The working tree for a live link: which files go, and packing them."""
+
+from __future__ import annotations
+
+import heapq
+import io
+import os
+import re
+import stat
+import tarfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pathspec
+
+from ..errors import UsageProblem
+from ..settings import Settings, read_text
+from .files import is_environment
+from .git import git
+
+_CREDENTIAL_PATTERNS = """
+    .env .env.* *.env .envrc !.env.example !.env.sample !.env.template !.env.dist
+    .netrc .pypirc .npmrc .git-credentials .ssh/ .aws/ .gnupg/ .kube/ **/.docker/config.json
+    id_rsa id_dsa id_ecdsa id_ed25519 *.p12 *.pfx *.ppk .vast_api_key vast_api_key vast_tfa_key
+    kaggle.json credentials.json"""
+_CREDENTIAL_NAMES = pathspec.GitIgnoreSpec.from_lines(_CREDENTIAL_PATTERNS.split())
+_PRIVATE_KEY = re.compile(rb'(^|"private_key": ?")-----BEGIN [A-Z ]*PRIVATE KEY', re.MULTILINE)
+_MAY_BE_KEYS = ("", ".pem", ".key", ".p8", ".json", ".txt", ".asc")
+_LARGEST_KEY_FILE = 16_384
+_LARGEST_SEARCHED_FILE = 4 << 20
+
+
+@dataclass
+class WorkTree:
+    root: Path
+    # Relative to the root, with forward slashes.
+    files: list[str] = field(default_factory=list)
+    size: int = 0
+    credentials_left_out: list[str] = field(default_factory=list)
+
+
+def _git_files(folder: Path) -> Iterator[str]:
+    """What `git add` would add, within submodules and nested repositories too."""
+    listing = git(folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
+    for name in dict.fromkeys(filter(None, (listing or "").split("\0"))):
+        path = os.path.join(folder, name)
+        if not os.path.isdir(path) or os.path.islink(path):
+            yield name
+        elif os.path.exists(os.path.join(path, ".git")):
+            yield from (f"{name.rstrip('/')}/{inner}" for inner in _git_files(Path(path)))
+
+
+def _walk(root: Path, heed_ignore_files: bool) -> Iterator[str]:
+    def visit(prefix: str, rules: list[tuple[str, pathspec.GitIgnoreSpec]]) -> Iterator[str]:
+        folder = root / prefix
+        if heed_ignore_files and (folder / ".gitignore").is_file():
+            lines = read_text(folder / ".gitignore").splitlines()
+            rules = [(prefix, _patterns(lines, str(folder / ".gitignore"))), *rules]
+        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+            name = prefix + entry.name + ("/" if entry.is_dir(follow_symlinks=False) else "")
+            verdicts = (spec.check_file(name[len(base) :]).include for base, spec in rules)
+            if entry.name == ".git" or next((v for v in verdicts if v is not None), False):
+                continue
+            if not name.endswith("/"):
+                yield name
+            elif not is_environment(Path(entry.path)):
+                yield from visit(name, rules)
+
+    return visit("", [])
+
+
+def _patterns(lines: Sequence[str], origin: str) -> pathspec.GitIgnoreSpec:
+    try:
+        return pathspec.GitIgnoreSpec.from_lines(line.removeprefix("./") for line in lines)
+    except ValueError as error:
+        raise UsageProblem(f"{origin} has a pattern that cannot be read: {error}") from None
+
+
+def _is_credential(root: Path, name: str, status: os.stat_result) -> bool:
+    if _CREDENTIAL_NAMES.match_file(name):
+        return True
+    small = stat.S_ISREG(status.st_mode) and 64 < status.st_size <= _LARGEST_KEY_FILE
+    suspect = small and os.path.splitext(name)[1].lower() in _MAY_BE_KEYS
+    return suspect and bool(_PRIVATE_KEY.search((root / name).read_bytes()))
+
+
+def find_work_tree(settings: Settings, root: Path, is_output: Callable[[Path], bool]) -> WorkTree:
+    include = _patterns(settings.include, "`include`")
+    exclude = _patterns(settings.exclude, "`exclude`")
+    # git lists nothing in a folder that an outer repository ignores.
+    in_git = git(root, "rev-parse", "--git-dir") and git(root, "check-ignore", "-q", ".") is None
+    tree, limit = WorkTree(root), settings.max_upload * 1e9
+    sizes: list[tuple[int, str]] = []
+    try:
+        names = list(_git_files(root) if in_git else _walk(root, True))
+        environments = tuple(name[:-10] for name in names if name.endswith("/pyvenv.cfg"))
+        forced = set(include.match_files(_walk(root, False))) if settings.include else set()
+        for name in dict.fromkeys([*names, *sorted(forced)]):
+            if exclude.match_file(name) or not os.path.lexists(root / name):
+                continue
+            status = os.lstat(root / name)
+            if not (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
+                continue
+            if name not in forced:
+                if name.startswith(environments) or is_output(root / name):
+                    continue
+                if _is_credential(root, name, status):
+                    tree.credentials_left_out.append(name)
+                    continue
+            tree.files.append(name)
+            tree.size += status.st_size
+            (heapq.heappush if len(sizes) < 5 else heapq.heappushpop)(sizes, (status.st_size, name))
+    except OSError as error:
+        raise UsageProblem(f"The working tree cannot be read: {error}. Use `exclude`.") from None
+    if tree.size > limit:
+        biggest = ", ".join(f"{name} ({megabytes(size)})" for size, name in sorted(sizes)[::-1])
+        raise UsageProblem(
+            f"The upload would be {megabytes(tree.size)}, and `max-upload` is {megabytes(limit)}. "
+            f"The biggest files: {biggest}. Use `exclude`, or raise `max-upload`."
+        )
+    return tree
+
+
+def megabytes(size: float) -> str:
+    return f"{size / 1e6:.1f} MB" if size >= 100_000 else f"{size / 1e3:.1f} kB"
+
+
+def pack(tree: WorkTree, target: Path, keys: Sequence[str], warn: Callable[[str], None]) -> Path:
+    """Write the archive, one file at a time. A file that holds an account key stays out."""
+    needles = [key.encode() for key in keys]
+    with tarfile.open(target, "w:gz", compresslevel=1) as archive:
+        for name in tree.files:
+            path = tree.root / name
+            status = os.lstat(path)
+            # Built by hand: no owner's name travels, and hard links become plain files.
+            member = tarfile.TarInfo(name)
+            member.mode, member.mtime = stat.S_IMODE(status.st_mode) & 0o777, int(status.st_mtime)
+            if stat.S_ISLNK(status.st_mode):
+                member.type, member.linkname = tarfile.SYMTYPE, _link_target(path, tree.root)
+                archive.addfile(member)
+            elif status.st_size > _LARGEST_SEARCHED_FILE:
+                member.size = status.st_size
+                with path.open("rb") as file:
+                    archive.addfile(member, file)
+            elif any(map((content := path.read_bytes()).__contains__, needles)):
+                warn(f"{name} holds the account key, and was not uploaded.")
+            else:
+                member.size = len(content)
+                archive.addfile(member, io.BytesIO(content))
+            archive.members.clear()  # type: ignore[attr-defined]
+    return target
+
+
+def _link_target(link: Path, root: Path) -> str:
+    target = os.readlink(link)
+    inside = os.path.isabs(target) and Path(target).is_relative_to(root)
+    return os.path.relpath(target, link.parent) if inside else target

@@ -1,0 +1,48 @@
+"""Money: what machines may cost at worst, and what they probably did cost."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from .model import Machine, Offer, State
+
+# Reserved past each paid-until time, for the watchdog to notice it and its request to arrive.
+DESTROY_MARGIN_S = 5.0
+
+
+def worst_cost_of(offer: Offer, seconds: float) -> float:
+    return offer.price_per_hour * (seconds + DESTROY_MARGIN_S) / 3600 + offer.transfer_usd
+
+
+def seconds_for(offer: Offer, dollars: float) -> float:
+    """How long `dollars` can keep a new machine."""
+    if not offer.price_per_hour:
+        return math.inf
+    return (dollars - offer.transfer_usd) / offer.price_per_hour * 3600 - DESTROY_MARGIN_S
+
+
+def reserved(machines: Iterable[Machine], now: float) -> float:
+    """The most that these machines can have cost once they are gone."""
+    total = 0.0
+    for machine in machines:
+        if machine.state is not State.GONE:
+            total += worst_cost_of(machine.offer, max(machine.paid_until, now) - machine.created_at)
+        elif machine.id is not None:
+            assert machine.gone_at is not None
+            seconds = machine.gone_at - machine.created_at
+            total += machine.offer.price_per_hour * seconds / 3600 + machine.offer.transfer_usd
+    return total
+
+
+def likely_cost(machine: Machine, now: float, transfer_usd: float | None = None) -> float:
+    """Our estimate of the bill. `transfer_usd` is the provider's own figure, if it has one."""
+    if machine.id is None:
+        return 0.0
+    offer, end = machine.offer, now if machine.gone_at is None else machine.gone_at
+    running_at = end if machine.running_at is None else min(machine.running_at, end)
+    booting = max(0.0, running_at - (machine.answered_at or machine.created_at))
+    if transfer_usd is None:
+        transfer_usd = 0.0 if machine.running_at is None else offer.transfer_usd
+    hourly = offer.boot_price_per_hour * booting + offer.price_per_hour * (end - running_at)
+    return hourly / 3600 + transfer_usd

@@ -1,0 +1,174 @@
+"""Typed access to the JSON of a machine, which is a stranger. Nothing else is ever read from it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from ..agent.listing import from_ranges
+from ..errors import Misbehaviour
+from .records import Case, Report, Warned
+from .text import make_safe
+
+T = TypeVar("T")
+
+MOST_TESTS = 2_000_000
+_YEAR_MS = 32_000_000_000
+_OUTCOMES = ("passed", "failed", "skipped")
+
+
+def expect(value: object, kind: type[T]) -> T:
+    if type(value) is not kind:
+        raise Misbehaviour(f"{type(value).__name__} in place of {kind.__name__}")
+    return value
+
+
+def whole(value: object, most: int, least: int = 0) -> int:
+    if not least <= expect(value, int) <= most:
+        raise Misbehaviour("a number out of range")
+    return expect(value, int)
+
+
+def seconds(milliseconds: object) -> float:
+    return whole(milliseconds, _YEAR_MS) / 1000
+
+
+def one_of(value: object, allowed: tuple[str, ...]) -> str:
+    if expect(value, str) not in allowed:
+        raise Misbehaviour(f"a word other than {', '.join(allowed)}")
+    return expect(value, str)
+
+
+def row(value: object, length: int) -> list[Any]:
+    if len(expect(value, list)) != length:
+        raise Misbehaviour("a list of the wrong length")
+    return expect(value, list)
+
+
+def each(values: object, convert: Callable[[Any], T]) -> tuple[T, ...]:
+    return tuple(map(convert, expect(values, list)))
+
+
+def positions(ranges: object) -> tuple[int, ...]:
+    pairs = each(ranges, lambda pair: [whole(end, MOST_TESTS) for end in row(pair, 2)])
+    if sum(abs(stop - start) for start, stop in pairs) > MOST_TESTS:
+        raise Misbehaviour("too many tests")
+    return tuple(from_ranges(pairs))
+
+
+def _line(value: object) -> int:
+    return 0 if value is None else whole(value, 1 << 31, -2)
+
+
+class Fields:
+    """The converters that yield text: secrets masked, paths made local, controls made visible."""
+
+    def __init__(self, local_root: str, mask: Callable[[str], str]) -> None:
+        self.local_root = local_root
+        self.remote_root = local_root
+        self.mask = mask
+
+    def text(self, value: object) -> str:
+        return make_safe(self.mask(expect(value, str)).replace(self.remote_root, self.local_root))
+
+    def name(self, value: object) -> str:
+        """Text for one line. Paths stay as they are, because an id must be found again."""
+        return make_safe(self.mask(expect(value, str)).replace("\n", "\\n").replace("\r", "\\r"))
+
+    def optional(self, data: dict[str, Any], key: str) -> str | None:
+        return self.text(data[key]) if key in data else None
+
+    def pair(self, value: object) -> tuple[str, str]:
+        title, text = row(value, 2)
+        return self.name(title), self.text(text)
+
+    def place(self, value: object) -> tuple[str, int, str]:
+        path, line, message = row(value, 3)
+        return self.name(self.text(path)), _line(line), self.text(message)
+
+    def named_value(self, pair: object) -> tuple[str, object]:
+        name, value = row(pair, 2)
+        if type(value) is int:
+            return self.name(name), whole(value, 1 << 63, -(1 << 63))
+        if type(value) is bool or (type(value) is float and math.isfinite(value)):
+            return self.name(name), value
+        return self.name(name), self.text(value)
+
+    def case(self, value: object) -> Case:
+        columns = expect(value, list)
+        raw_id, line, raw_extra = row(columns if len(columns) > 2 else [*columns, {}], 3)
+        nodeid, extra = self.name(raw_id), expect(raw_extra, dict)
+        file, _, name = nodeid.partition("::")
+        base, bracket, parameters = name.partition("[")
+        return Case(
+            nodeid,
+            self.name(extra["path"]) if "path" in extra else file,
+            None if line is None else _line(line),
+            self.name(extra["domain"])
+            if "domain" in extra
+            else base.replace("::", ".") + bracket + parameters,
+            self.optional(extra, "group"),
+            each(extra.get("tree", []), self.pair),
+        )
+
+    def warning(self, value: object) -> Warned:
+        data = expect(value, dict)
+        return Warned(
+            self.text(data.get("message")),
+            self.name(data.get("category")),
+            self.name(self.text(data.get("path"))),
+            _line(data.get("line")),
+            self.text(data.get("source")),
+            one_of(data.get("when"), ("config", "collect", "runtest")),
+            self.name(data.get("nodeid")),
+        )
+
+    def reports(self, values: object, previous: Report | None) -> Iterator[Report]:
+        """A report may refer to the sections of the one before it."""
+        for value in expect(values, list):
+            previous = self._report(expect(value, dict), previous.sections if previous else ())
+            yield previous
+
+    def _report(self, data: dict[str, Any], earlier: tuple[tuple[str, str], ...]) -> Report:
+        when = one_of(data.get("when"), ("collect", "setup", "call", "teardown"))
+        collecting = when == "collect"
+        outcome = one_of(data.get("outcome"), _OUTCOMES if collecting else (*_OUTCOMES, "rerun"))
+        traceback, message = self.optional(data, "traceback"), self.optional(data, "message")
+        skip = self.place(data["skip"]) if "skip" in data else None
+        # pytest does not count a failure that has this.
+        wasxfail = self.optional(data, "wasxfail") if outcome != "failed" else None
+        # pytest's reporters insist on a reason of the right shape.
+        if outcome == "skipped" and not skip and (wasxfail is None or collecting):
+            skip = ("", 0, message or traceback or "Skipped")
+        if outcome == "failed" and traceback is None:
+            skip, message = None, message or (skip[2] if skip else "failed")
+        status = None
+        if "status" in data:
+            category, letter, word = map(self.name, row(data["status"], 3))
+            fits = {
+                "skipped": outcome == "skipped" and skip is not None,
+                "xfailed": wasxfail is not None,
+                "xpassed": wasxfail is not None,
+                "warnings": False,
+                "deselected": False,
+            }
+            status = (category, letter, word) if fits.get(category, True) else None
+        repeated = earlier[: whole(data.get("repeats", 0), MOST_TESTS)]
+        return Report(
+            when,
+            outcome,
+            seconds(data.get("ms", 0)),
+            self.name(data.get("nodeid")) if collecting else "",
+            traceback,
+            self.optional(data, "coloured"),
+            self.place(data["crash"]) if "crash" in data else None,
+            message,
+            skip if outcome == "skipped" else None,
+            each(data.get("keywords", []), self.name),
+            (repeated + each(data.get("sections", []), self.pair))[:1000],
+            None if collecting else wasxfail,
+            each(data.get("properties", []), self.named_value),
+            self.optional(data, "subtest"),
+            status,
+        )

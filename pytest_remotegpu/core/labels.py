@@ -1,0 +1,27 @@
+"""The label on a rented machine, by which any computer can tell whose it is and when it is due."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+LONGEST_TEXT = 180
+_LABEL = re.compile(r"remotegpu-v1-([0-9a-f]{12})-m([0-9]{1,6})-([0-9]{1,12})(?: (.+))?", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Label:
+    run: str
+    attempt: int
+    # On the provider's clock. By then the run is over, whatever became of it.
+    expires: int
+    text: str = ""
+
+    def __str__(self) -> str:
+        return f"remotegpu-v1-{self.run}-m{self.attempt}-{self.expires} {self.text}".rstrip()
+
+
+def parse_label(label: str) -> Label | None:
+    """None for a machine that this tool did not rent."""
+    found = _LABEL.fullmatch(label.strip())
+    return Label(found[1], int(found[2]), int(found[3]), found[4] or "") if found else None

@@ -1,0 +1,208 @@
+"""What the core knows about offers and machines, and the events and actions that concern them."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..errors import RemoteGpuError
+from .records import Record
+
+
+@dataclass(frozen=True)
+class Offer:
+    id: str
+    host: str
+    gpu: str
+    price_per_hour: float = 0.0
+    # The part of the price that is billed while the machine is still starting.
+    boot_price_per_hour: float = 0.0
+    # Estimated dollars for pulling the image and installing.
+    transfer_usd: float = 0.0
+    vram_gb: float = 0.0
+
+
+class Status(enum.Enum):
+    STARTING = "starting"
+    RUNNING = "running"
+    UNREACHABLE = "unreachable"  # It may come back.
+    FAILED = "failed"  # It will not; another host may do better.
+    BAD_IMAGE = "bad image"  # No host will.
+
+
+@dataclass(frozen=True)
+class Instance:
+    """A machine as its provider lists it."""
+
+    id: str
+    label: str
+    status: Status
+    detail: str = ""
+    gpu: str = ""
+    price_per_hour: float = 0.0
+    created_at: float | None = None
+    # Host and port of each way in over SSH, the best first.
+    addresses: tuple[tuple[str, int], ...] = ()
+
+
+@dataclass(frozen=True)
+class Limits:
+    budget: float
+    timeout: float
+    boot_timeout: float
+    lease: float
+    poll: float
+    retries: int
+    # How long a machine usually takes until it can test.
+    typical_boot: float = 0.0
+
+
+class State(enum.Enum):
+    CREATING = enum.auto()  # The request is out.
+    UNCLEAR = enum.auto()  # It was answered, but not with a yes or a no.
+    UP = enum.auto()
+    DESTROYING = enum.auto()
+    GONE = enum.auto()
+
+
+@dataclass(eq=False)
+class Machine:
+    """One attempt to rent, from before the request until it is known to be gone."""
+
+    number: int
+    shard: int
+    offer: Offer
+    label: str
+    created_at: float
+    # The latest time that the machine was ever told it may live to, all of it reserved.
+    paid_until: float
+    state: State = State.CREATING
+    id: str | None = None
+    gpu: str = ""
+    # Why it is no longer wanted; empty while it is.
+    fate: str = ""
+    answered_at: float | None = None
+    listed_at: float | None = None
+    starting_at: float | None = None
+    running_at: float | None = None
+    heard_at: float | None = None
+    leased_at: float | None = None
+    trouble_at: float | None = None
+    gone_at: float | None = None
+    detail: str = ""
+    tests_done: int = 0
+    # When each phase began.
+    phases: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return f"m{self.number}"
+
+    @property
+    def phase(self) -> str:
+        return next(reversed(self.phases))
+
+
+# Events.
+
+
+@dataclass(frozen=True)
+class Searched:
+    offers: list[Offer]
+    error: RemoteGpuError | None = None
+
+
+@dataclass(frozen=True)
+class Created:
+    machine: int
+    instance: Instance | None
+    error: RemoteGpuError | None = None
+
+
+@dataclass(frozen=True)
+class Listed:
+    instances: list[Instance]
+    error: RemoteGpuError | None = None
+
+
+@dataclass(frozen=True)
+class DestroyAnswered:
+    ids: tuple[str, ...]
+    error: RemoteGpuError | None = None
+
+
+@dataclass(frozen=True)
+class Received:
+    machine: int
+    records: list[Record]
+
+
+@dataclass(frozen=True)
+class LinkLost:
+    machine: int
+    reason: str
+    misbehaved: bool = False
+
+
+Event = Searched | Created | Listed | DestroyAnswered | Received | LinkLost
+
+
+# Actions.
+
+
+@dataclass(frozen=True)
+class Search:
+    pass
+
+
+@dataclass(frozen=True)
+class Create:
+    machine: Machine
+    paid_until: float
+    # A one-way link's recorded orders; None on a live link.
+    share: dict[str, Any] | None
+
+
+@dataclass(frozen=True)
+class List:
+    labels: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Destroy:
+    ids: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Connect:
+    """Open the link to a machine, or tell the open link the machine's latest addresses."""
+
+    machine: Machine
+    instance: Instance
+
+
+@dataclass(frozen=True)
+class Disconnect:
+    machine: Machine
+
+
+@dataclass(frozen=True)
+class Send:
+    machine: Machine
+    message: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Lease:
+    machine: Machine
+    until: float
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+    warning: bool = False
+
+
+Action = Search | Create | List | Destroy | Connect | Disconnect | Send | Lease | Notice

@@ -1,0 +1,105 @@
+"""Pieces of work for the shared queue: making them, weighing them and splitting them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from .planning import Plan
+from .suite import File
+
+
+@dataclass(frozen=True)
+class Piece:
+    file: File
+    # None for the whole of a file that nobody has begun, whatever its ids turn out to be.
+    positions: tuple[int, ...] | None = None
+
+    def expand(self) -> Sequence[int]:
+        return range(len(self.file.cases)) if self.positions is None else self.positions
+
+
+# Pieces that one worker must run in order, because they share an `xdist_group`.
+Task = list[Piece]
+
+
+def weigher(file: File, plan: Plan) -> Callable[[int], float]:
+    """Estimates the seconds of the test at a position."""
+    average = plan.weights.get(file.name, len(file.cases)) / max(1, len(file.cases))
+    cases = file.cases
+    return lambda position: plan.durations.get(cases[position].nodeid, average) + 0.001
+
+
+def make_tasks(files: list[File], plan: Plan, failed_first: bool, in_order: bool) -> list[Task]:
+    """The queue: known failures first if asked for, then pytest's order or longest first."""
+    bundles: list[list[File]] = []
+    bundle_of: dict[str, list[File]] = {}
+    order = {file: index for index, file in enumerate(files)}
+    for file in files:
+        bundle = [file]
+        for group in {case.group for case in file.cases if case.group is not None}:
+            other = bundle_of.get(group)
+            if other and other is not bundle:
+                bundle.extend(other)
+                other.clear()
+                bundle_of.update({g: bundle for g, each in bundle_of.items() if each is other})
+            bundle_of[group] = bundle
+        bundles.append(bundle)
+
+    first: list[Task] = []
+    rest: list[Task] = []
+    for bundle in bundles:
+        task = [Piece(file) for file in sorted(bundle, key=order.__getitem__) if file.cases]
+        if not task:
+            continue
+        file = task[0].file
+        if not (failed_first and any(piece.file.listing.failed_before for piece in task)):
+            rest.append(task)
+        elif len(task) > 1 or any(case.group is not None for case in file.cases):
+            first.append(task)
+        else:
+            failed = set(file.listing.failed_before)
+            passed = tuple(p for p in range(len(file.cases)) if p not in failed)
+            first.append([Piece(file, file.listing.failed_before if passed else None)])
+            if passed:
+                rest.append([Piece(file, passed)])
+    if not in_order:
+        rest.sort(key=lambda task: -sum(sum(map(weigher(p.file, plan), p.expand())) for p in task))
+    return first + rest
+
+
+def shared_groups(files: list[File]) -> set[str]:
+    """The groups that span files. Their tests are never taken over."""
+    files_of: defaultdict[str, set[str]] = defaultdict(set)
+    for file in files:
+        for case in file.cases:
+            if case.group is not None:
+                files_of[case.group].add(file.name)
+    return {group for group, names in files_of.items() if len(names) > 1}
+
+
+def choose_tail(
+    file: File, owed: list[int], share: float, fixed_groups: set[str], plan: Plan
+) -> list[int]:
+    """About `share` of the time in `owed`, from its end, and groups only whole."""
+    weigh = weigher(file, plan)
+    # The first is running, and pytest has been told that the second is next.
+    movable = set(owed[2:])
+    members: defaultdict[str, list[int]] = defaultdict(list)
+    for position, case in enumerate(file.cases):
+        if case.group is not None:
+            members[case.group].append(position)
+    wanted = share * sum(map(weigh, owed))
+    chosen: set[int] = set()
+    for position in reversed(owed[2:]):
+        group = file.cases[position].group
+        together = [position] if group is None else members[group]
+        if position in chosen or group in fixed_groups or not movable.issuperset(together):
+            continue
+        weight = sum(map(weigh, together))
+        if chosen and weight > 2 * wanted:
+            break
+        chosen.update(together)
+        wanted -= weight
+    return sorted(chosen)

@@ -1,0 +1,187 @@
+"""What a journal says, once `validation` has checked it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Case(NamedTuple):
+    """One collected test."""
+
+    nodeid: str
+    path: str = ""
+    line: int | None = None
+    domain: str = ""
+    group: str | None = None
+    # Its collectors and itself as `--collect-only` prints them, each with its docstring.
+    tree: tuple[tuple[str, str], ...] = ()
+
+
+class Report(NamedTuple):
+    when: str
+    outcome: str
+    seconds: float = 0.0
+    nodeid: str = ""
+    traceback: str | None = None
+    coloured: str | None = None
+    crash: tuple[str, int, str] | None = None
+    message: str | None = None
+    skip: tuple[str, int, str] | None = None
+    keywords: tuple[str, ...] = ()
+    sections: tuple[tuple[str, str], ...] = ()
+    wasxfail: str | None = None
+    properties: tuple[tuple[str, object], ...] = ()
+    subtest: str | None = None
+    status: tuple[str, str, str] | None = None
+
+
+class Warned(NamedTuple):
+    message: str
+    category: str
+    path: str
+    line: int
+    source: str
+    when: str
+    nodeid: str
+
+
+@dataclass(frozen=True)
+class Listing:
+    """One collection of a file."""
+
+    cases: tuple[Case, ...]
+    count: int = 0
+    deselected: int = 0
+    failed_before: tuple[int, ...] = ()
+    reports: tuple[Report, ...] = ()
+    warnings: tuple[Warned, ...] = ()
+
+
+@dataclass(frozen=True)
+class Hello:
+    pass
+
+
+@dataclass(frozen=True)
+class Phase:
+    name: str
+
+
+@dataclass(frozen=True)
+class Facts:
+    gpus: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Failed:
+    """Setting up failed, or the agent did."""
+
+    step: str
+    text: str
+    blames_host: bool
+
+
+@dataclass(frozen=True)
+class Aborted:
+    """pytest ended a session by itself: usage, exit, interrupt, fail or internal."""
+
+    reason: str
+    text: str
+    code: int | None
+
+
+@dataclass(frozen=True)
+class Discovered:
+    files: tuple[str, ...]
+    workers: int = 1
+    header: tuple[str, ...] = ()
+    empty_code: int = 5
+    skipped_files: int = 0
+    reports: tuple[Report, ...] = ()
+    warnings: tuple[Warned, ...] = ()
+
+
+@dataclass(frozen=True)
+class Collected:
+    worker: int
+    file: str
+    digest: str
+    # None if the digest was known already.
+    listing: Listing | None
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Started:
+    worker: int
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    worker: int
+    position: int
+    reports: tuple[Report, ...]
+    warnings: tuple[Warned, ...] = ()
+
+
+@dataclass(frozen=True)
+class Yielded:
+    worker: int
+    positions: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Idle:
+    worker: int
+
+
+@dataclass(frozen=True)
+class End:
+    """The exit sentinel."""
+
+
+@dataclass(frozen=True)
+class Output:
+    text: str
+
+
+@dataclass(frozen=True)
+class Note:
+    text: str
+
+
+@dataclass(frozen=True)
+class Closing:
+    """What a process's plugins said after its last test."""
+
+    summary: str
+    properties: tuple[tuple[str, str], ...]
+    warnings: tuple[Warned, ...]
+
+
+@dataclass(frozen=True)
+class BadExit:
+    file: str
+    text: str
+    code: int
+
+
+@dataclass(frozen=True)
+class Covered:
+    path: str
+    # Line numbers as 1-tuples, or arcs.
+    points: tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True)
+class Artifact:
+    path: str
+    offset: int
+    data: bytes
+
+
+# These decide nothing; the core only passes them on.
+Extra = Output | Note | Closing | BadExit | Covered | Artifact
+Work = Discovered | Collected | Started | Result | Yielded | Idle | End
+Record = Hello | Phase | Facts | Failed | Aborted | Work | Extra

@@ -1,0 +1,139 @@
+"""Scheduling on a one-way link: each shard's files are fixed when its machine is launched."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..agent.listing import MANY_FILES, digest, shard_of, to_ranges
+from ..errors import Misbehaviour
+from .model import Machine, Notice
+from .planning import pin_files
+from .records import Collected, Discovered, End, Result, Work
+from .scheduler import Scheduler, not_collected_again
+from .suite import View
+
+
+class ShardScheduler(Scheduler):
+    def begin(self, most_machines: int) -> int:
+        self._count = max(1, min(self.plan.most_shards, most_machines, len(self.plan.weights)))
+        self._pins = pin_files(self.plan.weights, self._count)
+        # By shard: its files, as its latest machine has found them, and as any has.
+        self._latest: dict[int, list[str]] = {}
+        self._files: dict[int, dict[str, None]] = {}
+        self._views: dict[Machine, View] = {}
+        self._failures: dict[Machine, int] = {}
+        self.fleet.share_for = self._share
+        for shard in range(self._count):
+            self.fleet.open_shard(shard)
+        return self._count
+
+    def _owner(self, file: str) -> int:
+        return shard_of(file, self._count, self._pins)
+
+    def _share(self, shard: int) -> dict[str, Any]:
+        names = self._latest.get(shard, [])
+        files = [self.suite.files[name] for name in names]
+        return {
+            "shard": shard,
+            "shards": self._count,
+            "pins": sorted(self._pins.items()),
+            "files_digest": digest(names),
+            "files_done": to_ranges(
+                index for index, file in enumerate(files) if file and not file.unfinished()
+            ),
+            "tests_done": {
+                file.digest: to_ranges(sorted(file.done))
+                for file in files
+                if file and file.done and file.unfinished()
+            },
+            "failed_first": self.policy.failed_first,
+            "despite_errors": self.policy.despite_collection_errors,
+        }
+
+    def receive(self, machine: Machine, record: Work, now: float) -> None:
+        shard = machine.shard
+        match record:
+            case Discovered():
+                self._discovered(shard, record)
+            case Collected() if record.file in self._files.get(shard, ()):
+                view = self._views[machine] = self.suite.view(record, alone=True)
+                if view.cases != view.file.cases:
+                    found = map(view.in_book, range(len(view.cases)))
+                    missing = set(view.file.unfinished()).difference(found)
+                    view.file.causes = dict.fromkeys(missing, not_collected_again(view))
+            case Result() if machine in self._views:
+                machine.phases.setdefault("testing", now)
+                self.suite.finish(self._views[machine], record, machine)
+                failures = sum(report.outcome == "failed" for report in record.reports)
+                self._failures[machine] = self._failures.get(machine, 0) + failures
+            case Collected() | Result():
+                raise Misbehaviour("tests that are not its own")
+            case End():
+                self.shard_failed(shard, f"{machine.name} ended without reporting it")
+                self.fleet.close_shard(shard, "finished", now)
+
+    def _discovered(self, shard: int, record: Discovered) -> None:
+        self.suite.discovered = self.suite.discovered or record
+        files = [file for file in record.files if self._owner(file) == shard]
+        if files and self.policy.isolate == "none":
+            files = [f"{MANY_FILES}{shard}"]
+        self._latest[shard] = files
+        self._files.setdefault(shard, {}).update(dict.fromkeys(files))
+        self.suite.expect(files)
+        # The shards report in any order, and the book keeps pytest's.
+        order = {name: index for index, name in enumerate(self.suite.discovered.files)}
+        ordered = sorted(
+            self.suite.files.items(), key=lambda f: (order.get(f[0], len(order)), f[0])
+        )
+        self.suite.files = dict(ordered)
+
+    def _has_work(self, shard: int) -> bool:
+        files = (self.suite.files[name] for name in self._files.get(shard, ()))
+        return shard not in self._files or any(not file or file.unfinished() for file in files)
+
+    def machine_lost(self, machine: Machine, suspect_test: bool) -> None:
+        if self._views.pop(machine, None) and self.policy.coverage:
+            self.actions.append(Notice(f"Coverage may be too low: {machine.name} was lost.", True))
+
+    def shard_failed(self, shard: int, cause: str) -> None:
+        """Whatever this shard has not reported, it never will."""
+        if not self._has_work(shard):
+            return
+        super().shard_failed(shard, cause)
+        if shard not in self._files:
+            self._files[shard] = dict.fromkeys(self._presumed_files(shard))
+            self.suite.expect(self._files[shard])
+        for name in self._files[shard]:
+            file = self.suite.files[name]
+            if file:
+                file.causes = {**dict.fromkeys(file.unfinished(), cause), **file.causes}
+            else:
+                self.suite.uncollected_causes[name] = cause
+
+    def _presumed_files(self, shard: int) -> list[str]:
+        known = self.suite.discovered.files if self.suite.discovered else self.plan.weights
+        # Even a shard with no known file may hold some that only its machine would find.
+        return [name for name in known if self._owner(name) == shard] or [f"{MANY_FILES}{shard}"]
+
+    def unheard_of(self) -> list[str]:
+        silent = [shard for shard in range(self._count) if shard not in self._files]
+        return [name for shard in silent for name in self._presumed_files(shard)]
+
+    def collection_is_complete(self) -> bool:
+        return len(self._files) == self._count and all(
+            file or name in self.suite.uncollected_causes for name, file in self.suite.files.items()
+        )
+
+    def step(self, now: float) -> None:
+        for shard in self.fleet.open_shards():
+            if not self.fleet.machine_of(shard) and (self.stopping or not self._has_work(shard)):
+                self.fleet.close_shard(shard, "not needed", now)
+
+    def stop(self, now: float) -> None:
+        self.stopping = True
+        for shard in self.fleet.open_shards():
+            machine = self.fleet.machine_of(shard)
+            # Only a machine that has seen enough failures itself is about to end.
+            ending = machine and 0 < self.policy.maxfail <= self._failures.get(machine, 0)
+            if not (ending and self.policy.artifacts):
+                self.fleet.close_shard(shard, "stopped", now)

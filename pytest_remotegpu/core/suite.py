@@ -1,0 +1,145 @@
+"""The book of tests: what exists, and the one final result of each."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from ..agent.listing import function_of, match_ids
+from ..errors import Misbehaviour
+from .model import Machine
+from .records import Case, Collected, Discovered, Extra, Listing, Report, Result, Warned
+
+
+@dataclass(eq=False)
+class File:
+    name: str
+    listing: Listing
+    digest: str
+    collect_seconds: float
+    cases: tuple[Case, ...]
+    # Every collection seen, by digest: ids may differ between processes.
+    collections: dict[str, tuple[Case, ...]]
+    stable: bool = True
+    done: set[int] = field(default_factory=set)
+    # Why some tests will have no result, where that is not the run's own end.
+    causes: dict[int, str] = field(default_factory=dict)
+
+    def unfinished(self) -> list[int]:
+        return [position for position in range(len(self.cases)) if position not in self.done]
+
+
+@dataclass(frozen=True)
+class View:
+    """One process's numbering of a file."""
+
+    file: File
+    cases: tuple[Case, ...]
+    # From its positions to the book's; None where they are the same.
+    to_book: dict[int, int] | None
+    # What this collection reported, if it was not the first.
+    trouble: str = ""
+
+    def in_book(self, position: int) -> int | None:
+        if position >= len(self.cases):
+            raise Misbehaviour("a test that it never collected")
+        return position if self.to_book is None else self.to_book.get(position)
+
+    def from_book(self, positions: Iterable[int]) -> list[int]:
+        if self.to_book is None:
+            return [position for position in positions if position < len(self.cases)]
+        theirs = {ours: position for position, ours in self.to_book.items()}
+        return [theirs[position] for position in positions if position in theirs]
+
+
+@dataclass(frozen=True, slots=True)
+class TestDone:
+    file: File
+    position: int
+    case: Case
+    reports: tuple[Report, ...]
+    warnings: tuple[Warned, ...]
+    machine: Machine
+
+
+@dataclass(frozen=True)
+class Delivered:
+    machine: Machine
+    record: Extra
+
+
+Output = TestDone | Delivered
+
+
+class Suite:
+    def __init__(self, outputs: deque[Output]) -> None:
+        self.discovered: Discovered | None = None
+        # In pytest's order; None until a file is collected.
+        self.files: dict[str, File | None] = {}
+        self.uncollected_causes: dict[str, str] = {}
+        self.is_collected = False
+        self.failures = 0
+        self.finished = 0
+        self._outputs = outputs
+
+    def collected_files(self) -> list[File]:
+        return [file for file in self.files.values() if file]
+
+    def expect(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.files.setdefault(name, None)
+
+    def view(self, record: Collected, alone: bool) -> View:
+        """Take in a collection. `alone` says that no other process holds tests of this file."""
+        file, listing = self.files[record.file], record.listing
+        if file is None:
+            if listing is None:
+                raise Misbehaviour("a collection without its tests")
+            cases = listing.cases
+            file = File(record.file, listing, record.digest, record.seconds, cases, {})
+            self.files[record.file] = file
+        if listing is not None:
+            file.collections.setdefault(record.digest, listing.cases)
+        if record.digest not in file.collections:
+            raise Misbehaviour("a collection without its tests")
+        cases = file.collections[record.digest]
+        if record.digest == file.digest:
+            return View(file, cases, None)
+        reports = listing.reports if listing else ()
+        trouble = "\n".join(r.traceback or r.message or (r.skip or "   ")[2] for r in reports)
+        if alone and not file.done:
+            # A function that has disappeared stays in the book, and so ends as an error.
+            functions = {function_of(case.nodeid) for case in cases}
+            gone = tuple(c for c in file.cases if function_of(c.nodeid) not in functions)
+            file.cases, file.digest, file.stable = cases + gone, record.digest, False
+            return View(file, cases, None, trouble)
+        matched = match_ids([case.nodeid for case in file.cases], [case.nodeid for case in cases])
+        return View(file, cases, {theirs: ours for ours, theirs in matched.items()}, trouble)
+
+    def has_collection_errors(self) -> bool:
+        listings = [file.listing for file in self.collected_files()]
+        return any(
+            report.outcome == "failed"
+            for source in (*listings, self.discovered)
+            if source
+            for report in source.reports
+        )
+
+    def finish(self, view: View, result: Result, machine: Machine) -> None:
+        """Enter a result, unless its test has one already."""
+        position = view.in_book(result.position)
+        if position is None or position in view.file.done:
+            return
+        view.file.done.add(position)
+        self.finished += 1
+        machine.tests_done += 1
+        self.failures += sum(report.outcome == "failed" for report in result.reports)
+        case = view.cases[result.position]
+        done = TestDone(view.file, position, case, result.reports, result.warnings, machine)
+        self._outputs.append(done)
+
+    def without_result(self) -> Iterator[tuple[File, int]]:
+        for file in self.collected_files():
+            for position in file.unfinished():
+                yield file, position

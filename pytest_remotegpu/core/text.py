@@ -1,0 +1,64 @@
+"""Makes a stranger's text safe to print, and numbers pleasant to read."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+MASK = "***"
+_COLOUR = r"\x1b\[[0-9;]{0,40}m"
+_UNSAFE = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]"
+_UNSAFE_BUT_COLOUR = re.compile(f"({_COLOUR})|{_UNSAFE}")
+# GitHub Actions obeys `::command::` after any indentation, and `##[command]` anywhere.
+_COMMAND = re.compile(r"^([^\S\n]*:):", re.MULTILINE)
+
+
+def _visible(found: re.Match[str]) -> str:
+    return found[1] or ascii(found[0])[1:-1]
+
+
+def make_safe(text: str) -> str:
+    """Show control characters, except newline, tab and colours, and defuse workflow commands."""
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if not text.isprintable():
+        text = _UNSAFE_BUT_COLOUR.sub(_visible, text)
+    if "::" in text:
+        text = _COMMAND.sub(r"\1 :", text)
+    return text.replace("##[", "## [")
+
+
+def one_line(text: str, limit: int = 300) -> str:
+    line = " ".join(make_safe(text).split())
+    return line if len(line) <= limit else line[: limit - 3] + "..."
+
+
+class Masker:
+    """Replaces secrets, also as `repr` spells them and line by line."""
+
+    def __init__(self, secrets: Iterable[str]) -> None:
+        spellings = set()
+        for secret in filter(None, secrets):
+            spellings |= {secret, repr(secret)[1:-1], ascii(secret)[1:-1]}
+            spellings |= {line.strip() for line in secret.splitlines() if len(line.strip()) > 7}
+        self._spellings = sorted(spellings, key=len, reverse=True)
+
+    def __call__(self, text: str) -> str:
+        for spelling in self._spellings:
+            text = text.replace(spelling, MASK)
+        return text
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def dollars(amount: float) -> str:
+    return f"${amount:.2f}" if amount >= 0.995 or amount == 0 else f"${amount:.3f}"
+
+
+def span(seconds: float) -> str:
+    hours, rest = divmod(round(max(0, seconds)), 3600)
+    if hours:
+        return f"{hours}h{rest // 60:02d}m"
+    return f"{rest // 60}m{rest % 60:02d}s" if rest >= 60 else f"{rest}s"

@@ -1,0 +1,1 @@
+"""Links move the journal. They are the only place where transports differ."""

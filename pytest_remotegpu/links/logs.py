@@ -1,0 +1,29 @@
+"""The one-way link: the journal is read from snapshots of the machine's log."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+
+from ..core.model import Event
+from ..core.validation import Validator
+from ..errors import ProviderError
+from ..providers.base import Provider
+from .base import Link
+from .decoding import FrameDecoder
+
+
+class LogsLink(Link):
+    def __init__(
+        self, machine: int, validator: Validator, post: Callable[[Event], None], provider: Provider
+    ) -> None:
+        super().__init__(machine, validator, post)
+        self._provider = provider
+
+    def _run(self) -> None:
+        assert self._instance
+        decoder = FrameDecoder()
+        while not self._closed.wait(self._provider.settings.poll):
+            # Whether the machine is still there is for the listing to say.
+            with contextlib.suppress(ProviderError):
+                self._deliver(decoder.feed(self._provider.read_log(self._instance.id)))

@@ -1,0 +1,216 @@
+"""The live link: the stdin and stdout of a command, resumed wherever it breaks."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from ..agent.journal import dump
+from ..agent.live import GONE, HEARTBEAT, READY
+from ..core.model import Event, Status
+from ..core.text import span
+from ..core.validation import Validator
+from ..providers.base import Provider, Route
+from .base import Link
+from .bundle import STREAM_LOADER, stream_program
+from .connection import Connection
+from .decoding import LineSplitter, StreamDecoder
+
+_READY = re.compile(READY + rb" ([0-9]{1,9}) ([0-9]{1,15})\n")
+_CHUNK_BYTES = 1 << 17
+_LOGIN_S = 30.0
+QUIT_S = 10.0
+# On the user's own hosts, waiting mends none of these.
+_HOPELESS = re.compile("Permission denied|Host key verification failed|not found|needs Python")
+
+
+class StreamLink(Link):
+    def __init__(
+        self,
+        machine: int,
+        validator: Validator,
+        post: Callable[[Event], None],
+        provider: Provider,
+        key: Path | None,
+        upload: Future[Path] | None,
+    ) -> None:
+        super().__init__(machine, validator, post)
+        self._provider = provider
+        self._key = key
+        self._upload = upload
+        self._decoder = StreamDecoder()
+        # Every message so far: on each connection the agent says how many it has.
+        self._outbox: list[bytes] = []
+        self._until: float | None = None
+        self._changed = threading.Condition()
+        self._was_ready = self._agent_gone = False
+        # When the connection counts as frozen; None while it is we who are not reading.
+        self._expect_by: float | None = None
+        self._silence = max(5.0, min(15.0, provider.settings.lease / 3))
+
+    def send(self, message: dict[str, Any]) -> None:
+        with self._changed:
+            self._outbox.append(dump(message) + b"\n")
+            self._changed.notify_all()
+
+    def lease(self, until: float) -> None:
+        with self._changed:
+            self._until = until
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        super().close()
+        with self._changed:
+            self._changed.notify_all()
+
+    def _run(self) -> str | None:
+        provider = self._provider
+        failing_since, pause, trouble = None, 0.25, "it has no address yet"
+        while not self._closed.is_set():
+            assert self._instance
+            if self._instance.status is not Status.RUNNING and not self._was_ready:
+                self._closed.wait(0.1)
+                continue
+            failing_since = failing_since or time.monotonic()
+            for route in provider.routes(self._instance, STREAM_LOADER, self._key):
+                worked, trouble = self._converse(route)
+                if worked:
+                    failing_since, pause = time.monotonic(), 0.25
+                if worked or self._agent_gone or self._closed.is_set():
+                    break
+            if self._agent_gone:
+                return "its agent has died, or its container was restarted"
+            patience = (
+                min(provider.settings.lease, 90) if self._was_ready else provider.login_patience
+            )
+            if provider.in_place or (not provider.rents and _HOPELESS.search(trouble)):
+                return trouble
+            if time.monotonic() - failing_since >= patience:
+                return f"no connection for {span(patience)}: {trouble}"
+            self._closed.wait(pause)
+            pause = min(2 * pause, 5.0, patience / 4)
+        return None
+
+    def _converse(self, route: Route) -> tuple[bool, str]:
+        """One connection. Returns whether the agent answered, and why it ended."""
+        try:
+            connection = Connection(route)
+        except OSError as error:
+            return False, str(error)
+        ended = threading.Event()
+        self._expect_by = time.monotonic() + _LOGIN_S
+        greeting: Future[tuple[int, int] | None] = Future()
+        helpers = [
+            threading.Thread(target=self._watch, args=(connection, ended, greeting), daemon=True),
+            threading.Thread(
+                target=self._write, args=(connection, route, greeting, ended), daemon=True
+            ),
+        ]
+        for helper in helpers:
+            helper.start()
+        try:
+            self._read(connection, greeting)
+        finally:
+            worked = greeting.done()
+            ended.set()
+            if not worked:
+                greeting.set_result(None)
+            with self._changed:
+                self._changed.notify_all()
+            connection.kill()
+            helpers[1].join(2)
+            trouble = connection.finish()
+        return worked, trouble
+
+    def _watch(self, connection: Connection, ended: threading.Event, greeting: Future[Any]) -> None:
+        """End a connection that is frozen, or no longer wanted."""
+        quit_by = None
+        while not ended.wait(0.05):
+            now, expect_by = time.monotonic(), self._expect_by
+            if self._closed.is_set():
+                # A machine that stays is told to clean up, even if it is only just answering.
+                patience = 0 if self._provider.rents else QUIT_S if greeting.done() else 2
+                quit_by = quit_by or now + patience
+            frozen = expect_by is not None and now > expect_by and not self._provider.in_place
+            if frozen or (quit_by is not None and now >= quit_by):
+                connection.kill()
+                return
+
+    def _read(self, connection: Connection, greeting: Future[tuple[int, int] | None]) -> None:
+        splitter = LineSplitter()
+
+        def bodies(lines: list[bytes]) -> Iterator[bytes]:
+            for line in lines:
+                if greeting.done():
+                    if line != HEARTBEAT and (body := self._decoder.body_of(line)) is not None:
+                        yield body
+                # Before the greeting there may be a banner, or a start-up file's output.
+                elif found := _READY.fullmatch(line):
+                    self._was_ready = True
+                    greeting.set_result((int(found[1]), int(found[2])))
+                elif line == GONE + b"\n":
+                    self._agent_gone = True
+
+        while data := connection.read():
+            login_by, self._expect_by = self._expect_by, None
+            self._deliver(bodies(splitter.feed(data)))
+            self._expect_by = time.monotonic() + self._silence if greeting.done() else login_by
+
+    def _write(
+        self,
+        connection: Connection,
+        route: Route,
+        greeting: Future[tuple[int, int] | None],
+        ended: threading.Event,
+    ) -> None:
+        start = {
+            "detach": not self._provider.in_place,
+            "disposable": self._provider.rents,
+            "first": not self._was_ready,
+            "lease": self._provider.settings.lease,
+        }
+        with contextlib.suppress(OSError, ValueError):
+            connection.write(stream_program(route.home, start))
+            if progress := greeting.result():
+                for data in self._outgoing(*progress, ended):
+                    connection.write(data)
+
+    def _outgoing(self, sent: int, uploaded: int, ended: threading.Event) -> Iterator[bytes]:
+        """The upload, then the messages; a renewed lease goes ahead of both."""
+        yield _line(do="follow", after=self._decoder.count)
+        until, upload = None, self._upload
+        while not ended.is_set():
+            if self._closed.is_set():
+                if not self._provider.rents:
+                    yield _line(do="quit")
+                return
+            if self._until is not None and self._until != until:
+                until = self._until
+                yield _line(do="lease", until=until, seconds=until - self._provider.now())
+            elif upload and upload.done() and not upload.exception():
+                with upload.result().open("rb") as archive:
+                    archive.seek(uploaded)
+                    chunk = archive.read(_CHUNK_BYTES)
+                uploaded += len(chunk)
+                if chunk:
+                    yield _line(do="chunk", size=len(chunk)) + chunk
+                else:
+                    upload = None
+            elif not upload and sent < len(self._outbox):
+                yield self._outbox[sent]
+                sent += 1
+            else:
+                with self._changed:
+                    idle = upload or sent >= len(self._outbox)
+                    if idle and self._until == until and not self._closed.is_set():
+                        self._changed.wait(0.05 if upload else 1)
+
+
+def _line(**message: object) -> bytes:
+    return dump(message) + b"\n"

@@ -1,0 +1,64 @@
+"""The table of settings. Every pytest run imports this, so it imports nothing itself."""
+
+# NAME: (default, help). The parser for each is in `settings.py`.
+SETTINGS = {
+    "profile": (None, "lay [tool.remotegpu.profiles.PROFILE] over the other settings"),
+    "provider": ("vast", "where the machines come from: vast, local, ssh, or a plugin's"),
+    "shards": ("auto", "number of machines"),
+    "link": ("auto", "ssh (live, tests the working tree) or logs (tests a pushed commit)"),
+    "type": ("", "acceptable GPU models, comma-separated"),
+    "vram": ("8GB", "least memory per GPU"),
+    "count": ("1", "GPUs per machine"),
+    "cuda": (None, "least CUDA version of the driver; by default the image's"),
+    "capability": (None, "least compute capability; by default 7.5"),
+    "disk": ("32GB", "disk per machine"),
+    "ram": (None, "least host memory"),
+    "cores": (None, "least CPU cores"),
+    "filter": ("", "the provider's own condition on offers, such as 'inet_down>=500'"),
+    "max-price": (None, "dollars per machine-hour; 0.20 unless a bigger GPU is asked for"),
+    "budget": ("2.00", "dollars for the whole run, worst case"),
+    "timeout": ("1h", "limit of the whole run; no machine outlives it"),
+    "boot-timeout": ("10m", "how long a machine may take to give its first sign of life"),
+    "lease": ("3m", "how long a machine outlives this process, or waits after its sentinel"),
+    "poll": ("5s", "interval between polls of the provider"),
+    "retries": ("3", "replacement machines per shard"),
+    "image": (None, "container image; by default a pinned PyTorch image"),
+    "python": (None, "version or path of the interpreter on the machine"),
+    "install": (None, "shell command that installs the project; detected by default"),
+    "check": (None, "shell command that must succeed before tests run; a GPU probe by default"),
+    "env": ("", "NAME or NAME=VALUE to set on the machines"),
+    "secret": ("", "like env, but sent only over a private link and masked in all output"),
+    "repo": (None, "git URL that the logs link clones"),
+    "ref": (None, "branch, tag or commit that the logs link tests"),
+    "root": (None, "folder to upload; git's top level by default"),
+    "include": ("", "glob of files to upload although they are ignored or hold credentials"),
+    "exclude": ("", "glob of files not to upload"),
+    "max-upload": ("1GB", "refuse a larger upload"),
+    "isolate": ("file", "file: a fresh process per test file; none: one process per worker"),
+    "artifacts": ("", "glob of files to bring back into remote-gpu-artifacts/<machine>/"),
+    "report": (None, "path of the JSON run report"),
+    "label": ("", "free text on the machines, for 'remotegpu reap --label'"),
+    "hosts": ("", "SSH destinations for provider ssh, comma-separated"),
+    "debug": ("off", "log provider requests and replies, redacted"),
+    "dry-run": ("off", "show files, shards, offers and the worst-case cost; rent nothing"),
+}
+FLAGS = ("debug", "dry-run")
+REPEATABLE = ("filter", "env", "secret", "include", "exclude", "artifacts")
+
+
+def destination(name: str) -> str:
+    """The attribute of pytest's options; in capitals, the variable."""
+    return "remote_gpu_" + name.replace("-", "_")
+
+
+def argument_spec(name: str) -> dict[str, object]:
+    """Keyword arguments for argparse's `add_argument`."""
+    default, text = SETTINGS[name]
+    spec: dict[str, object] = {"dest": destination(name), "default": None, "help": text}
+    if name in FLAGS:
+        return {**spec, "action": "store_true"}
+    if name in REPEATABLE:
+        spec.update(action="append", help=f"{text} (repeatable)")
+    elif default:
+        spec["help"] = f"{text} (default: {default})"
+    return {**spec, "metavar": name.upper().replace("-", "_")}

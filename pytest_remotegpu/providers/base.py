@@ -1,0 +1,167 @@
+"""The provider contract."""
+
+from __future__ import annotations
+
+import abc
+import threading
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar
+
+from ..core.model import Instance, Offer, Status
+from ..errors import ProviderError
+from ..settings import Settings
+
+# No machine is ever given these, whichever provider is in use.
+KEY_VARIABLES = (
+    "VAST_API_KEY",
+    "VASTAI_API_KEY",
+    "VAST_AI_API_KEY",
+    "RUNPOD_API_KEY",
+    "NGC_API_KEY",
+)
+
+
+@dataclass(frozen=True)
+class Launch:
+    label: str
+    # On the provider's clock: when the machine must destroy itself unless its lease is extended,
+    # and the end of the run, past which no lease counts.
+    paid_until: float
+    latest: float
+    # For a live link: the key to let in.
+    public_key: str | None = None
+    # For the logs link: Python source to run at boot, and the variables that it reads.
+    loader: str | None = None
+    variables: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Route:
+    """A command that runs some Python source on a machine, with stdin and stdout passed through."""
+
+    command: Sequence[str]
+    # The agent's folder there.
+    home: str
+    environment: Mapping[str, str] | None = None
+
+
+class Provider(abc.ABC):
+    """Methods are called from several threads at once, and raise `ProviderError` or a subclass."""
+
+    name: ClassVar[str]
+    # The links that it has, the preferred one first.
+    links: ClassVar[tuple[str, ...]] = ("ssh",)
+    # Rented machines cost money, are thrown away afterwards, and destroy themselves.
+    rents: ClassVar[bool] = True
+    # The agent runs on this computer, in the project's own folder.
+    in_place: ClassVar[bool] = False
+    worker_per_gpu: ClassVar[bool] = False
+    # Seconds from renting to the first test.
+    typical_boot: ClassVar[float] = 180.0
+    # For the logs link: the characters that fit in `Launch.variables` and `Launch.loader`.
+    variables_room: ClassVar[int] = 0
+    loader_room: ClassVar[int] = 0
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.debug: Callable[[str], None] = lambda line: None
+        # Once set, `launch` must send no request that it has not sent yet.
+        self.renting_stopped = threading.Event()
+
+    @property
+    def account(self) -> str:
+        """Tells apart the places whose machines must not be confused. It is no secret."""
+        return self.name
+
+    @property
+    def secrets(self) -> tuple[str, ...]:
+        """Keys to keep out of all output and uploads."""
+        return ()
+
+    @property
+    def image(self) -> str | None:
+        return None
+
+    @property
+    def most_machines(self) -> int:
+        """A limit for `shards=auto`."""
+        return 64
+
+    @property
+    def usual_machines(self) -> int | None:
+        """What `shards=auto` means, where there is nothing to weigh."""
+        return None
+
+    @property
+    def login_patience(self) -> float:
+        """How long to try to reach a running machine for the first time."""
+        return self.settings.lease
+
+    def log_interval(self, machines: int) -> float:
+        """How often the log of each of so many machines can be read."""
+        return self.settings.poll
+
+    def now(self) -> float:
+        """The time by the provider's clock."""
+        return time.time()
+
+    def check_access(self) -> float | None:
+        """Raise if machines cannot be had. Return the account's credit, if it has any."""
+        return None
+
+    @abc.abstractmethod
+    def offers(self) -> list[Offer]:
+        """What fits the settings, best first. Raises `NoOffers`, with the reason, if none does."""
+
+    @abc.abstractmethod
+    def launch(self, offer: Offer, launch: Launch) -> Instance:
+        """Never repeats a request that may have rented.
+
+        `OfferTaken`, `RentingRefused` and `KeyRefused` promise that nothing was rented. After any
+        other error, the machine is looked for by its label.
+        """
+
+    @abc.abstractmethod
+    def instances(self, labels: Collection[str] | None = None) -> list[Instance]:
+        """All machines, or at least those with these labels. A failure is never an empty list."""
+
+    @abc.abstractmethod
+    def destroy(self, ids: Sequence[str]) -> None:
+        """Safe to repeat: a machine that is gone already is no error."""
+
+    def routes(self, instance: Instance, source: str, key: Path | None) -> list[Route]:
+        """The ways to run `source` on a running machine, best first. `key` is the run's own."""
+        raise ProviderError(f"{self.name} has no live link")
+
+    def read_log(self, instance_id: str) -> str:
+        """The tail of the machine's log."""
+        raise ProviderError(f"{self.name} keeps no logs")
+
+    def transfer_costs(self, since: float) -> dict[str, float]:
+        """Dollars billed for traffic, by machine, as far as the provider knows them yet."""
+        return {}
+
+
+class OwnedProvider(Provider):
+    """Machines that exist anyway: to launch one is only to note that it is in use."""
+
+    rents = False
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._in_use: dict[str, Instance] = {}
+
+    def launch(self, offer: Offer, launch: Launch) -> Instance:
+        instance = Instance(launch.label.split()[0], launch.label, Status.RUNNING, offer.host)
+        self._in_use[instance.id] = instance
+        return instance
+
+    def instances(self, labels: Collection[str] | None = None) -> list[Instance]:
+        return list(self._in_use.values())
+
+    def destroy(self, ids: Sequence[str]) -> None:
+        for each in ids:
+            self._in_use.pop(each, None)

@@ -1,0 +1,197 @@
+"""HTTP for providers: a limiter per endpoint, timeouts, and retries that heed the server."""
+
+from __future__ import annotations
+
+import contextlib
+import email.utils
+import json
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import requests
+import tenacity
+
+from ..errors import OfferTaken, ProviderError
+
+_LONGEST_WAIT_S = 60.0
+_USER_AGENT = "pytest-remotegpu"
+
+
+class Limiter:
+    """A token bucket that all threads share."""
+
+    def __init__(self, gap: float, burst: int) -> None:
+        self._gap = gap
+        self._slack = gap * (burst - 1)
+        self._full_at = float("-inf")
+        self._lock = threading.Lock()
+
+    def reserve(self, now: float) -> float:
+        """Take a turn, and return how long to wait for it."""
+        with self._lock:
+            start = max(self._full_at, now)
+            self._full_at = start + self._gap
+            return max(0.0, start - self._slack - now)
+
+    def hold_back(self, now: float, seconds: float) -> None:
+        """The server has refused: nobody goes for so long, and then one at a time."""
+        with self._lock:
+            self._full_at = max(self._full_at, now + seconds + self._slack)
+
+
+@dataclass(frozen=True)
+class Answer:
+    status: int
+    # Empty unless the body is a JSON object.
+    data: dict[str, Any]
+    text: str
+    retry_after: float | None
+
+    @property
+    def message(self) -> str:
+        """The server's own words. Other fields may hold secrets."""
+        words = (self.data.get(key) for key in ("error", "msg", "message", "detail"))
+        told = ": ".join(str(each) for each in words if each)
+        plain = "" if self.text.lstrip().startswith(("{", "<", "[")) else self.text.strip()
+        return f"HTTP {self.status} {told or plain}"[:400].strip()
+
+
+def _parse(response: requests.Response) -> Answer:
+    data = {}
+    with contextlib.suppress(ValueError):
+        parsed = json.loads(response.content)
+        data = parsed if isinstance(parsed, dict) else {}
+    wait = None
+    for hint in (data.get("retry_after"), response.headers.get("Retry-After")):
+        with contextlib.suppress(TypeError, ValueError):
+            wait = max(0.0, float(hint))  # type: ignore[arg-type]
+    return Answer(response.status_code, data, response.content.decode(errors="replace"), wait)
+
+
+def _wait(state: tenacity.RetryCallState) -> float:
+    assert state.outcome
+    hint = None if state.outcome.failed else state.outcome.result().retry_after
+    backoff = tenacity.wait_random_exponential(multiplier=0.5, min=0.1, max=10)
+    return backoff(state) if hint is None else float(hint)
+
+
+class Http:
+    def __init__(self, base: str, key: str | None, debug: Callable[[str], None]) -> None:
+        self.base = base
+        self._key = key
+        self._debug = debug
+        # How far the server's clock is ahead of ours.
+        self.clock_offset: float | None = None
+
+    def _authorize(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+        # As `auth`, so that a .netrc entry cannot take its place.
+        if self._key:
+            request.headers["Authorization"] = f"Bearer {self._key}"
+        return request
+
+    def call(
+        self,
+        method: str,
+        path: str,
+        limiter: Limiter,
+        *,
+        query: dict[str, str] | None = None,
+        body: object = None,
+        once: threading.Event | None = None,
+        timeout: float = 15.0,
+    ) -> Answer:
+        """Returns any HTTP answer, and raises ProviderError if there is none.
+
+        A call that must take effect only `once` is repeated only after a 429, and is not sent
+        at all once that event is set.
+        """
+        pause = once.wait if once else time.sleep
+
+        def attempt() -> Answer:
+            pause(limiter.reserve(time.monotonic()))
+            if once and once.is_set():
+                raise OfferTaken("the run has ended")
+            answer = self._send(method, path, query, body, timeout)
+            if answer.status == 429 and (answer.retry_after or 0) <= _LONGEST_WAIT_S:
+                limiter.hold_back(time.monotonic(), answer.retry_after or 0)
+            return answer
+
+        def worth_repeating(state: tenacity.RetryCallState) -> bool:
+            assert state.outcome
+            if state.outcome.failed:
+                failed = isinstance(state.outcome.exception(), ProviderError)
+                return failed and not once and state.attempt_number < 4
+            answer: Answer = state.outcome.result()
+            if answer.status == 429:
+                patient = (
+                    answer.retry_after or 0
+                ) <= _LONGEST_WAIT_S and "quota" not in answer.text
+                return patient and state.attempt_number < 8
+            return answer.status >= 500 and not once and state.attempt_number < 4
+
+        def sleep(seconds: float) -> None:
+            pause(seconds)
+
+        return tenacity.Retrying(retry=worth_repeating, wait=_wait, sleep=sleep)(attempt)
+
+    def _send(
+        self, method: str, path: str, query: dict[str, str] | None, body: object, timeout: float
+    ) -> Answer:
+        self._debug(f"> {method} {path} {_outline(query or body or '')}")
+        try:
+            # No session: a kept connection that the server has closed would make a create unclear.
+            response = requests.request(
+                method,
+                self.base + path,
+                params=query,
+                json=body,
+                auth=self._authorize,
+                headers={"User-Agent": _USER_AGENT},
+                timeout=(5, timeout),
+                allow_redirects=False,
+            )
+        except requests.RequestException as error:
+            self._debug(f"< {type(error).__name__}")
+            raise ProviderError(f"no answer from {self.base} ({type(error).__name__})") from None
+        if self.clock_offset is None:
+            with contextlib.suppress(KeyError, TypeError, ValueError):
+                date = email.utils.parsedate_to_datetime(response.headers["Date"])
+                offset = date.timestamp() + 0.5 - time.time()
+                # The header has whole seconds, so a small difference is only its rounding.
+                self.clock_offset = offset if abs(offset) > 2 else 0.0
+        answer = _parse(response)
+        self._debug(f"< {answer.status} {_outline(answer.data) if answer.data else answer.message}")
+        return answer
+
+
+def download(url: str, most_bytes: int = 16 << 20) -> str | None:
+    """A public file, fetched without the key; None while it is not there."""
+    try:
+        with requests.get(url, timeout=(5, 15), stream=True) as response:
+            if response.status_code != 200:
+                return None
+            content = bytearray()
+            for chunk in response.iter_content(1 << 16):
+                content += chunk
+                if len(content) >= most_bytes:
+                    break
+            return content.decode(errors="replace")
+    except requests.RequestException:
+        return None
+
+
+def _redacted(value: object) -> object:
+    if isinstance(value, dict):
+        private = ("key", "token", "secret", "login", "email", "env", "url", "onstart", "args")
+        return {
+            name: "***" if any(word in name.lower() for word in private) else _redacted(each)
+            for name, each in value.items()
+        }
+    return [_redacted(each) for each in value[:3]] if isinstance(value, list) else value
+
+
+def _outline(value: object) -> str:
+    return json.dumps(_redacted(value))[:1500] if value else ""

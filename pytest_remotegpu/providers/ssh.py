@@ -1,0 +1,61 @@
+"""Provider `ssh`: hosts that the user owns, through their own SSH config and host keys."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+from ..core.model import Instance, Offer
+from ..errors import UsageProblem
+from .base import OwnedProvider, Route
+
+# No terminal and no prompts; and a stranger's machine gets no agent or port of ours.
+SSH = (
+    *("ssh", "-T", "-x", "-a"),
+    *("-o", "BatchMode=yes", "-o", "ConnectTimeout=10", "-o", "ClearAllForwardings=yes"),
+    *("-o", "ServerAliveInterval=10", "-o", "RemoteCommand=none"),
+)
+_DESTINATION = re.compile(r"((?:\w[\w.@-]*@)?)(?:\[([0-9a-fA-F:]+)\]|(\w[\w.-]*))(?::(\d{1,5}))?")
+
+
+def _ssh_arguments(destination: str) -> list[str]:
+    found = _DESTINATION.fullmatch(destination)
+    if not found:
+        raise UsageProblem(f"{destination!r} in `hosts` is not of the form [user@]host[:port].")
+    port = ["-p", found[4]] if found[4] else []
+    return [*port, found[1] + (found[2] or found[3])]
+
+
+class SshProvider(OwnedProvider):
+    name = "ssh"
+    worker_per_gpu = True
+    typical_boot = 30.0
+
+    @property
+    def login_patience(self) -> float:
+        return min(self.settings.boot_timeout, 30.0)
+
+    @property
+    def usual_machines(self) -> int:
+        return len(set(self.settings.hosts))
+
+    def check_access(self) -> None:
+        self.offers()
+        if not shutil.which("ssh"):
+            raise UsageProblem("Provider ssh needs the OpenSSH client. Install it.")
+
+    def offers(self) -> list[Offer]:
+        if not self.settings.hosts:
+            raise UsageProblem("Provider ssh needs hosts: --remote-gpu-hosts=gpu1,me@gpu2:2222")
+        for host in self.settings.hosts:
+            _ssh_arguments(host)
+        return [Offer(host, host, "") for host in dict.fromkeys(self.settings.hosts)]
+
+    def routes(self, instance: Instance, source: str, key: Path | None) -> list[Route]:
+        wanted = self.settings.python or ""
+        python = wanted.removeprefix("~/") if "/" in wanted else "python3"
+        remote = shlex.join([python, "-I", "-c", source])
+        command = [*SSH, *_ssh_arguments(instance.detail), remote]
+        return [Route(command, f"~/.cache/remotegpu/{instance.id}")]

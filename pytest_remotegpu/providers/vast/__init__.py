@@ -1,0 +1,5 @@
+"""Provider `vast`: on-demand instances on Vast.ai."""
+
+from .provider import VastProvider
+
+__all__ = ["VastProvider"]

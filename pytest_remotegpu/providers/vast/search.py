@@ -1,0 +1,109 @@
+"""Finding offers, and saying why there are none."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+
+from ...core.model import Offer
+from ...errors import NoOffers, ProviderError
+from ...settings import Settings
+from .api import Row, VastApi
+from .conditions import Condition, conditions_for, price_condition
+
+# The account may see only so many rows a day.
+_ROWS = 64
+# What a machine is assumed to download: the image, and the project's packages.
+_TRANSFER_GB = 8.0
+# Offers are ranked by their cost for a run of this length.
+_TYPICAL_HOURS = 0.25
+_MOST_PROBES = 4
+
+
+def number(row: Row, field: str) -> float | None:
+    value = row.get(field)
+    if isinstance(value, (int, float)) and math.isfinite(value) and value >= 0:
+        return float(value)
+    return None
+
+
+def _offer(row: Row) -> Offer | None:
+    price, base = number(row, "dph_total"), number(row, "dph_base")
+    if not isinstance(row.get("id"), int) or price is None:
+        return None
+    per_gb = number(row, "inet_down_cost")
+    return Offer(
+        id=str(row["id"]),
+        host=str(row.get("machine_id") or f"of offer {row['id']}"),
+        gpu=str(row.get("gpu_name") or "unknown GPU").strip(),
+        price_per_hour=price,
+        boot_price_per_hour=max(0.0, price - (base or price)),
+        # Without a figure, nine hosts in ten charge less than this.
+        transfer_usd=_TRANSFER_GB * (0.039 if per_gb is None else per_gb),
+        vram_gb=(number(row, "gpu_ram") or 0) / 1024,
+    )
+
+
+class OfferSearch:
+    def __init__(self, api: VastApi, settings: Settings, image: str) -> None:
+        self._api = api
+        self._disk = settings.disk
+        self._conditions = conditions_for(settings, image)
+        self._price = price_condition(settings)
+
+    def _ask(self, conditions: list[Condition]) -> list[Row]:
+        query: Row = {}
+        for condition in conditions:
+            query.setdefault(condition.field, {}).setdefault(condition.operator, condition.value)
+        query.update(
+            type="on-demand",
+            order=[["dph_total", "asc"]],
+            limit=_ROWS,
+            allocated_storage=self._disk,
+        )
+        return self._api.search(query)
+
+    @staticmethod
+    def _fitting(rows: list[Row], conditions: list[Condition]) -> list[Offer]:
+        fitting = (row for row in rows if all(each.holds(row) for each in conditions))
+        return sorted(
+            filter(None, map(_offer, fitting)),
+            key=lambda offer: offer.price_per_hour * _TYPICAL_HOURS + offer.transfer_usd,
+        )
+
+    def offers(self) -> list[Offer]:
+        everything = [*self._conditions, *filter(None, [self._price])]
+        offers = self._fitting(self._ask(everything), everything)
+        if offers:
+            return offers
+        # Drop one condition at a time, to find the one that empties the list.
+        suspects = [each for each in self._conditions if each.label]
+        wanted = ", ".join(each.label for each in everything if each.label)
+        reason = f"no offer meets all of: {wanted}. Loosen them, or try again later"
+        with contextlib.suppress(ProviderError):
+            for dropped in [None, *self._by_suspicion(suspects)][: 1 + _MOST_PROBES]:
+                if dropped is None and self._price is None:
+                    continue
+                rest = [each for each in self._conditions if each is not dropped]
+                rows = self._ask(rest)
+                # The server may spell a GPU in a way that we did not guess.
+                if offers := self._fitting(rows, everything):
+                    return offers
+                if near := self._fitting(rows, rest):
+                    reason = self._explain(dropped or self._price, near)
+                    break
+        raise NoOffers(reason)
+
+    @staticmethod
+    def _by_suspicion(conditions: list[Condition]) -> list[Condition]:
+        usual = ("vram=8", "disk=32", "count=1", "capability=7.5")
+        return sorted(conditions, key=lambda condition: condition.label in usual)
+
+    @staticmethod
+    def _explain(culprit: Condition | None, near: list[Offer]) -> str:
+        assert culprit
+        best = min(near, key=lambda offer: offer.price_per_hour)
+        return (
+            f"no offer meets {culprit.label}. Without that condition, the cheapest fit is "
+            f"{best.gpu} ({best.vram_gb:.0f} GB) at ${best.price_per_hour:.3f}/h"
+        )

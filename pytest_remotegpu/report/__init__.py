@@ -1,0 +1,1 @@
+"""Shows and stores a run: replay to pytest, the terminal, JUnit, coverage and the run report."""

@@ -1,0 +1,269 @@
+"""Replays the machines' records through pytest's hooks, so that its own reporters show them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Generator, Hashable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pytest
+from _pytest.junitxml import xml_key
+
+from ..core import records
+from ..core.model import Machine, Notice
+from ..core.records import Case, Discovered, Report, Warned
+from ..core.run import NotRun
+from ..core.suite import Delivered, File, Output, TestDone
+from ..core.text import count, make_safe, one_line
+from . import rebuild
+from .artifacts import Artifacts
+from .console import Console
+from .coverage import Coverage
+from .lastfailed import LastFailed
+from .runreport import outcome_of, entry_for_test
+
+T = TypeVar("T", bound=Hashable)
+
+# Past this many, the terminal only counts the tests that did not run. JUnit lists them all.
+_MOST_SHOWN_NOT_RUN = 20
+
+
+def _whole_file(name: str) -> Case:
+    """Stands for a file in an error that belongs to none of its tests."""
+    name = one_line(name, 4096)
+    return Case(name, name, None, f"{name} (the whole file)")
+
+
+class Replay:
+    def __init__(self, session: pytest.Session, console: Console) -> None:
+        self.session = session
+        self.config = session.config
+        self.hook = session.config.hook
+        self.console = console
+        self.is_collected = False
+        self.several_at_once = False
+        self.has_failures = False
+        self.incomplete = False
+        self.split_cases = False
+        self.bad_exit_code = 0
+        self.entries: list[dict[str, Any]] = []
+        self.durations: dict[str, float] = {}
+        self._last_failed = LastFailed(session.config)
+        self._coverage: Coverage | None = None
+        self._artifacts: Artifacts | None = None
+        self._seen: Counter[Hashable] = Counter()
+        self._order: dict[str, int] = {}
+        self._sizes: dict[File, int] = {}
+        self._summaries: dict[str, str] = {}
+        self._bad_exits: list[records.BadExit] = []
+        self._unlisted: set[int] = set()
+        self._explanation: list[str] = []
+
+    def prepare(self, root: Path, here: Path, measures_coverage: bool) -> None:
+        self._artifacts = Artifacts(here)
+        self._coverage = Coverage(self.config, root) if measures_coverage else None
+
+    def _new(self, values: Iterable[T]) -> list[T]:
+        """Each process repeats what its conftests and imports cause; plain pytest has it once."""
+        here: Counter[Hashable] = Counter()
+        fresh = []
+        for value in values:
+            here[value] += 1
+            if here[value] > self._seen[value]:
+                self._seen[value] += 1
+                fresh.append(value)
+        return fresh
+
+    def _warn(self, warnings: Iterable[Warned]) -> None:
+        for warned in warnings:
+            message = rebuild.warning_message(warned)
+            self.hook.pytest_warning_recorded.call_historic(
+                kwargs={
+                    "warning_message": message,
+                    "when": warned.when,
+                    "nodeid": warned.nodeid,
+                    "location": None,
+                }
+            )
+
+    def show_header(self, discovered: Discovered | None) -> None:
+        if discovered and not self.console.quiet_about_machines:
+            for line in discovered.header:
+                self.console.show(Notice(line))
+        elif discovered:
+            # The local header has said the rest.
+            for line in discovered.header:
+                if not line.startswith(("platform ", "plugins: ")):
+                    self.console.header(line)
+
+    def collection(self, discovered: Discovered, files: Sequence[File]) -> None:
+        session = self.session
+        self.is_collected = True
+        if self.several_at_once:
+            self.console.leave_out_file_names()
+        try:
+            self._warn(self._new(discovered.warnings))
+            self._collect_reports(discovered.reports)
+            for file in files:
+                if session.shouldfail:
+                    raise session.Failed(session.shouldfail)
+                self._collect_file(file)
+            self._last_failed.collected(session.items, files, discovered.skipped_files)
+        finally:
+            self.hook.pytest_collection_finish(session=session)
+        session.testscollected = len(session.items)
+
+    def _collect_reports(self, reports: Iterable[Report]) -> None:
+        for report in self._new(reports):
+            self.has_failures |= report.outcome == "failed"
+            self.entries.append(entry_for_test(report.nodeid, outcome_of([report])))
+            self.hook.pytest_collectreport(report=rebuild.collect_report(report))
+
+    def _collect_file(self, file: File) -> None:
+        session, listing = self.session, file.listing
+        self._warn(self._new(listing.warnings))
+        self._collect_reports(listing.reports)
+        items: list[Any] = [rebuild.make_item(session, case) for case in file.cases]
+        self._sizes[file] = len(items)
+        for case in file.cases:
+            self._order.setdefault(case.nodeid, len(self._order))
+        session.items.extend(items)
+        # Only the number of the others is known, and only that is shown.
+        stand_in = rebuild.make_item(session, Case(make_safe(file.name)))
+        counted = (items + [stand_in] * listing.count)[: listing.count]
+        self.hook.pytest_collectreport(report=pytest.CollectReport("", "passed", None, counted))
+        if listing.deselected:
+            self.hook.pytest_deselected(items=[stand_in] * listing.deselected)
+
+    def take(self, output: Output) -> None:
+        if isinstance(output, Delivered):
+            self._extra(output.machine, output.record)
+        elif not self.session.shouldfail:
+            self._test(output)
+
+    def _test(self, done: TestDone) -> None:
+        file, case, reports, machine = done.file, done.case, done.reports, done.machine
+        if not file.stable:
+            # Its ids, and perhaps their number, have changed since it was first collected.
+            self.session.testscollected += len(file.cases) - self._sizes.get(file, 0)
+            self._sizes[file] = len(file.cases)
+        properties: list[tuple[str, object]] = [
+            ("machine", machine.name),
+            ("gpu", machine.gpu or "none"),
+        ]
+        self._log(case, reports, properties)
+        self._warn(done.warnings)
+        outcome = outcome_of(reports)
+        seconds = sum(report.seconds for report in reports if report.subtest is None)
+        self.has_failures |= outcome in ("failed", "error")
+        self.split_cases |= outcome == "failed" and reports[-1].outcome == "failed"
+        self.durations[case.nodeid] = round(seconds, 3)
+        self.entries.append(entry_for_test(case.nodeid, outcome, seconds, machine))
+
+    def _log(
+        self, case: Case, reports: Iterable[Report], properties: list[tuple[str, object]]
+    ) -> list[pytest.TestReport]:
+        location = (case.path, case.line, case.domain)
+        built = [rebuild.phase_report(case, report, properties) for report in reports]
+        self.hook.pytest_runtest_logstart(nodeid=case.nodeid, location=location)
+        for report in built:
+            self.hook.pytest_runtest_logreport(report=report)
+        self.hook.pytest_runtest_logfinish(nodeid=case.nodeid, location=location)
+        return built
+
+    def _extra(self, machine: Machine, record: records.Extra) -> None:
+        match record:
+            case records.Output(text):
+                self.console.output(machine.name, text)
+            case records.Note(text):
+                for fresh in self._new([text]):
+                    self._own_warning(f"{machine.name}: {fresh}")
+            case records.Closing():
+                self._warn(self._new(record.warnings))
+                if record.summary.strip():
+                    self._summaries.setdefault(record.summary, machine.name)
+                junit = self.config.stash.get(xml_key, None)
+                for name, value in self._new(record.properties) if junit else ():
+                    assert junit
+                    junit.add_global_property(name, value)
+            case records.BadExit():
+                self._bad_exits.append(record)
+            case records.Covered() if self._coverage:
+                self._coverage.add(record)
+            case records.Artifact() if self._artifacts:
+                try:
+                    self._artifacts.write(machine.name, record)
+                except (OSError, ValueError) as error:
+                    for text in self._new([f"The artifact {record.path} was not saved: {error}"]):
+                        self._own_warning(make_safe(text))
+
+    def _own_warning(self, text: str) -> None:
+        self._warn([Warned(text, "RemoteGpuWarning", "remote-gpu", 0, "", "runtest", "remote-gpu")])
+
+    def conclude(self, not_run: Sequence[NotRun], details: str, cause: str) -> None:
+        """Report what has no result as errors, and what went wrong outside any test."""
+        self.config.option.maxfail = 0  # The stop has a cause of its own.
+        for bad_exit in self._bad_exits:
+            self.bad_exit_code = self.bad_exit_code or bad_exit.code
+            self._error(_whole_file(bad_exit.file), bad_exit.text)
+        self.incomplete = bool(not_run or cause)
+        for index, missing in enumerate(not_run):
+            what = _whole_file(missing.what) if isinstance(missing.what, str) else missing.what
+            report = self._error(what, f"not run: {self.console.safe(missing.cause)}")
+            if index >= _MOST_SHOWN_NOT_RUN:
+                self._unlisted.add(id(report))
+        if self.incomplete:
+            causes = Counter((one_line(each.cause, 1000), type(each.what)) for each in not_run)
+            for (text, kind), number in causes.most_common(10):
+                noun = "file" if kind is str else "test"
+                self._explanation.append(f"{count(number, noun)} did not run: {text}")
+            self._explanation += filter(None, ["" if not_run else cause, details])
+        if self._coverage and self.incomplete:
+            self._coverage.withhold()
+            self._explanation.append("Coverage is not reported for an incomplete run.")
+        elif self._coverage:
+            self._coverage.hand_over()
+
+    def _error(self, case: Case, text: str) -> pytest.TestReport:
+        if case.nodeid not in self._order:
+            self.session.testscollected += 1
+        failure = Report("setup", "failed", traceback=text + "\n", crash=(case.path, 0, text))
+        self.entries.append(entry_for_test(case.nodeid, "error", cause=text))
+        return self._log(case, [failure, Report("teardown", "passed")], [])[0]
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, Any] | None:
+        """Reruns, subtests and custom words, whose plugins may exist only on the machines."""
+        if report.outcome == "rerun":  # type: ignore[comparison-overlap]
+            return "rerun", "R", ("RERUN", {"yellow": True})
+        return report.__dict__.get("remote_status")
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, Any, Any]:
+        stats = terminalreporter.stats
+        if self.several_at_once:
+            for category, entries in stats.items():
+                if category and category != "deselected":
+                    entries.sort(key=lambda entry: self._order.get(entry.nodeid, -1))
+        errors = stats.get("error", [])
+        if self._unlisted:
+            stats["error"] = [report for report in errors if id(report) not in self._unlisted]
+        try:
+            return (yield)
+        finally:
+            if self._unlisted:
+                stats["error"] = errors
+            if self._explanation:
+                terminalreporter.write_sep("=", "the remote run is incomplete", red=True, bold=True)
+                for text in self._explanation:
+                    terminalreporter.write_line(self.console.safe(text))
+
+    @pytest.hookimpl(specname="pytest_terminal_summary")
+    def pytest_show_remote_summaries(self, terminalreporter: Any) -> None:
+        for text, machine in self._summaries.items():
+            terminalreporter.write_sep("-", f"from plugins on {machine}")
+            terminalreporter.write_line(text.strip("\n"))
+        if self._artifacts and self._artifacts.written:
+            files = count(len(self._artifacts.written), "artifact")
+            terminalreporter.write_sep("-", f"{files} in {self._artifacts.folder}")

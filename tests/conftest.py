@@ -1,0 +1,67 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.harness import LOGS, NOWHERE, Project
+from tests.simulators.vast import Image, VastSimulator
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[*HealthCheck]
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _no_real_account(monkeypatch, tmp_path):
+    for name in list(os.environ):
+        if name.startswith(("VAST", "REMOTE_GPU_", "GITHUB_", "XDG_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("VAST_URL", NOWHERE)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+
+
+@pytest.fixture
+def project(tmp_path):
+    project = Project(tmp_path)
+    yield project
+    project.close()
+
+
+@pytest.fixture(scope="session")
+def images(tmp_path_factory):
+    base = tmp_path_factory.getbasetemp()
+    return (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "images"
+
+
+@pytest.fixture
+def image(images):
+    return Image(images)
+
+
+@pytest.fixture
+def sim(project, image):
+    """A simulated Vast account, at which the project's runs are aimed."""
+    with VastSimulator(project.base / "vast", image=image) as simulator:
+        path = project.environment["PATH"]
+        project.environment.update(simulator.env(), REMOTE_GPU_POLL="0.2")
+        if "PATH" in simulator.env():
+            project.environment["PATH"] = f"{simulator.env()['PATH']}:{path}"
+        yield simulator
+        project.close()
+
+
+@pytest.fixture(params=["local", "logs"])
+def remote(request, project):
+    """Runs the project over each kind of link, since they schedule in different ways."""
+    if request.param == "local":
+        return project.local
+    simulator = request.getfixturevalue("sim")
+
+    def run(*args, **options):
+        project.push()
+        result = project.pytest(*LOGS, *args, **options)
+        assert not simulator.billing(), result
+        return result
+
+    return run

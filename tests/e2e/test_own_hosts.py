@@ -1,0 +1,133 @@
+"""Provider `ssh`, against real sshd servers."""
+
+import shutil
+import subprocess
+import sys
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import pytest
+
+from tests.e2e.suites import passing
+from tests.e2e.test_vast_logs import midway
+from tests.harness import gate, reached, wait_until
+from tests.simulators.image import Gpu
+from tests.simulators.sshd import Relay, Sshd, make_key
+
+
+@pytest.fixture
+def add_host(project, image):
+    """Hosts are known by name through the user's SSH config, with their keys checked."""
+    key, config, known = (project.base / name for name in ("key", "config", "known_hosts"))
+    make_key(key)
+    config.write_text(f"IdentityFile {key}\nUserKnownHostsFile {known}\nStrictHostKeyChecking yes\n")
+    # ssh looks for its config in the account's home, whatever HOME says.
+    wrapper = project.base / "bin" / "ssh"
+    wrapper.parent.mkdir()
+    wrapper.write_text(f'#!/bin/sh\nexec {shutil.which("ssh")} -F {config} "$@"\n')
+    wrapper.chmod(0o755)
+    project.environment["PATH"] = f"{wrapper.parent}:{project.environment['PATH']}"
+    project.environment["REMOTE_GPU_PROVIDER"] = "ssh"
+
+    with ExitStack() as stack:
+
+        def add(name, gpus=1, trusted=True):
+            container = image.container(project.base / name, gpus=[Gpu()] * gpus)
+            sshd = Sshd(project.base / f"{name}-sshd", home=container.home, env=container.env)
+            stack.enter_context(sshd)
+            sshd.authorize(key.with_suffix(".pub").read_text())
+            relay = Relay(sshd.port)
+            stack.callback(relay.stop)
+            with config.open("a") as file:
+                file.write(f"Host {name}\n HostName 127.0.0.1\n Port {relay.port}\n")
+            if trusted:
+                with known.open("a") as file:
+                    file.write(f"[127.0.0.1]:{relay.port} {sshd.host_key}\n")
+            return SimpleNamespace(sshd=sshd, relay=relay, container=container)
+
+        yield add
+
+
+def assert_left_clean(host):
+    wait_until(lambda: len(host.sshd.pids()) <= 1)
+    assert not list(host.container.home.glob(".cache/remotegpu/*"))
+
+
+def test_each_gpu_is_a_worker(project, add_host):
+    one, two = add_host("gpu1", gpus=2), add_host("gpu2")
+    held, seen = project.base / "held", project.base / "seen"
+    note = f"open({str(seen)!r}, 'a').write(os.environ.get('CUDA_VISIBLE_DEVICES', 'all') + ' ')"
+    hosts = f"--remote-gpu-hosts=gpu1,{two.sshd.user}@127.0.0.1:{two.relay.port}"
+    project.write({f"test_{n}.py": f"def test(): import os; {note}; {gate(held)}" for n in "abc"})
+    run = project.start("--remote-gpu", hosts)
+    run.wait_for(lambda: reached(held) == 3)
+    held.touch()
+    result = run.finish()
+    assert (result.code, sorted(seen.read_text().split())) == (0, ["0", "1", "all"]), result
+    assert result.report["tests"][0]["gpu"] == "NVIDIA GeForce RTX 4090"
+    assert_left_clean(one)
+    assert_left_clean(two)
+
+
+def test_the_install_sees_the_hosts_packages_and_changes_none(project, add_host):
+    host = add_host("gpu1")
+    project.write(
+        {"pyproject.toml": '[project]\nname = "library"\nversion = "1"', "src/library.py": ""},
+        test_a="""
+        import subprocess, library
+        def test_a(): subprocess.Popen(["sleep", "600"], start_new_session=True)
+        """,
+    )
+    result = project.pytest("--remote-gpu", "--remote-gpu-hosts=gpu1")
+    assert (result.code, result.totals) == (0, {"passed": 1}), result
+    listing = subprocess.check_output([host.container.python, "-m", "pip", "list"], text=True)
+    assert "pytest" in listing
+    assert "library" not in listing
+    assert_left_clean(host)
+
+
+@pytest.mark.parametrize("harm", ["cut", "freeze"])
+def test_a_broken_connection_resumes(project, add_host, harm):
+    host = add_host("gpu1")
+    held, notes = midway(project)
+    run = project.start("--remote-gpu", "--remote-gpu-hosts=gpu1", "--remote-gpu-lease=20s")
+    run.wait_for(lambda: reached(held))
+    getattr(host.relay, harm)()
+    held.touch()
+    result = run.finish()
+    assert (result.code, notes(), reached(held)) == (0, ["a", "b", "c", "e"], 1), result
+
+
+def test_a_host_is_retried_and_the_run_goes_on_without_another(project, add_host):
+    late, down = add_host("late"), add_host("down")
+    late.relay.refuse(True)
+    down.relay.refuse(True)
+    project.write(passing(2))
+    run = project.start("--remote-gpu", "--remote-gpu-hosts=down,late")
+    run.wait_for(lambda: run.output.count("connecting") == 2)
+    late.relay.refuse(False)
+    result = run.finish()
+    assert (result.code, result.totals) == (0, {"passed": 4}), result
+
+
+def test_an_unknown_host_key_is_not_accepted(project, add_host):
+    add_host("gpu1", trusted=False)
+    project.write(passing(1))
+    result = project.pytest("--remote-gpu", "--remote-gpu-hosts=gpu1")
+    assert (result.code, "Host key verification failed" in result.output) == (3, True), result
+
+
+def test_a_killed_controller_leaves_nothing_after_the_lease(project, add_host):
+    host = add_host("gpu1")
+    held, _ = midway(project)
+    run = project.start("--remote-gpu", "--remote-gpu-hosts=gpu1", "--remote-gpu-lease=6s")
+    run.wait_for(lambda: reached(held))
+    run.process.kill()
+    assert_left_clean(host)
+
+
+@pytest.mark.parametrize("hosts", ["", "-oProxyCommand=id", "a b", "host:port"])
+def test_bad_hosts_are_refused(project, hosts):
+    args = ("--remote-gpu", "--remote-gpu-provider=ssh", f"--remote-gpu-hosts={hosts}")
+    result = project.spawn(sys.executable, "-m", "pytest", *project.load, *args).finish()
+    assert (result.code, "hosts" in result.output.splitlines()[-2]) == (4, True), result
