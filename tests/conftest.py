@@ -12,6 +12,25 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+# These take a minute or more, mostly waiting, so they start first.
+SLOWEST = ("thirty_two", "hundred_thousand", "cannot_be_destroyed", "never_nothing_left")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        parameters = (getattr(item, "callspec", None) and item.callspec.params) or {}
+        simulated = parameters.get("remote") == "logs" or parameters.get("provider") == "vast"
+        if simulated or "image" in item.fixturenames or "simulators" in item.path.parts:
+            item.add_marker("machines")
+    # Each xdist worker starts on a slice of its own.
+    slow = [item for item in items if any(name in item.name for name in SLOWEST)]
+    items[:] = [item for item in items if item not in slow]
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", len(SLOWEST)))
+    for index, item in enumerate(slow):
+        items.insert(index * (len(items) + len(slow)) // workers + 1, item)
+
+
 @pytest.fixture(autouse=True)
 def _no_real_account(monkeypatch, tmp_path):
     for name in list(os.environ):

@@ -66,7 +66,11 @@ class Outcome:
     def cases(self):
         """What JUnit says, without what differs from run to run."""
         return sorted(
-            (case.classname, case.name, [(type(r).__name__, steady(r.message)) for r in case.result])
+            (
+                case.classname,
+                case.name,
+                [(type(r).__name__, steady(r.message)) for r in case.result],
+            )
             for case in self.suite
         )
 
@@ -83,7 +87,7 @@ class Outcome:
         return "\n".join(re.split(r"(?m)^(?==+ )", self.text)[2:])
 
     def __repr__(self):
-        return f"exit code {self.code}\n{self.output[-6000:]}"
+        return f"exit code {self.code}\n{self.output[-3000:]}"
 
 
 def steady(text):

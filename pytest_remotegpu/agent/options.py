@@ -42,6 +42,11 @@ class Overrides:
         self.job = job
         self.scratch = scratch
 
+    def pytest_addhooks(self, pluginmanager: pytest.PytestPluginManager) -> None:
+        # However the controller's plugin is asked for, and whether or not it is installed here.
+        for name in ("remotegpu", "pytest_remotegpu.plugin"):
+            pluginmanager.register(object(), name)
+
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(
         self, early_config: pytest.Config, args: list[str]

@@ -24,7 +24,7 @@ _LOCAL_HEADER = ("=", "rootdir:", "configfile:", "testpaths:", "cachedir:")
 def run_session(job: Record, order: Record, control: int) -> int:
     scratch = order["scratch"]
     os.environ["COVERAGE_FILE"] = os.path.join(scratch, "coverage")
-    args = ["-p", "no:remotegpu", *job["args"]]
+    args = list(job["args"])
     if job["cache"]:
         args[:0] = ["-o", f"cache_dir={job['home']}/cache"]
     sys.argv = [os.path.join(os.path.dirname(sys.executable), "pytest"), *job["args"]]

@@ -64,7 +64,7 @@ def _row(found: Found, now: float) -> dict[str, Any]:
         "price_per_hour": instance.price_per_hour,
         "cost_usd": age and round(instance.price_per_hour * age / 3600, 6),
         "run": found.label.run,
-        "run_state": found.run_state,
+        "run_state": found.run_state.value,
         "expires": found.label.expires,
         "label": found.label.text,
     }

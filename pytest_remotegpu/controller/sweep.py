@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..core.labels import Label, parse_label
+from ..core.labels import Label, RunState, parse_label, run_state
 from ..core.model import Instance
 from ..errors import KeyRefused, ProviderError
 from ..providers.base import Provider
@@ -20,12 +20,11 @@ _LISTING_LAG_S = 2.0
 class Found:
     instance: Instance
     label: Label
-    # live, dead or expired; or elsewhere, for a run that this computer has no record of.
-    run_state: str
+    run_state: RunState
 
     @property
     def abandoned(self) -> bool:
-        return self.run_state in ("dead", "expired")
+        return self.run_state.abandoned
 
 
 def find_machines(provider: Provider) -> list[Found]:
@@ -37,8 +36,8 @@ def find_machines(provider: Provider) -> list[Found]:
     for instance, label in labelled:
         if label:
             run = runs.get(label.run)
-            state = "elsewhere" if not run else "live" if run.alive else "dead"
-            found.append(Found(instance, label, "expired" if now > label.expires else state))
+            state = run_state(label, now, run.alive if run else None)
+            found.append(Found(instance, label, state))
     for run in runs.values():
         if not run.alive and now > run.expires and all(f.label.run != run.id for f in found):
             run.forget()

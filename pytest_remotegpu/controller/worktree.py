@@ -10,6 +10,7 @@ import stat
 import tarfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatch
 from pathlib import Path
 
 import pathspec
@@ -92,6 +93,12 @@ def find_work_tree(settings: Settings, root: Path, is_output: Callable[[Path], b
     in_git = git(root, "rev-parse", "--git-dir") and git(root, "check-ignore", "-q", ".") is None
     tree, limit = WorkTree(root), settings.max_upload * 1e9
     sizes: list[tuple[int, str]] = []
+
+    def is_named(name: str) -> bool:
+        """A pattern for a whole folder, or for everything, does not name the files in it."""
+        endings = [pattern.rpartition("/")[2] for pattern in settings.include]
+        return any(each.strip("*") and fnmatch(os.path.basename(name), each) for each in endings)
+
     try:
         names = list(_git_files(root) if in_git else _walk(root, True))
         environments = tuple(name[:-10] for name in names if name.endswith("/pyvenv.cfg"))
@@ -102,12 +109,11 @@ def find_work_tree(settings: Settings, root: Path, is_output: Callable[[Path], b
             status = os.lstat(root / name)
             if not (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
                 continue
-            if name not in forced:
-                if name.startswith(environments) or is_output(root / name):
-                    continue
-                if _is_credential(root, name, status):
-                    tree.credentials_left_out.append(name)
-                    continue
+            if name not in forced and (name.startswith(environments) or is_output(root / name)):
+                continue
+            if _is_credential(root, name, status) and not (name in forced and is_named(name)):
+                tree.credentials_left_out.append(name)
+                continue
             tree.files.append(name)
             tree.size += status.st_size
             (heapq.heappush if len(sizes) < 5 else heapq.heappushpop)(sizes, (status.st_size, name))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from .model import Machine, Offer, State
 
@@ -15,11 +15,19 @@ def worst_cost_of(offer: Offer, seconds: float) -> float:
     return offer.price_per_hour * (seconds + DESTROY_MARGIN_S) / 3600 + offer.transfer_usd
 
 
-def seconds_for(offer: Offer, dollars: float) -> float:
-    """How long `dollars` can keep a new machine."""
-    if not offer.price_per_hour:
-        return math.inf
-    return (dollars - offer.transfer_usd) / offer.price_per_hour * 3600 - DESTROY_MARGIN_S
+def seconds_for(offers: Sequence[Offer], dollars: float) -> float:
+    """How long `dollars` can keep a new machine from each of these offers."""
+    hourly = sum(offer.price_per_hour for offer in offers)
+    left = dollars - sum(offer.transfer_usd for offer in offers)
+    if not hourly:
+        return math.inf if left >= 0 else 0.0
+    return left / hourly * 3600 - DESTROY_MARGIN_S
+
+
+def how_many(offers: Sequence[Offer], dollars: float, seconds: float) -> int:
+    """How many of the first offers `dollars` can keep for `seconds`; one at least."""
+    counts = range(len(offers), 1, -1)
+    return next((n for n in counts if seconds_for(offers[:n], dollars) >= seconds), 1)
 
 
 def reserved(machines: Iterable[Machine], now: float) -> float:
@@ -28,9 +36,8 @@ def reserved(machines: Iterable[Machine], now: float) -> float:
     for machine in machines:
         if machine.state is not State.GONE:
             total += worst_cost_of(machine.offer, max(machine.paid_until, now) - machine.created_at)
-        elif machine.id is not None:
-            assert machine.gone_at is not None
-            seconds = machine.gone_at - machine.created_at
+        elif machine.confirmed_at is not None:
+            seconds = machine.confirmed_at - machine.created_at
             total += machine.offer.price_per_hour * seconds / 3600 + machine.offer.transfer_usd
     return total
 

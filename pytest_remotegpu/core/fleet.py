@@ -279,19 +279,18 @@ class Fleet:
                 return None
             return None if may_improve else self._no_offers
 
-        allowance = self._money_left(now) / empty_shards
-        wanted = limits.boot_timeout + limits.lease
+        money, wanted = self._money_left(now), limits.boot_timeout + limits.lease
         if self.share_for:
-            allowance, wanted = allowance * (1 - _KEPT_FOR_SPARES), limits.timeout
-        affordable = budget.seconds_for(self.market.spares[0], allowance)
-        # A replacement is worth its money only if it can get past its boot.
-        least = min(wanted, limits.typical_boot) if shard.failures and present else 0
-        if affordable < max(_SHORTEST_RENTAL_S, least):
-            if may_improve:
-                return None
-            if affordable < _SHORTEST_RENTAL_S:
-                self.out_of_money = empty_shards == 1
-                return over_budget
+            money, wanted = money * (1 - _KEPT_FOR_SPARES), limits.timeout
+        # The empty shards get equal times, but no more of them than can get past their boot.
+        boot = min(wanted, limits.typical_boot)
+        offers = self.market.spares[:empty_shards]
+        affordable = budget.seconds_for(offers[: budget.how_many(offers, money, boot)], money)
+        if may_improve and affordable < max(boot, _SHORTEST_RENTAL_S):
+            return None
+        if affordable < _SHORTEST_RENTAL_S:
+            self.out_of_money = True
+            return over_budget
         self._create(number, min(now + min(wanted, affordable), self.deadline), now)
         return None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import re
 from dataclasses import dataclass
 
@@ -25,3 +26,21 @@ def parse_label(label: str) -> Label | None:
     """None for a machine that this tool did not rent."""
     found = _LABEL.fullmatch(label.strip())
     return Label(found[1], int(found[2]), int(found[3]), found[4] or "") if found else None
+
+
+class RunState(enum.Enum):
+    LIVE = "live"
+    DEAD = "dead"
+    EXPIRED = "expired"
+    ELSEWHERE = "elsewhere"
+
+    @property
+    def abandoned(self) -> bool:
+        return self in (RunState.DEAD, RunState.EXPIRED)
+
+
+def run_state(label: Label, now: float, alive: bool | None) -> RunState:
+    """`alive` is what this computer's ledger says; None if it has no record of the run."""
+    if now > label.expires:
+        return RunState.EXPIRED
+    return RunState.ELSEWHERE if alive is None else RunState.LIVE if alive else RunState.DEAD

@@ -89,7 +89,9 @@ class Machine:
     heard_at: float | None = None
     leased_at: float | None = None
     trouble_at: float | None = None
+    # When it probably stopped billing, and when it had for certain.
     gone_at: float | None = None
+    confirmed_at: float | None = None
     detail: str = ""
     tests_done: int = 0
     # When each phase began.

@@ -135,15 +135,12 @@ class Run:
             code = event.error.exit_code if event.error else INCOMPLETE
             self.abandon(Stop(str(event.error or "no offer was found"), exit_code=code), now)
             return
-        each = budget.worst_cost_of(offers[0], 2 * limits.typical_boot)
-        affordable = max(1, int(limits.budget / each)) if each else len(offers)
-        self.shards = self.scheduler.begin(min(len(offers), affordable))
-        if min(len(offers), affordable) < self.plan.shards:
-            why = "no more were found" if len(offers) <= affordable else "the budget buys no more"
+        affordable = budget.how_many(offers, limits.budget, 2 * limits.typical_boot)
+        self.shards = self.scheduler.begin(affordable)
+        if affordable < self.plan.shards:
+            why = "no more were found" if affordable == len(offers) else "the budget buys no more"
             self.actions.append(Notice(f"Using {count(self.shards, 'machine')}: {why}."))
-        seconds = min(
-            budget.seconds_for(o, limits.budget / self.shards) for o in offers[: self.shards]
-        )
+        seconds = budget.seconds_for(offers[: self.shards], limits.budget)
         if seconds < limits.timeout:
             text = (
                 f"The budget of {dollars(limits.budget)} pays for about {span(seconds)} on "

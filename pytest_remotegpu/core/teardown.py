@@ -59,7 +59,7 @@ class Teardown:
         accepted = attempt.accepted_at is not None and attempt.accepted_at <= asked_at
         was_listed = machine.listed_at is not None
         if was_listed or (accepted and attempt.accepted_alone):
-            machine.state = State.GONE
+            machine.state, machine.confirmed_at = State.GONE, now
             seen_since = was_listed and (machine.listed_at or 0) > (attempt.accepted_at or 0) + 2
             machine.gone_at = now if seen_since else attempt.accepted_at or now
             del self._attempts[machine]

@@ -23,7 +23,7 @@ def silence_local_coverage(config: pytest.Config) -> None:
         measurer = plugin.cov_controller.cov
         measurer._warn_no_data = measurer._warn_unimported_source = False
         measurer.stop()
-        measurer._collector._clear_data()
+        measurer._collector.reset()
 
 
 class Coverage:

@@ -91,7 +91,9 @@ def collect_report(report: Report) -> pytest.CollectReport:
     return pytest.CollectReport(report.nodeid, outcome, _longrepr(report), [], report.sections)
 
 
-def phase_report(case: Case, report: Report, machine: list[tuple[str, object]]) -> pytest.TestReport:
+def phase_report(
+    case: Case, report: Report, machine: list[tuple[str, object]]
+) -> pytest.TestReport:
     extra: dict[str, Any] = {"when": report.when, "outcome": report.outcome}
     for name in ("wasxfail", "subtest"):
         if getattr(report, name) is not None:

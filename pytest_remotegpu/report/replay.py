@@ -21,7 +21,7 @@ from .artifacts import Artifacts
 from .console import Console
 from .coverage import Coverage
 from .lastfailed import LastFailed
-from .runreport import outcome_of, entry_for_test
+from .runreport import entry_for_test, outcome_of
 
 T = TypeVar("T", bound=Hashable)
 

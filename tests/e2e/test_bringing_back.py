@@ -75,4 +75,6 @@ def test_artifacts_come_back_after_a_failure(project, remote, args):
     result = remote("--remote-gpu-artifacts=out", "--remote-gpu-artifacts=*.log", *args)
     folder = project.path / "remote-gpu-artifacts"
     sizes = {str(p.relative_to(folder)): p.stat().st_size for p in folder.rglob("*.*")}
-    assert (result.code, sizes) == (1, {"m0/out/deep/trace.bin": 600_000, "m0/empty.log": 0}), result
+    assert (result.code, sizes) == (1, {"m0/out/deep/trace.bin": 600_000, "m0/empty.log": 0}), (
+        result
+    )

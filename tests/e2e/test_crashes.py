@@ -53,7 +53,9 @@ def test_a_crash_on_import_is_one_collection_error(project, remote):
 
 
 def test_a_crash_in_an_exit_handler(project, remote):
-    project.write(test_a="import atexit, os\natexit.register(os.kill, os.getpid(), 11)\ndef test_a(): 0")
+    project.write(
+        test_a="import atexit, os\natexit.register(os.kill, os.getpid(), 11)\ndef test_a(): 0"
+    )
     result = remote()
     assert result.code == 1, result
     assert result.outcomes == {"test_a.py::test_a": "passed", "test_a.py": "error"}

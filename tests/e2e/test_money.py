@@ -75,7 +75,11 @@ def test_an_internal_error_destroys(project, sim):
     (project.path / "saboteur.py").rename(project.base / "saboteur.py")
     launch = "import pytest, saboteur, sys; sys.exit(pytest.main(sys.argv[1:], [saboteur]))"
     result = project.spawn("python", "-c", launch, *project.load, *SSH, env=plugin).finish()
-    assert (result.code, result.report["exit_code"], "INTERNALERROR" in result.output) == (3, 3, True)
+    assert (result.code, result.report["exit_code"], "INTERNALERROR" in result.output) == (
+        3,
+        3,
+        True,
+    )
     assert (len(sim.instances), sim.billing()) == (1, [])
 
 
@@ -259,7 +263,9 @@ class TestCommands:
         (row,) = json.loads(project.remotegpu("offers", "--json").output)
         assert (row["gpu"], row["offers"], row["vram_gb"]) == ("RTX 3090", 2, 24)
         assert row["price_per_hour"] == pytest.approx(0.11, abs=0.02)
-        assert re.search(r"A100 SXM4 +1 +\$0\.9\d+/h +80 GB", project.remotegpu("offers", "--type=a100").output)
+        assert re.search(
+            r"A100 SXM4 +1 +\$0\.9\d+/h +80 GB", project.remotegpu("offers", "--type=a100").output
+        )
         result = project.remotegpu("offers", "--type=a100", "--max-price=0.5")
         assert result.code == 3
         assert re.search(r"meets max-price=0.5.*A100 SXM4 \(80 GB\) at \$0\.9", result.output)

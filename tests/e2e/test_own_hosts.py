@@ -1,5 +1,6 @@
 """Provider `ssh`, against real sshd servers."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -20,7 +21,9 @@ def add_host(project, image):
     """Hosts are known by name through the user's SSH config, with their keys checked."""
     key, config, known = (project.base / name for name in ("key", "config", "known_hosts"))
     make_key(key)
-    config.write_text(f"IdentityFile {key}\nUserKnownHostsFile {known}\nStrictHostKeyChecking yes\n")
+    config.write_text(
+        f"IdentityFile {key}\nUserKnownHostsFile {known}\nStrictHostKeyChecking yes\n"
+    )
     # ssh looks for its config in the account's home, whatever HOME says.
     wrapper = project.base / "bin" / "ssh"
     wrapper.parent.mkdir()
@@ -130,4 +133,4 @@ def test_a_killed_controller_leaves_nothing_after_the_lease(project, add_host):
 def test_bad_hosts_are_refused(project, hosts):
     args = ("--remote-gpu", "--remote-gpu-provider=ssh", f"--remote-gpu-hosts={hosts}")
     result = project.spawn(sys.executable, "-m", "pytest", *project.load, *args).finish()
-    assert (result.code, "hosts" in result.output.splitlines()[-2]) == (4, True), result
+    assert (result.code, bool(re.search("ERROR: .*hosts", result.output))) == (4, True), result

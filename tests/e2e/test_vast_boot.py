@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.e2e.suites import passing
-from tests.harness import LOGS, SSH
+from tests.harness import LOGS, SCRIPTS, SSH
 from tests.simulators.vast import make_offer
 
 
@@ -52,7 +52,7 @@ def test_a_whole_run(project, sim, link):
 def test_the_onstart_script_passes_shellcheck(project, sim):
     assert project.pytest(*LOGS).code == 0
     script = sim.instances[0].request["args"][1]
-    assert subprocess.run(["shellcheck", "-"], input=script, text=True).returncode == 0
+    assert subprocess.run([SCRIPTS / "shellcheck", "-"], input=script, text=True).returncode == 0
 
 
 @pytest.mark.parametrize("link", [LOGS, SSH], ids=["logs", "ssh"])

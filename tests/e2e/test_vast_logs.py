@@ -1,8 +1,10 @@
 """The logs link: a pushed commit goes in, and the journal comes back through a log's tail."""
 
+import importlib.metadata
 import json
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
@@ -117,10 +119,6 @@ def test_a_hundred_thousand_passes(project, sim):
                 return [Quick.from_parent(self, name=f"test[{n}]") for n in range(100_000)]
         def pytest_collect_file(file_path, parent):
             return Many.from_parent(parent, path=file_path) if file_path.name == "many" else None
-        @pytest.hookimpl(tryfirst=True)
-        def pytest_configure(config):
-            for name in ("logging", "warnings", "unraisableexception", "threadexception"):
-                config.pluginmanager.set_blocked(name)
         def pytest_runtest_protocol(item):
             for when in ("setup", "call", "teardown"):
                 report = pytest.TestReport(item.nodeid, item.location, {}, "passed", None, when)
@@ -195,7 +193,7 @@ def test_a_github_merge_commit(project, sim):
 class TestInstall:
     @pytest.fixture
     def image(self, images, project):
-        """An image without pytest, which only an install can bring."""
+        """An image whose pip finds some wheels."""
         wheels, source = project.base / "wheels", project.base / "source"
         for name, version in (("torch", "1.0"), ("torch", "2.0"), ("checker", "1.0")):
             folder = source / f"{name}{version}"
@@ -203,7 +201,9 @@ class TestInstall:
             (folder / f"{name}.py").write_text(f"version = {version!r}")
             (folder / "pyproject.toml").write_text(f'[project]\nname="{name}"\nversion="{version}"')
             build = f"import setuptools.build_meta as b; b.build_wheel({str(wheels)!r})"
-            subprocess.run([sys.executable, "-c", build], cwd=folder, capture_output=True, check=True)
+            subprocess.run(
+                [sys.executable, "-c", build], cwd=folder, capture_output=True, check=True
+            )
         return Image(images, find_links=wheels)
 
     def test_detected_with_extras(self, project, sim):
@@ -224,15 +224,36 @@ class TestInstall:
         assert (result.code, result.totals) == (0, {"passed": 1}), result
         assert "install (detected): python -m pip install -e '.[test]'" in result.output
 
-    def test_the_images_torch_is_kept(self, project, sim):
+    def test_the_images_torch_is_kept(self, project, sim, image):
         project.write({"requirements.txt": "torch>=2"}, test_a="def test_a(): pass")
         project.push()
-        sim.inject("slow_pull", seconds=None)
-        run = project.start(*LOGS)
-        run.wait_for(lambda: sim.instances)
-        instance = sim.instances[0]
-        wheel = next((project.base / "wheels").glob("torch-1.0*"))
-        subprocess.run([instance.python, "-m", "pip", "install", "-q", wheel], check=True)
-        sim.release()
-        result = run.finish()
+        make_container = image.container
+
+        def with_torch(*args, **options):
+            container = make_container(*args, **options)
+            (site,) = container.python.parents[1].glob("lib/*/site-packages")
+            zipfile.ZipFile(next(image.find_links.glob("torch-1.0*"))).extractall(site)
+            return container
+
+        image.container = with_torch
+        result = project.pytest(*LOGS)
         assert (result.code, "torch==1.0" in result.output) == (3, True), result
+
+
+class TestImageWithoutPytest:
+    @pytest.fixture
+    def image(self, images, project):
+        """Its pip finds pytest, as wheels made from this environment's files."""
+        wheels = project.base / "wheels"
+        wheels.mkdir()
+        for info in Image(images, packages=["pytest"]).site_packages.glob("*.dist-info"):
+            with zipfile.ZipFile(wheels / f"{info.stem}-py3-none-any.whl", "w") as wheel:
+                for file in importlib.metadata.Distribution.at(info).files:
+                    if file.parts[0] != ".." and file.suffix != ".pyc":
+                        wheel.write(file.locate(), str(file))
+        return Image(images, packages=["pip"], find_links=wheels)
+
+    def test_pytest_is_added(self, project, sim):
+        project.write(passing(1))
+        project.push()
+        assert project.pytest(*LOGS).totals == {"passed": 2}

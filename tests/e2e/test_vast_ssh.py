@@ -27,7 +27,13 @@ def test_the_working_tree_arrives(project, sim):
     key = "-----BEGIN OPENSSH PRIVATE KEY-----\n" + "A" * 70
     project.write(
         {"edited": "new", "vendor/kernel.cu": "edited", "cache.bin": "", "weights.bin": ""}
-        | {".env": "A=1", "deploy/key": key, "wanted.pem": key, "docs/big": "", "notes": sim.api_key},
+        | {
+            ".env": "A=1",
+            "deploy/key": key,
+            "wanted.pem": key,
+            "docs/big": "",
+            "notes": sim.api_key,
+        },
         test_tree="""
         import os
         from pathlib import Path
@@ -65,7 +71,11 @@ def test_variables_and_secrets(project, sim):
             raise ValueError(os.environ["TOKEN"][::-1] + " " + repr(os.environ["TOKEN"]))
         """
     )
-    args = ["--remote-gpu-env=NAMED", "--remote-gpu-env=GIVEN=1,2", "--remote-gpu-secret=TOKEN=s3\\cr3t"]
+    args = [
+        "--remote-gpu-env=NAMED",
+        "--remote-gpu-env=GIVEN=1,2",
+        "--remote-gpu-secret=TOKEN=s3\\cr3t",
+    ]
     install = '--remote-gpu-install=test -n "$TOKEN"'
     result = project.pytest(*SSH, *args, install, "-s", env={"NAMED": "a 'b' $c", "UNNAMED": "1"})
     assert result.totals == {"passed": 1, "failed": 1}, result
@@ -176,7 +186,10 @@ def test_a_machine_with_nothing_left_goes_at_once(project, sim):
     [
         ("b'garbage\\n'", "not a record"),
         ("b'x' * 20_000_000", "size limit"),
-        ("record(t='pass', w=0, p=2, ms=[0, 0, 0]) * 2 + record(t='pass', w=0, p=2, ms=[0, 0, 0])", "not its own"),
+        (
+            "record(t='pass', w=0, p=2, ms=[0, 0, 0]) * 2 + record(t='pass', w=0, p=2, ms=[0, 0, 0])",
+            "not its own",
+        ),
         ("record(t='artifact', path='../../x', offset=0, data='')", "outside its folder"),
         ("record(t='end')", "its end"),
     ],

@@ -19,10 +19,10 @@ from ..http import Answer, Http, Limiter, download
 Row = dict[str, Any]
 
 _DEFAULT_URL = "https://console.vast.ai"
-# Seconds between calls. Vast lets a few through at once.
+# Seconds between calls. Vast lets five through at once; one is left for network jitter.
 _GAPS = {"search": 6, "create": 4.5, "destroy": 3, "bulk": 3, "list": 1, "charges": 1}
 _OTHER_GAP = 2
-_BURST = 5
+_BURST = 4
 _BAD_KEY = re.compile("auth_error|invalid user key|two factor|session expired|requires login", re.I)
 _LOG_UPLOAD_S = 20
 

@@ -1,0 +1,1 @@
+"""Softmax and attention, computed a block at a time."""

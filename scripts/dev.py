@@ -1,0 +1,70 @@
+"""Runs a command in the project's own virtual environment, which it makes on first use.
+
+python3 scripts/dev.py example    run examples/ through the local provider
+python3 scripts/dev.py test       run the tests; further arguments go to pytest
+python3 scripts/dev.py lint       run ruff and mypy
+"""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+ENVIRONMENT = ROOT / ".venv"
+# The tests mostly wait for simulated machines, so more of them than cores run at once.
+TEST_WORKERS = min(16, 3 * (os.cpu_count() or 1) + 2)
+COMMANDS = {
+    "example": ["pytest examples --remote-gpu --remote-gpu-provider=local --remote-gpu-shards=2"],
+    "test": [f"pytest -n {TEST_WORKERS} --dist worksteal"],
+    "lint": ["ruff check .", "ruff format --check .", "mypy --strict"],
+}
+
+
+def install(target):
+    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes()).hexdigest()
+    stamp = ENVIRONMENT / f"installed {target}"
+    if stamp.exists() and stamp.read_text() == wanted:
+        return
+    python = ENVIRONMENT / "bin/python"
+    if not (ENVIRONMENT / "bin/pip").exists():
+        venv.create(ENVIRONMENT, with_pip=True, symlinks=True)
+    print(f"Installing {target} into {ENVIRONMENT}", flush=True)
+    done = subprocess.run(
+        [python, "-m", "pip", "install", "-e", target], cwd=ROOT, capture_output=True
+    )
+    if done.returncode:
+        sys.exit((done.stdout + done.stderr).decode(errors="replace"))
+    stamp.write_text(wanted)
+
+
+def without_missing_tools():
+    """Arguments that leave out the tests whose tools are missing. In CI, that is an error."""
+    path = os.environ.get("PATH", "") + ":/usr/sbin"
+    missing = [tool for tool in ("cc", "ssh", "sshd") if not shutil.which(tool, path=path)]
+    if sys.platform != "linux":
+        missing.append("Linux")
+    if missing and os.environ.get("CI"):
+        sys.exit(f"The tests need {', '.join(missing)}.")
+    if missing:
+        print(f"Leaving out the tests on simulated machines, which need {', '.join(missing)}.")
+    return ["-m", "not machines"] if missing else []
+
+
+def main(name="", *args):
+    if name not in COMMANDS or sys.version_info < (3, 10):
+        sys.exit(f"{__doc__}\nIt needs Python 3.10 or newer.")
+    install("." if name == "example" else ".[dev]")
+    extra = without_missing_tools() if name == "test" else []
+    for command in COMMANDS[name]:
+        program, *arguments = command.split()
+        code = subprocess.call([ENVIRONMENT / "bin" / program, *arguments, *extra, *args], cwd=ROOT)
+        if code:
+            sys.exit(code)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

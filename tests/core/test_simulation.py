@@ -1,0 +1,73 @@
+"""Thousands of fault schedules through the shipped core, and proof that they catch mistakes."""
+
+import dataclasses
+from collections import Counter
+
+import pytest
+
+from pytest_remotegpu.core.fleet import Fleet
+from pytest_remotegpu.core.inventory import Inventory
+from pytest_remotegpu.core.model import State
+from pytest_remotegpu.core.run import Run
+from pytest_remotegpu.core.suite import Suite
+from pytest_remotegpu.core.teardown import Teardown
+from tests.simulators.virtual.invariants import check
+
+SCHEDULES = 2000
+
+
+def test_the_invariants_hold():
+    endings = Counter(check(seed).ending for seed in range(SCHEDULES))
+    assert all(endings[ending] > 100 for ending in ("green", "failed", "incomplete", "killed"))
+
+
+def test_a_seed_replays_exactly():
+    for seed in range(20):
+        assert check(seed).trace == check(seed).trace
+
+
+def failed_listing_is_empty(original):
+    return lambda self, event, now: original(self, dataclasses.replace(event, error=None), now)
+
+
+def any_listed_machine_is_ours(original):
+    def match(self, instances, now):
+        label = self.machines[0].label
+        original(self, [dataclasses.replace(each, label=label) for each in instances], now)
+
+    return match
+
+
+def destroy_needs_no_confirming(original):
+    def answered(self, event, now):
+        for machine in [each for each in self._attempts if each.id in event.ids]:
+            machine.state, machine.gone_at = State.GONE, now
+            del self._attempts[machine]
+
+    return answered
+
+
+def second_results_count(original):
+    def finish(self, view, result, machine):
+        view.file.done.discard(view.in_book(result.position))
+        original(self, view, result, machine)
+
+    return finish
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "break_it", "caught_as"),
+    [
+        (Inventory, "listed", failed_listing_is_empty, "billing"),
+        (Inventory, "_match_labels", lambda _: lambda *_: None, "billing"),
+        (Inventory, "_match_labels", any_listed_machine_is_ours, "foreign machine"),
+        (Teardown, "answered", destroy_needs_no_confirming, "billing"),
+        (Fleet, "_money_left", lambda _: lambda *_: 1e6, "over budget"),
+        (Suite, "finish", second_results_count, "two results"),
+        (Run, "not_run", lambda _: lambda _: [], "no result"),
+    ],
+)
+def test_a_broken_safeguard_is_caught(monkeypatch, owner, name, break_it, caught_as):
+    monkeypatch.setattr(owner, name, break_it(getattr(owner, name)))
+    with pytest.raises(AssertionError, match=caught_as):
+        [check(seed) for seed in range(SCHEDULES)]

@@ -1,0 +1,120 @@
+"""Whatever a machine sends is either refused or safe to replay."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pytest_remotegpu.core import validation
+from pytest_remotegpu.core.text import Masker, make_safe
+from pytest_remotegpu.core.validation import Validator
+from pytest_remotegpu.errors import Misbehaviour
+from pytest_remotegpu.report.rebuild import warning_message
+from pytest_remotegpu.report.runreport import outcome_of
+from tests.fuzz import fuzz
+
+
+def read(*records, artifact_bytes=10_000):
+    validator = Validator("/home/me/project", Masker(["hush"]), artifact_bytes)
+    return [validator.read(json.dumps(record).encode()) for record in records][-1]
+
+
+def result(*reports, warnings=()):
+    return read(
+        {"t": "facts", "root": "/root/project", "gpus": []},
+        {"t": "reports", "w": 0, "values": reports},
+        {"t": "warnings", "w": 0, "values": warnings},
+        {"t": "result", "w": 0, "p": 0},
+    )
+
+
+def test_a_failure_cannot_pose_as_expected():
+    call, _ = result({"when": "call", "outcome": "failed", "wasxfail": "", "node": 1}).reports
+    assert (call.outcome, call.wasxfail) == ("failed", None)
+
+
+@pytest.mark.parametrize(
+    "reports",
+    [
+        [],
+        [{"when": "setup", "outcome": "passed"}],
+        [{"when": "call", "outcome": "rerun"}],
+        [{"when": "call", "outcome": "passed", "subtest": "x"}],
+    ],
+)
+def test_a_result_without_a_verdict_is_a_failure(reports):
+    made = result(*reports).reports
+    assert (outcome_of(made), made[-1].when) == ("failed", "teardown")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"outcome": "splendid"},
+        {"when": "collect"},
+        {"ms": "slow"},
+        {"ms": float("nan")},
+        {"ms": -1},
+        {"sections": [["title"]]},
+        {"traceback": {"reprcrash": {}}},
+        {"properties": [["name", {"nested": []}]]},
+    ],
+)
+def test_a_malformed_report_is_refused(fields):
+    with pytest.raises(Misbehaviour):
+        result({"when": "call", "outcome": "failed", **fields})
+
+
+def test_text_is_masked_localised_and_defused():
+    text = "/root/project/a.py hush \x1b[2J \x1b[31mred\r::error::x"
+    call, _ = result({"when": "call", "outcome": "failed", "traceback": text}).reports
+    assert call.traceback == "/home/me/project/a.py *** \\x1b[2J \x1b[31mred\n: :error::x"
+
+
+def test_a_warning_cannot_make_us_read_a_file():
+    fields = {"message": "", "category": "W", "path": __file__, "line": 1, "source": ""}
+    (warned,) = result(warnings=[{**fields, "when": "runtest", "nodeid": ""}]).warnings
+    assert warning_message(warned).line == ""
+
+
+@pytest.mark.parametrize("path", ["/etc/passwd", "../x", "a/../../x", "a//b", "a\0b", ""])
+def test_an_artifact_cannot_leave_its_folder(path):
+    with pytest.raises(Misbehaviour):
+        read({"t": "artifact", "path": path, "offset": 0, "data": ""})
+
+
+@pytest.mark.parametrize(
+    "body",
+    [b"[" * 200_000, b'{"t":"note","text":"' + b"x" * (9 << 20) + b'"}', b"[" + b"[]," * 2_000_000],
+    ids=["deep", "long", "wide"],
+)
+def test_limits_on_one_record(body):
+    with pytest.raises(Misbehaviour):
+        Validator("/", str, 0).read(body)
+
+
+def test_limits_on_a_whole_journal(monkeypatch):
+    monkeypatch.setattr(validation, "JOURNAL_BYTES", 10_000)
+    with pytest.raises(Misbehaviour, match="MB of records"):
+        read(*[{"t": "hello"}] * 200)
+    with pytest.raises(Misbehaviour, match="artifacts past"):
+        read(*[{"t": "artifact", "path": "a", "offset": 0, "data": ""}] * 3)
+    with pytest.raises(Misbehaviour, match="too many"):
+        read({"t": "yielded", "w": 0, "positions": [[0, 2_000_000]] * 2})
+
+
+@settings(max_examples=500)
+@given(st.text(st.sampled_from(":# [\n\r\t\x1b\x9b\x85\u2028\xa0m0\ud800") | st.characters()))
+def test_safe_text_holds_no_command_and_no_control(text):
+    safe = make_safe(text)
+    safe.encode()
+    assert "##[" not in safe
+    assert not any(line.lstrip().startswith("::") for line in safe.splitlines())
+    assert not set(safe) & set("\r\x07\x9b\x00")
+    assert make_safe(safe) == safe
+
+
+def test_a_short_fuzzing_run():
+    accepted, refused = fuzz(seed=0, rounds=3000)
+    assert min(accepted, refused) > 300

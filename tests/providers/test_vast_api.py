@@ -1,0 +1,216 @@
+"""The Vast client's edge cases, against canned answers."""
+
+import argparse
+import json
+import threading
+import time
+
+import pytest
+import requests
+import responses
+
+from pytest_remotegpu import errors
+from pytest_remotegpu.core.model import Status
+from pytest_remotegpu.options import destination
+from pytest_remotegpu.providers.http import Limiter
+from pytest_remotegpu.providers.vast import VastProvider
+from pytest_remotegpu.providers.vast.api import find_key
+from pytest_remotegpu.settings import load_settings
+from tests.harness import NOWHERE
+from tests.simulators.vast import make_offer
+
+CREATE, LIST = f"{NOWHERE}/api/v0/asks/7/", f"{NOWHERE}/api/v1/instances/"
+DESTROY, SEARCH = f"{NOWHERE}/api/v0/instances/5/", f"{NOWHERE}/api/v0/bundles/"
+
+
+class Clock(threading.Event):
+    """Takes the place of every wait, and adds them up."""
+
+    waited = 0.0
+
+    def wait(self, seconds=None):
+        self.waited += seconds
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock, began = Clock(), time.monotonic()
+    monkeypatch.setattr(time, "sleep", clock.wait)
+    monkeypatch.setattr(time, "monotonic", lambda: began + clock.waited)
+    return clock
+
+
+@pytest.fixture
+def server(clock):
+    with responses.RequestsMock() as mock:
+        yield mock
+
+
+@pytest.fixture
+def vast(monkeypatch, tmp_path):
+    monkeypatch.setenv("VAST_API_KEY", "dummy-key")
+
+    def make(**options):
+        namespace = argparse.Namespace(**{destination(k): v for k, v in options.items()})
+        return VastProvider(load_settings(namespace, {}, tmp_path))
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "error"),
+    [
+        (404, {"error": "invalid_args", "msg": "error 404/3603: no_such_ask"}, errors.OfferTaken),
+        (200, {"success": False, "error": "no_such_ask"}, errors.OfferTaken),
+        (409, {}, errors.OfferTaken),
+        (400, {"msg": "GPU conflict: requesting already rented gpus"}, errors.OfferTaken),
+        (404, {"error": "auth_error", "msg": "Invalid user key"}, errors.KeyRefused),
+        (404, {"msg": "Session expired. Please log in again."}, errors.KeyRefused),
+        (403, {"error": "auth_error", "msg": "This action requires login."}, errors.KeyRefused),
+        (400, {"error": "insufficient_credit"}, errors.RentingRefused),
+        (200, {"success": False, "msg": "spend_rate_limit"}, errors.RentingRefused),
+        (403, {"error": "invalid_args", "msg": "Offer 7 is not your own"}, errors.RentingRefused),
+        (308, "", errors.RentingRefused),
+        (200, {"success": False}, errors.ProviderError),
+        (200, "<html>", errors.ProviderError),
+        (502, "<html>", errors.ProviderError),
+        (200, requests.ReadTimeout(), errors.ProviderError),
+    ],
+)
+def test_a_create_is_classified_and_never_repeated(server, vast, clock, status, body, error):
+    server.put(CREATE, status=status, body=json.dumps(body) if isinstance(body, dict) else body)
+    with pytest.raises(errors.ProviderError) as raised:
+        vast().api.create("7", {}, clock)
+    assert (raised.type, len(server.calls)) == (error, 1)
+    assert "dummy-key" not in str(raised.value) + server.calls[0].request.url
+
+
+@pytest.mark.parametrize(
+    ("answer", "least_wait"),
+    [
+        ({"json": {"error": "HTTPTooManyRequests", "retry_after": 10}}, 10),
+        ({"json": {"retry_after": 1}, "headers": {"Retry-After": "30"}}, 30),
+        ({"json": {"detail": "API requests too frequent endpoint threshold=4.5"}}, 0.1),
+        ({"body": "API requests too frequent"}, 0.1),
+    ],
+)
+def test_a_throttled_create_waits_and_repeats(server, vast, clock, answer, least_wait):
+    server.put(CREATE, status=429, **answer)
+    server.put(CREATE, json={"success": False, "new_contract": 5})
+    assert vast().api.create("7", {}, clock) == "5"
+    assert least_wait <= clock.waited < least_wait + 5
+
+
+def test_no_create_is_sent_once_the_run_has_ended(server, vast, clock):
+    clock.set()
+    with pytest.raises(errors.OfferTaken):
+        vast().api.create("7", {}, clock)
+    assert not server.calls
+
+
+def test_the_limiter_lets_a_burst_through_and_then_paces():
+    limiter = Limiter(gap=2, burst=3)
+    assert [limiter.reserve(100) for _ in range(5)] == [0, 0, 0, 2, 4]
+    limiter.hold_back(200, 10)
+    assert [limiter.reserve(200) for _ in range(2)] == [10, 12]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"success": False, "instances": []},
+        {"success": True},
+        {"instances": None},
+        {"instances": [{}]},
+    ],
+)
+def test_a_bad_listing_is_never_empty(server, vast, body):
+    server.get(LIST, json=body)
+    with pytest.raises(errors.ProviderError):
+        vast().instances()
+
+
+def test_a_listing_is_paged_and_retried(server, vast):
+    server.get(LIST, json={"instances": [{"id": 1, "label": " a "}], "next_token": "more"})
+    server.get(LIST, status=503)
+    server.get(LIST, body=requests.ConnectionError())
+    server.get(LIST, json={"instances": [{"id": 2, "label": None}], "next_token": None})
+    assert [(each.id, each.label) for each in vast().instances()] == [("1", "a"), ("2", "")]
+    assert "after_token=more" in server.calls[-1].request.url
+
+
+@pytest.mark.parametrize(
+    ("row", "status"),
+    [
+        ({"actual_status": None}, Status.STARTING),
+        ({"actual_status": "frozen"}, Status.STARTING),
+        (
+            {"actual_status": "running", "status_msg": "success, running unauthorized/x"},
+            Status.RUNNING,
+        ),
+        ({"actual_status": "loading", "intended_status": "stopped"}, Status.FAILED),
+        ({"actual_status": "created", "status_msg": "OCI RUNTIME create failed"}, Status.FAILED),
+        ({"status_msg": "Error response from daemon: manifest unknown"}, Status.BAD_IMAGE),
+        ({"actual_status": "exited", "intended_status": "running"}, Status.UNREACHABLE),
+    ],
+)
+def test_statuses(server, vast, row, status):
+    server.get(LIST, json={"instances": [{"id": 1, **row}]})
+    assert vast().instances()[0].status is status
+
+
+def test_a_host_name_cannot_become_an_ssh_option(server, vast):
+    ports = {"22/tcp": [{"HostPort": "41022"}]}
+    row = {"id": 1, "public_ipaddr": "203.0.113.7\n", "ports": ports, "ssh_port": 1}
+    server.get(LIST, json={"instances": [{**row, "ssh_host": "-oProxyCommand=id"}]})
+    assert vast().instances()[0].addresses == (("203.0.113.7", 41022),)
+
+
+def test_only_some_404s_mean_gone(server, vast):
+    server.delete(DESTROY, status=404, json={"error": "no_such_instance"})
+    server.delete(DESTROY, status=404, json={"error": "auth_error", "msg": "Invalid user key"})
+    server.delete(DESTROY, status=404, body="<html>")
+    provider = vast()
+    provider.destroy(["5"])
+    for error in (errors.KeyRefused, errors.ProviderError):
+        with pytest.raises(error):
+            provider.destroy(["5"])
+
+
+def test_every_filter_is_checked_again(server, vast):
+    unfit = [
+        *({"dph_total": 0.5}, {"dph_total": None}, {"gpu_ram": 4096}, {"num_gpus": 2}),
+        *({"cuda_max_good": 12.4}, {"compute_cap": 610}, {"disk_space": 10}, {"rented": True}),
+        *({"verification": "unverified"}, {"reliability": None, "reliability2": 0.5}),
+        *({"cpu_arch": "arm64"}, {"gpu_arch": "amd"}, {"duration": 60}, {"gpu_ram": "lots"}),
+        *({"geolocation": "Ontario, CA"}, {"inet_down": 10}),
+    ]
+    fit = {**make_offer(1), "dph_total": 0.1, "geolocation": ", US", "inet_down": 900}
+    dear_traffic = {**fit, "id": 2, "dph_total": 0.05, "inet_down_cost": 0.08}
+    others = [{**fit, "id": 10 + index, **change} for index, change in enumerate(unfit)]
+    server.post(SEARCH, json={"offers": [dear_traffic, *others, fit]})
+    offers = vast(filter=["geolocation in [us, DE] inet_down >= 500"]).offers()
+    assert [offer.id for offer in offers] == ["1", "2"]
+    query = json.loads(server.calls[0].request.body)
+    assert (query["limit"], query["geolocation"]) == (64, {"in": ["US", "DE"]})
+
+
+def test_the_providers_clock_counts(server, vast):
+    server.get(LIST, json={"instances": []}, headers={"Date": "Sun, 06 Nov 1994 08:49:37 GMT"})
+    provider = vast()
+    provider.instances()
+    assert provider.now() == pytest.approx(784111777, abs=60)
+
+
+def test_where_the_key_is_looked_for(monkeypatch, tmp_path):
+    (tmp_path / "home/.config/vastai").mkdir(parents=True)
+    assert find_key()[0] is None
+    for name in (".vast_api_key", ".config/vastai/vast_api_key", ".config/vastai/vast_tfa_key"):
+        (tmp_path / "home" / name).write_bytes(f"\ufeff{name}\r\n\r\n".encode())
+        assert find_key()[0] == name
+    for name in ("VAST_AI_API_KEY", "VASTAI_API_KEY", "VAST_API_KEY"):
+        monkeypatch.setenv(name, f" {name}\n")
+        assert find_key()[0] == name
+    monkeypatch.setenv("VAST_API_KEY", "two\nlines")
+    with pytest.raises(errors.UsageProblem, match="more than a key"):
+        find_key()

@@ -1,0 +1,129 @@
+"""Stand-ins for the agent: they follow its protocol, and their tests only take time."""
+
+from collections import deque
+
+from pytest_remotegpu.agent.listing import digest, from_ranges, shard_of
+from pytest_remotegpu.core import records
+from pytest_remotegpu.core.records import Case, Listing, Report
+
+
+class Agent:
+    def __init__(self, world, box):
+        self.world, self.box, self.suite = world, box, world.suite
+        self.done = set()
+
+    def later(self, seconds, action):
+        boot = self.box.boots
+        self.world.later(seconds, lambda: self.box.works and self.box.boots == boot and action())
+
+    def say(self, *said):
+        self.world.deliver(self.box, list(said))
+
+    def start(self):
+        self.say(records.Hello())
+        if self.box.fault == "bad_gpu":
+            self.later(1, lambda: self.say(records.Failed("check", "CUDA error 804", True)))
+        elif self.world.strikes("install_fails"):
+            self.later(5, lambda: self.say(records.Failed("install", "no wheel", False)))
+        else:
+            self.later(self.world.random.uniform(1, 20), self.discover)
+
+    def collect(self, worker, file, known=None):
+        suffix = f"[{self.world.random.random()}]" if file in self.world.unstable else ""
+        ids = [f"{file}::test_{n}{suffix}" for n in range(len(self.suite[file]))]
+        reports = (Report("collect", "failed", nodeid=file),) if file == self.world.broken else ()
+        listing = Listing(tuple(map(Case, ids)), len(ids), reports=reports)
+        found = digest(ids)
+        self.say(records.Collected(worker, file, found, None if found == known else listing, 0.5))
+        return found
+
+    def run_test(self, worker, file, position, then):
+        seconds, outcome = self.suite[file][position]
+
+        def end():
+            if outcome == "kills":
+                self.world.lose(self.box, "vanish")
+                return
+            self.world.executed.append((file, position, self.box))
+            self.done.add((file, position))
+            self.say(records.Result(worker, position, (Report("call", outcome),)))
+            then()
+
+        self.later(seconds, end)
+
+
+class LiveAgent(Agent):
+    def discover(self):
+        workers = self.world.random.choice([1, 1, 2])
+        self.queues = [deque() for _ in range(workers)]
+        self.open = [None] * workers
+        self.stopped = False
+        self.say(records.Discovered(tuple(self.suite), workers))
+
+    def obey(self, message):
+        action, worker = message["do"], message.get("w")
+        if action == "stop":
+            self.stopped = True
+        elif action == "finish":
+            self.later(0.5, lambda: self.say(records.End()))
+        elif action == "yield":
+            given = set(from_ranges(message["positions"])) & set([*self.queues[worker]][2:])
+            self.queues[worker] = deque(p for p in self.queues[worker] if p not in given)
+            self.say(records.Yielded(worker, tuple(given)))
+        else:
+            self.later(0.5, lambda: self.work(worker, message))
+
+    def work(self, worker, message):
+        file = message["file"]
+        if self.open[worker] and self.open[worker][0] == file:
+            self.say(records.Collected(worker, *self.open[worker], None))
+        else:
+            self.open[worker] = (file, self.collect(worker, file, message.get("digest")))
+        if message["do"] == "run":
+            ranges = message.get("positions", [[0, len(self.suite[file])]])
+            self.queues[worker] = deque(from_ranges(ranges))
+            self.say(records.Started(worker))
+        if message["do"] != "open":
+            self.open[worker] = None
+        self.run_next(worker, file)
+
+    def run_next(self, worker, file):
+        def finished():
+            self.queues[worker].popleft()
+            self.run_next(worker, file)
+
+        if self.queues[worker] and not self.stopped:
+            self.run_test(worker, file, self.queues[worker][0], finished)
+        elif not self.stopped:
+            self.say(records.Idle(worker))
+
+
+class RecordedAgent(Agent):
+    def discover(self):
+        share = self.box.share
+        self.say(records.Discovered(tuple(self.suite)))
+        pins = dict(share["pins"])
+        files = [f for f in self.suite if shard_of(f, share["shards"], pins) == share["shard"]]
+        if digest(files) == share["files_digest"]:
+            done = from_ranges(share["files_done"])
+            files = [file for index, file in enumerate(files) if index not in done]
+        digests = {file: self.collect(0, file) for file in files}
+        if self.world.broken in files:
+            files = []
+        steps = deque()
+        for file in files:
+            skipped = from_ranges(share["tests_done"].get(digests[file], []))
+            waiting = [p for p in range(len(self.suite[file])) if p not in skipped]
+            waiting = [p for p in waiting if (file, p) not in self.done]
+            steps.extend((file, p, p == waiting[0]) for p in waiting)
+        self.run_next(steps, digests)
+
+    def run_next(self, steps, digests):
+        if not steps:
+            self.say(records.End())
+            self.world.set_deadline(self.box, self.world.now + self.world.limits.lease + 30, True)
+            return
+        file, position, is_first = steps.popleft()
+        if is_first:
+            self.collect(0, file, digests[file])
+        self.run_test(0, file, position, lambda: self.run_next(steps, digests))

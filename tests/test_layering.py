@@ -1,0 +1,37 @@
+"""Imports point downward only, as docs/architecture.md draws it."""
+
+import ast
+import sys
+from pathlib import Path
+
+import pytest
+
+PACKAGE = Path(__file__).parents[1] / "pytest_remotegpu"
+BASICS = {"errors", "values", "options", "settings", "hookspecs", "packing"}
+MAY_IMPORT = {
+    "agent": {"pytest", "_pytest"},
+    "core": {"agent", "errors"},
+    "providers": {"core", *BASICS, "requests", "tenacity", "pluggy"},
+    "links": {"providers", "core", "agent", *BASICS},
+    "report": {"core", *BASICS, "pytest", "_pytest", "rich", "junitparser", "coverage"},
+}
+NOT_IN_THE_CORE = {"os", "io", "time", "datetime", "random", "socket", "subprocess", "threading"}
+
+
+def imports_of(layer):
+    for path in (PACKAGE / layer).rglob("*.py"):
+        package = path.relative_to(PACKAGE).parts[:-1]
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name.partition(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                base = package[: len(package) - node.level + 1] if node.level else ()
+                names = [node.module] if node.module else [alias.name for alias in node.names]
+                yield from ((*base, *name.split("."))[0] for name in names)
+
+
+@pytest.mark.parametrize("layer", MAY_IMPORT)
+def test_imports(layer):
+    imported = set(imports_of(layer))
+    assert imported - sys.stdlib_module_names - {layer} <= MAY_IMPORT[layer]
+    assert layer != "core" or not imported & NOT_IN_THE_CORE

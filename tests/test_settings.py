@@ -1,0 +1,152 @@
+import argparse
+import contextlib
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pytest_remotegpu import values
+from pytest_remotegpu.errors import UsageProblem
+from pytest_remotegpu.options import SETTINGS, destination
+from pytest_remotegpu.settings import load_settings
+
+
+def load(folder, toml=None, environ=(), **options):
+    if toml is not None:
+        (folder / "pyproject.toml").write_bytes(toml.encode() if isinstance(toml, str) else toml)
+    namespace = argparse.Namespace(**{destination(k): v for k, v in options.items()})
+    return load_settings(namespace, dict(environ), folder)
+
+
+def test_precedence(tmp_path):
+    toml = """
+        [tool.remotegpu]
+        budget = 1
+        retries = 1
+        lease = 1
+        poll = 1
+        profiles.ci = {budget = 2, retries = 2, lease = 2}
+    """
+    environ = {"REMOTE_GPU_BUDGET": "3", "REMOTE_GPU_RETRIES": "3", "REMOTE_GPU_PROFILE": "ci"}
+    settings = load(tmp_path, toml, environ, budget="4")
+    assert (settings.budget, settings.retries, settings.lease, settings.poll) == (4, 3, 2, 1)
+    assert (settings.timeout, settings.provider, settings.shards) == (3600, "vast", None)
+
+
+def test_an_empty_variable_is_unset_except_for_commands(tmp_path):
+    settings = load(tmp_path, environ={"REMOTE_GPU_BUDGET": "", "REMOTE_GPU_INSTALL": ""})
+    assert (settings.budget, settings.install, settings.check) == (2, "", None)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_as_people_save_it(tmp_path, encoding):
+    toml = (
+        '\r\n[tool.RemoteGPU]\r\n\r\nMax_Price = " $0.50 "\r\nlink = "SSH"\r\nreport = "r.json"\r\n'
+    )
+    (tmp_path / "sub").mkdir()
+    load(tmp_path, toml.encode(encoding))
+    settings = load(tmp_path / "sub")
+    assert (settings.max_price, settings.link) == (0.5, "ssh")
+    assert settings.report == str(tmp_path / "r.json")
+
+
+@pytest.mark.parametrize(
+    ("toml", "words"),
+    [
+        ("bugdet = 1", "unknown key bugdet. Did you mean budget?"),
+        ("budget = -1", "Bad value -1 for budget under [tool.remotegpu] in"),
+        ("budget = nan", "dollars above zero"),
+        ("shards = true", "Bad value True for shards"),
+        ("profile = 'x'", "has no [tool.remotegpu.profiles.x]"),
+        ("profiles.a.shard = 1", "profiles.a] in"),
+        ("python = 3.10", "in quotes"),
+        ("max-price = 1\nmax_price = 2", "twice"),
+        ("budget = ", "cannot be read"),
+    ],
+)
+def test_errors_name_the_file_and_the_key(tmp_path, toml, words):
+    with pytest.raises(UsageProblem, match=re.escape(words)) as error:
+        load(tmp_path, f"[tool.remotegpu]\n{toml}")
+    assert "pyproject.toml" in str(error.value)
+
+
+def test_a_bad_secret_is_not_shown(tmp_path):
+    with pytest.raises(UsageProblem) as error:
+        load(tmp_path, secret=["hush-hush"])
+    assert "hush" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("parse", "spellings", "value"),
+    [
+        (values.duration, [90, "90", "90s", "1.5m", "1m30s", " 1M 30S "], 90),
+        (values.money, [0.5, "0.5", "$0.50", ".5"], 0.5),
+        (values.size, [8, "8", "8GB", "8 GiB", "8g", "8000MB"], 8),
+        (values.version, [12.4, "12.4", "12.4.1"], 12.4),
+        (values.names, ["a,b", ["a", "b"], "a\r\n\r\nb", " a , b,"], ("a", "b")),
+        (values.variables, ["A,B\nC=1,2", ["A", "B", "C=1,2"]], ("A", "B", "C=1,2")),
+    ],
+)
+def test_spellings(parse, spellings, value):
+    assert [parse(each) for each in spellings] == [value] * len(spellings)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "offered", "matches"),
+    [
+        ("nvidia-geforce-rtx_4090", "RTX 4090", True),
+        ("4090", "RTX 4090", True),
+        ("RTX 4090", "RTX 4090D", False),
+        ("RTX 3060", "RTX 3060 Ti", False),
+        ("a100", "A100 SXM4", True),
+        ("A10", "A100 PCIE", False),
+        ("T4", "Tesla T4", True),
+        ("L4", "L40", False),
+    ],
+)
+def test_gpu_names(wanted, offered, matches):
+    assert values.gpu_matches(wanted, offered) == matches
+
+
+@given(
+    st.sampled_from([values.duration, values.money, values.size, values.version]),
+    st.one_of(
+        st.text(), st.text("0123456789.e-+$ smhgb"), st.floats(), st.integers(), st.booleans()
+    ),
+)
+def test_an_amount_is_positive_and_finite_or_refused(parse, value):
+    with contextlib.suppress(ValueError):
+        assert 0 < parse(value) < 1e9
+
+
+@given(st.integers(0, 99), st.integers(0, 59), st.integers(1, 59))
+def test_durations_add_up(hours, minutes, seconds):
+    assert values.duration(f"{hours}h{minutes}m{seconds}s") == hours * 3600 + minutes * 60 + seconds
+
+
+@given(st.sampled_from([*SETTINGS]), st.text())
+def test_any_value_is_taken_or_refused_by_name(tmp_path, name, value):
+    try:
+        load(tmp_path, environ={destination(name).upper(): value})
+    except UsageProblem as problem:
+        assert destination(name).upper() in str(problem) or name == "profile"  # noqa: PT017
+
+
+def test_every_setting_is_documented():
+    manual = (Path(__file__).parents[1] / "docs/settings.md").read_text()
+    assert [name for name in SETTINGS if f"`{name}`" not in manual] == []
+
+
+def test_when_off_the_plugin_imports_next_to_nothing():
+    script = (
+        "import sys, pytest; before = set(sys.modules); import pytest_remotegpu.plugin;"
+        "print(*sorted(set(sys.modules) - before))"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert [name.removeprefix("pytest_remotegpu") for name in loaded] == [
+        *("", ".hookspecs", ".options", ".plugin")
+    ]
