@@ -20,9 +20,8 @@ _HOST_TROUBLE = re.compile(
 )
 # Pins the image's build of torch, so that the install cannot swap it for gigabytes of another.
 _PIN_TORCH = """import importlib.metadata as m
-for d in m.distributions():
-    if d.metadata["Name"] in ("torch", "torchvision", "torchaudio"):
-        print(d.metadata["Name"] + "==" + d.version.partition("+")[0])"""
+found = {d.metadata["Name"]: d.version.partition("+")[0] for d in m.distributions()}
+for name in {"torch", "torchvision", "torchaudio"} & set(found): print(f"{name}=={found[name]}")"""
 
 
 class SetupError(Exception):

@@ -3,6 +3,7 @@ import pytest
 from pytest_remotegpu.controller.install import Project, detect_install, nearest_project
 
 PACKAGE = '[project]\nname = "a"\ndependencies = []\n'
+EXTRAS = PACKAGE + "optional-dependencies = "
 
 
 @pytest.mark.parametrize(
@@ -11,8 +12,8 @@ PACKAGE = '[project]\nname = "a"\ndependencies = []\n'
         ({}, None),
         ({"pyproject.toml": "[tool.ruff]"}, None),
         ({"pyproject.toml": PACKAGE, "requirements.txt": ""}, "-e ."),
-        ({"pyproject.toml": PACKAGE + "optional-dependencies = {dev = [], Tests = []}"}, "-e '.[Tests]'"),
-        ({"pyproject.toml": PACKAGE + "optional-dependencies = {dev = [], docs = []}"}, "-e '.[dev]'"),
+        ({"pyproject.toml": EXTRAS + "{dev = [], Tests = []}"}, "-e '.[Tests]'"),
+        ({"pyproject.toml": EXTRAS + "{dev = [], docs = []}"}, "-e '.[dev]'"),
         (
             {"pyproject.toml": PACKAGE + '[dependency-groups]\nbase = ["x>=1"]\n'
              'test = ["y", {include-group = "base"}, {include-group = "test"}]'},
@@ -20,7 +21,7 @@ PACKAGE = '[project]\nname = "a"\ndependencies = []\n'
         ),
         ({"setup.py": "setup(extras_require={'test': []})"}, "-e '.[test]'"),
         ({"setup.py": "extras = dict(dev=[])\nsetup(extras_require=extras)"}, "-e '.[dev]'"),
-        ({"setup.py": "setup()", "setup.cfg": "[options.extras_require]\ntesting = x"}, "-e '.[testing]'"),
+        ({"setup.py": "1", "setup.cfg": "[options.extras_require]\ntest = x"}, "-e '.[test]'"),
         ({"setup.py": "setup()", "requirements.txt": ""}, "-e . -r requirements.txt"),
         (
             {"requirements.txt": "", "tests/requirements.txt": "", "requirements-dev.txt": ""},

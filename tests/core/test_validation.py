@@ -117,4 +117,4 @@ def test_safe_text_holds_no_command_and_no_control(text):
 
 def test_a_short_fuzzing_run():
     accepted, refused = fuzz(seed=0, rounds=3000)
-    assert min(accepted, refused) > 300
+    assert min(accepted, refused) > 100

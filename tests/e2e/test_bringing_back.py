@@ -8,7 +8,7 @@ from tests.simulators.vast import Image
 
 BRANCHY = {
     "pytest.ini": "[pytest]\npythonpath = src",
-    "src/library/__init__.py": "import os\nassert 'REMOTE_GPU_SHARD' in os.environ or os.getenv('PLAIN')",
+    "src/library/__init__.py": "import os\nassert {'REMOTE_GPU_SHARD', 'PLAIN'} & {*os.environ}",
     "src/library/core/__init__.py": """
         def sign(x):
             if x < 0:

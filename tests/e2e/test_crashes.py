@@ -71,7 +71,8 @@ def test_a_process_that_lingers_is_killed(project):
             threading.Thread(target=threading.Event().wait).start()
             child = subprocess.Popen(["sleep", "600"])
             detached = subprocess.Popen(["sleep", "600"], start_new_session=True)
-            with open({str(pids)!r}, "w") as file: print(os.getpid(), child.pid, detached.pid, file=file)
+            with open({str(pids)!r}, "w") as file:
+                print(os.getpid(), child.pid, detached.pid, file=file)
         """
     )
     result = project.local()

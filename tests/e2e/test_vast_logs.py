@@ -20,7 +20,8 @@ def midway(project):
     held = project.base / "held"
     project.write(
         test_a=f"{source}def test_a(): note('a')\ndef test_b(): note('b')",
-        test_b=f"{source}def test_c(): note('c')\ndef test_d(): {gate(held)}\ndef test_e(): note('e')",
+        test_b=f"{source}def test_c(): note('c')\ndef test_d(): {gate(held)}\n"
+        "def test_e(): note('e')",
     )
     return held, notes
 

@@ -187,7 +187,7 @@ def test_a_machine_with_nothing_left_goes_at_once(project, sim):
         ("b'garbage\\n'", "not a record"),
         ("b'x' * 20_000_000", "size limit"),
         (
-            "record(t='pass', w=0, p=2, ms=[0, 0, 0]) * 2 + record(t='pass', w=0, p=2, ms=[0, 0, 0])",
+            "b''.join(record(t='pass', w=0, p=2, ms=[0, 0, 0]) for _ in 'twice')",
             "not its own",
         ),
         ("record(t='artifact', path='../../x', offset=0, data='')", "outside its folder"),

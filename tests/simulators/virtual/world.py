@@ -62,6 +62,7 @@ class World:
     def __init__(self, seed, faults=None):
         self.random = rng = random.Random(seed)
         self.faults = set(rng.sample(FAULTS, rng.choice([0, 1, 2, 4, 8, 16])))
+        self.faults |= set(rng.sample((*MID_RUN_FAULTS, "client_killed"), len(self.faults) % 3))
         self.faults = self.faults if faults is None else set(faults)
         self.now, self._agenda, self._ticket = START, [], itertools.count()
         self.live = rng.random() < 0.6
@@ -105,17 +106,17 @@ class World:
             ]
             for n in range(rng.randint(1, 4))
         }
-        self.unstable = {name for name in self.suite if rng.random() < 0.15}
+        self.unstable = {name for name in self.suite if rng.random() < 0.25}
         self.broken = "test_0.py" if rng.random() < 0.03 else None
 
     def strikes(self, fault):
-        return fault in self.faults and self.random.random() < CALL_FAULTS.get(fault, 0.25)
+        return fault in self.faults and self.random.random() < CALL_FAULTS.get(fault, 0.35)
 
     def later(self, seconds, action):
         heapq.heappush(self._agenda, (self.now + seconds, next(self._ticket), action))
 
     def play(self):
-        self.dies_at = self.random.randrange(120) if "client_killed" in self.faults else None
+        self.dies_at = self.random.randrange(80) if "client_killed" in self.faults else None
         self.signal_at = self.random.randrange(120) if "signal" in self.faults else None
         self.sleeps_at = self.random.randrange(120) if "sleep" in self.faults else None
         self.tick()
