@@ -180,7 +180,6 @@ class Supervisor:
         for path, points in measured.items():
             name = self.machine.source_name(path)
             if name is None:
-                self.warn(f"Coverage of {path} is left out: it is not a file of the project.")
                 continue
             first = name not in self.covered
             known = self.covered.setdefault(name, set())

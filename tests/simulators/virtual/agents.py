@@ -101,6 +101,8 @@ class LiveAgent(Agent):
 class RecordedAgent(Agent):
     def discover(self):
         share = self.box.share
+        if self.world.random.random() < 0.3:  # The list of what is done did not fit.
+            share = {**share, "files_done": [], "tests_done": {}}
         self.say(records.Discovered(tuple(self.suite)))
         pins = dict(share["pins"])
         files = [f for f in self.suite if shard_of(f, share["shards"], pins) == share["shard"]]

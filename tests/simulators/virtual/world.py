@@ -101,7 +101,7 @@ class World:
         outcomes += ["kills"] * ("killer_test" in self.faults)
         self.suite = {
             f"test_{n}.py": [
-                (rng.expovariate(1 / 4), rng.choice(outcomes))
+                (rng.expovariate(1 / 6), rng.choice(outcomes))
                 for _ in range(rng.choice([0, 1, 3, 9]))
             ]
             for n in range(rng.randint(1, 4))
