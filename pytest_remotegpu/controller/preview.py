@@ -24,7 +24,7 @@ def opening_lines(job: Job) -> Iterator[str]:
         yield f"image: {provider.image}"
     if job.tree:
         size = f"{count(len(job.tree.files), 'file')}, {megabytes(job.tree.size)}"
-        yield f"source: the working tree of {job.root} ({size}), over ssh"
+        yield f"upload: {job.root} ({size})"
     elif job.commit:
         yield f"source: commit {job.commit.sha[:10]} of {job.commit.repo}; results over logs"
     if job.install or not provider.in_place:
