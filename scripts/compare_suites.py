@@ -23,6 +23,8 @@ from tests.simulators.vast import Image, VastSimulator
 CHECKOUT = Path(__file__).resolve().parents[1]
 SUITES = {"toolz": "1.2.0", "click": "8.5.1", "more-itertools": "11.2.1"}
 SHARDS = "--remote-gpu-shards=3"
+# One of its files needs a module that only another file imports, so it fails when run alone.
+NEEDS_ONE_PROCESS = "click"
 
 
 def pip(python, *args):
@@ -70,9 +72,9 @@ def compare(name, base, installs, image):
     project.autoload_plugins()
     project.environment["PATH"] = os.environ["PATH"]
     download(name, project)
-    project.push()
     for scripts in installs.values():
         pip(scripts / "python", "install", "-e", project.path)
+    project.push()
 
     def start(install, *args):
         return project.spawn(installs[install] / "pytest", *args, outputs=True)
@@ -95,14 +97,29 @@ def compare(name, base, installs, image):
             flush=True,
         )
         if not same:
-            print(f"only plain: {expected - found}\nonly remote: {found - expected}\n{result!r}")
+            print(
+                "only plain:",
+                [*(expected - found)][:5],
+                "\nonly remote:",
+                [*(found - expected)][:5],
+            )
+            print(repr(result))
         return same
 
     with VastSimulator(base / "vast", image=image) as sim:
         project.environment.update(sim.env(), REMOTE_GPU_POLL="0.5")
+        verdicts = []
+        if name == NEEDS_ONE_PROCESS:
+            alone = [
+                start("wheel", path).finish() for path in project.path.glob("tests/**/test_*.py")
+            ]
+            plain = max(alone, key=lambda result: result.code == 1)
+            expected = sum(map(outcomes, alone), Counter())
+            verdicts.append(check("local, against a run per file", start("wheel", *LOCAL, SHARDS)))
+            project.environment["REMOTE_GPU_ISOLATE"] = "none"
         plain = start("wheel").finish()
         expected = outcomes(plain)
-        verdicts = [
+        verdicts += [
             check(f"{link}, from the {install}", start(install, *args, SHARDS))
             for install in installs
             for link, args in (("local", LOCAL), ("logs", LOGS))

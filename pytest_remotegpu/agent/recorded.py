@@ -9,7 +9,7 @@ import time
 from .frames import Carousel
 from .journal import Journal, Record, decode_line
 from .lease import set_deadline
-from .listing import MANY_FILES, digest, from_ranges, shard_of
+from .listing import MANY_FILES, NO_FILE, digest, from_ranges, shard_of
 from .supervisor import Supervisor
 
 _MOST_BOOTS = 4
@@ -53,8 +53,8 @@ def run_share(boss: Supervisor, share: Record, earlier: list[Record]) -> None:
         return
     worker = boss.workers[0]
     pins = dict(share["pins"])
-    boss.files = [f for f in boss.files if shard_of(f, share["shards"], pins) == share["shard"]]
-    files = boss.files
+    files = [f for f in boss.files if shard_of(f, share["shards"], pins) == share["shard"]]
+    boss.files, boss.other_files = files, sorted({*boss.files} - {*files, NO_FILE})
     if files and boss.job["isolate"] == "none":
         files = [f"{MANY_FILES}{share['shard']}"]
     if digest(files) == share["files_digest"]:

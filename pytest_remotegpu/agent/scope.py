@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,8 @@ class Scope:
         self.root = Path(job["root"])
         self.paths = {Path(path) for path in order["paths"]}
         self.loose_tests = order["loose"]
+        # Imported as in plain pytest, but their tests are another shard's.
+        self.others = {Path(path) for path in order["others"]}
         self.folders = {folder for path in self.paths for folder in path.parents}
         self.last_failed = set(job.get("lastfailed", ()))
         self.last_failed_mode = order["lf"]
@@ -38,6 +40,9 @@ class Scope:
             if homes and config.option.pyargs:
                 return "<installed>/" + os.path.relpath(path, max(homes, key=len))
         return os.path.relpath(path, config.rootpath)
+
+    def count_own(self, nodes: Iterable[object]) -> int:
+        return sum(isinstance(n, pytest.Item) and n.path not in self.others for n in nodes)
 
     def failed_before(self, item: pytest.Item) -> bool:
         return any(node.nodeid in self.last_failed for node in item.listchain()[1:])
@@ -91,6 +96,7 @@ class Scope:
         self, config: pytest.Config, items: list[pytest.Item]
     ) -> Generator[None, Any, Any]:
         result = yield
+        items[:] = [item for item in items if item.path not in self.others]
         if not self.loose_tests:
             items[:] = [item for item in items if item.getparent(pytest.File)]  # type: ignore[type-abstract]
         elif items:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import io
 import json
 import os
+import pkgutil
 import sys
+import types
 from collections.abc import Generator
 from typing import Any
 
@@ -109,12 +111,12 @@ class RemoteSession:
             raise
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        self.collected += sum(isinstance(node, pytest.Item) for node in report.result)
+        self.collected += self.scope.count_own(report.result)
         if not report.passed:
             self.reports.append(report_data(report, self.job["colour"]))
 
     def pytest_deselected(self, items: list[pytest.Item]) -> None:
-        self.deselected += len(items)
+        self.deselected += self.scope.count_own(items)
 
     def pytest_warning_recorded(self, warning_message: Any, when: str, nodeid: str) -> None:
         self.warnings.append(warning_data(warning_message, when, nodeid))
@@ -168,6 +170,17 @@ class RemoteSession:
         result = yield from self.write_to(self.muted)
         self.reports.append(report_data(report, self.job["colour"], self.status))
         return result
+
+    def pytest_exception_interact(self, call: pytest.CallInfo[Any]) -> None:
+        error = call.excinfo and call.excinfo.value
+        package, name = getattr(error, "obj", None), getattr(error, "name", None)
+        if isinstance(error, AttributeError) and isinstance(package, types.ModuleType):
+            modules = pkgutil.iter_modules(package.__dict__.get("__path__", []))
+            if self.job["isolate"] == "file" and any(name == each.name for each in modules):
+                self.closing["hint"] = (
+                    f"A test uses {package.__name__}.{name} without importing it. If another file "
+                    "did that for it, add the import, or set isolate=none."
+                )
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         error = excinfo.value

@@ -30,6 +30,7 @@ class Supervisor:
         self.inboxes: list[queue.Queue[Callable[[], object]]] = []
         self.paths: dict[str, str] = {}
         self.files: list[str] = []
+        self.other_files: list[str] = []
         self.lf_mode = ""
         self.failures = 0
         self.stopped = False

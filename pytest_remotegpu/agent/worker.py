@@ -41,8 +41,14 @@ class Worker:
     def start(self, file: str, files: list[str], lf: str) -> Record | None:
         """Start a process on `files`, and return its collection, or None if it ended first."""
         self.close()
-        paths = [self.boss.path_of(name) for name in files if name != NO_FILE]
-        order = {"paths": paths, "loose": NO_FILE in files, "lf": lf}
+        others = self.boss.other_files if file.startswith(MANY_FILES) else []
+        paths = [self.boss.path_of(name) for name in (*others, *files) if name != NO_FILE]
+        order = {
+            "paths": paths,
+            "others": paths[: len(others)],
+            "loose": NO_FILE in files,
+            "lf": lf,
+        }
         show = self.boss.show_output if self.boss.job["stream"] and file else None
         self.process = TestProcess(self.server, order, show)
         self.file, self.has_run = file, False
@@ -242,6 +248,8 @@ class Worker:
         closing = {key: last[key] for key in ("summary", "properties", "warnings") if last.get(key)}
         if closing:
             self.journal.append("closing", **self.journal.fit(closing))
+        if "hint" in last:
+            self.boss.warn(last["hint"])
         if self.boss.stopped:
             return
         if process.code is None:

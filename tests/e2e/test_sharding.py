@@ -107,6 +107,19 @@ def test_each_file_has_its_own_globals(project, remote):
     assert remote("--remote-gpu-isolate=none").totals == {"passed": 1, "failed": 1}
 
 
+def test_a_file_that_relies_on_the_import_of_another(project, remote):
+    project.write(
+        {"library/__init__.py": "", "library/part.py": ""},
+        test_a="import library\ndef test_a(): library.part\ndef test_left_out(): pass",
+        test_b="import library.part\ndef test_b(): pass",
+    )
+    args = ("--remote-gpu-shards=2", "-k", "not left_out")
+    result = remote(*args, "--remote-gpu-isolate=none")
+    assert (result.code, result.totals) == (0, {"passed": 2}), result
+    assert "collected 3 items / 1 deselected" in result.output
+    assert "uses library.part without importing it" in remote(*args).output
+
+
 def test_files_that_the_plan_did_not_foresee(project, remote):
     project.write(
         {f"case{number}.yaml": "" for number in range(5)} | passing(2),
