@@ -22,9 +22,12 @@ SETTINGS = {
     "lease": ("3m", "how long a machine outlives this process, or waits after its sentinel"),
     "poll": ("5s", "interval between polls of the provider"),
     "retries": ("3", "replacement machines per shard"),
-    "image": (None, "container image; by default a pinned PyTorch image"),
+    "image": (None, "container image; by default a pinned one that suits the project"),
     "python": (None, "version or path of the interpreter on the machine"),
     "install": (None, "shell command that installs the project; detected by default"),
+    "extras": ("", "extras or dependency groups to add to the detected install, comma-separated"),
+    "with": ("", "a package to add to the install"),
+    "build": (None, "shell command run once per machine after the install"),
     "check": (None, "shell command that must succeed before tests run; a GPU probe by default"),
     "env": ("", "NAME or NAME=VALUE to set on the machines"),
     "secret": ("", "like env, but sent only over a private link and masked in all output"),
@@ -43,7 +46,7 @@ SETTINGS = {
     "dry-run": ("off", "show files, shards, offers and the worst-case cost; rent nothing"),
 }
 FLAGS = ("debug", "dry-run")
-REPEATABLE = ("filter", "env", "secret", "include", "exclude", "artifacts")
+REPEATABLE = ("extras", "with", "filter", "env", "secret", "include", "exclude", "artifacts")
 
 
 def destination(name: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import difflib
+import keyword
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -24,10 +25,11 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "shards": values.shards,
     "link": values.choice("auto", "ssh", "logs"),
     "isolate": values.choice("file", "none"),
+    "with": values.packages,
     "count": values.whole(1, 16),
     "cores": values.whole(1, 1024),
     "retries": values.whole(0, 100),
-    **dict.fromkeys(("type", "hosts"), values.names),
+    **dict.fromkeys(("type", "hosts", "extras"), values.names),
     **dict.fromkeys(("vram", "disk", "ram", "max-upload"), values.size),
     **dict.fromkeys(("cuda", "capability"), values.version),
     **dict.fromkeys(("max-price", "budget"), values.money),
@@ -68,6 +70,9 @@ class Settings:
     image: str | None
     python: str | None
     install: str | None
+    extras: tuple[str, ...]
+    with_: tuple[str, ...]
+    build: str | None
     check: str | None
     env: tuple[str, ...]
     secret: tuple[str, ...] = field(repr=False)
@@ -84,25 +89,31 @@ class Settings:
     hosts: tuple[str, ...]
     debug: bool
     dry_run: bool
+    # By name: the option, variable or key that gave it. Defaults are left out.
+    origins: Mapping[str, str]
 
     def for_report(self) -> dict[str, object]:
-        table = {name: getattr(self, name.replace("-", "_")) for name in SETTINGS}
+        table = {name: getattr(self, _attribute(name)) for name in SETTINGS}
         return {**table, "secret": [entry.partition("=")[0] for entry in self.secret]}
 
 
-def read_text(path: Path) -> str:
+def _attribute(name: str) -> str:
+    return name.replace("-", "_") + ("_" if keyword.iskeyword(name) else "")
+
+
+def read_text(path: Path, largest: int = _LARGEST_CONFIG) -> str:
     """A text file as people save it: any byte order mark, any line ends."""
-    if path.stat().st_size > _LARGEST_CONFIG:
-        raise UsageProblem(f"{path} is larger than {_LARGEST_CONFIG >> 20} MB, so it is not read.")
+    if path.stat().st_size > largest:
+        raise UsageProblem(f"{path} is larger than {largest >> 20} MB, so it is not read.")
     data = path.read_bytes()
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Path, largest: int = _LARGEST_CONFIG) -> dict[str, Any]:
     try:
-        return tomllib.loads(read_text(path)) if path.is_file() else {}
+        return tomllib.loads(read_text(path, largest)) if path.is_file() else {}
     except (tomllib.TOMLDecodeError, OSError, RecursionError) as error:
         raise UsageProblem(f"{path} cannot be read: {error}") from None
 
@@ -147,6 +158,8 @@ def load_settings(options: object, environ: Mapping[str, str], folder: Path) -> 
     if not isinstance(profiles, dict):
         raise UsageProblem(f"[tool.remotegpu.profiles] in {path} must be a table.")
 
+    origins: dict[str, str] = {}
+
     def resolve(name: str) -> object:
         variable = destination(name).upper()
         given = [
@@ -163,6 +176,8 @@ def load_settings(options: object, environ: Mapping[str, str], folder: Path) -> 
             if value is not None and (value != "" or name in _EMPTY_MEANS_NONE)
         ]
         origin, value = usable[0] if usable else ("the default", SETTINGS[name][0])
+        if usable:
+            origins[name] = origin
         try:
             parsed = None if value is None else _PARSERS.get(name, values.text)(value)
         except ValueError as error:
@@ -184,5 +199,5 @@ def load_settings(options: object, environ: Mapping[str, str], folder: Path) -> 
             known = f"It has: {', '.join(checked)}." if checked else "It has no profiles."
             raise UsageProblem(f"{path} has no [tool.remotegpu.profiles.{profile}]. {known}")
         tables.update([checked[profile]])
-    resolved: dict[str, Any] = {name.replace("-", "_"): resolve(name) for name in SETTINGS}
-    return Settings(**resolved)
+    resolved: dict[str, Any] = {_attribute(name): resolve(name) for name in SETTINGS}
+    return Settings(**resolved, origins=origins)

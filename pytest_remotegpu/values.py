@@ -104,6 +104,15 @@ def names(value: object) -> tuple[str, ...]:
     return tuple(name.strip() for line in lines(value) for name in line.split(",") if name.strip())
 
 
+def packages(value: object) -> tuple[str, ...]:
+    """Commas part packages too, but not those in `a>=1,<2` or `a[b,c]`."""
+    parts = (re.split(r",\s*(?=[A-Za-z][^\[\]]*(?:\[|$))", line) for line in lines(value))
+    found = tuple(filter(None, (part.strip(" ,") for each in parts for part in each)))
+    if any(package.startswith("-") for package in found):
+        raise ValueError("expected a package; pip's options belong in `install` or `env`")
+    return found
+
+
 def variables(value: object) -> tuple[str, ...]:
     entries = [each for line in lines(value) for each in ([line] if "=" in line else names(line))]
     if not all(re.match(r"[A-Za-z_][A-Za-z0-9_]*(=|\Z)", entry) for entry in entries):

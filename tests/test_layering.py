@@ -12,8 +12,10 @@ MAY_IMPORT = {
     "agent": {"pytest", "_pytest"},
     "core": {"agent", "errors"},
     "providers": {"core", *BASICS, "requests", "tenacity", "pluggy"},
+    "project": {"providers", "core", *BASICS, "packaging", "pathspec"},
     "links": {"providers", "core", "agent", *BASICS},
-    "report": {"core", *BASICS, "pytest", "_pytest", "rich", "junitparser", "coverage"},
+    "report": {"core", *BASICS, "pytest", "_pytest", "rich", "junitparser", "coverage"}
+    | {"packaging"},
 }
 NOT_IN_THE_CORE = {"os", "io", "time", "datetime", "random", "socket", "subprocess", "threading"}
 

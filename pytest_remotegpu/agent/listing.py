@@ -7,10 +7,14 @@ import zlib
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 
-# With `isolate=none` one process collects many files; its name for them starts with this.
+# With `isolate=none` one process collects many files. This, and a shard's number, names them.
 MANY_FILES = "*"
 # The name for tests that a plugin made without a file.
 NO_FILE = "."
+
+
+def is_many_files(name: str) -> bool:
+    return name.rstrip("0123456789") == MANY_FILES
 
 
 def digest(texts: Iterable[str]) -> str:

@@ -19,6 +19,10 @@ if __name__ == "__main__":
         sys.exit(f"The NVIDIA driver cannot be loaded: {error}")
     count, device, value = ctypes.c_int(), ctypes.c_int(), ctypes.c_uint()
     context, memory = ctypes.c_void_p(), ctypes.c_uint64()
+    if sys.argv[1:] == ["version"]:
+        call("cuDriverGetVersion", ctypes.byref(value))
+        print(f"{value.value // 1000}.{value.value % 1000 // 10}")
+        sys.exit()
     call("cuInit", 0)
     call("cuDeviceGetCount", ctypes.byref(count))
     for index in range(count.value or 1):

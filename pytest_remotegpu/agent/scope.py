@@ -18,6 +18,15 @@ from .listing import NO_FILE
 __tracebackhide__ = True
 
 
+def _unless_empty(items: list[pytest.Item]) -> Generator[None, Any, Any]:
+    """A hook may object to having no tests, but the suite has more than this process sees."""
+    try:
+        return (yield)
+    except Exception:
+        if items:
+            raise
+
+
 class Scope:
     """Collects only the files in `order["paths"]`; with none, it just finds every file."""
 
@@ -28,6 +37,8 @@ class Scope:
         # Imported as in plain pytest, but their tests are another shard's.
         self.others = {Path(path) for path in order["others"]}
         self.folders = {folder for path in self.paths for folder in path.parents}
+        for path in map(Path, order["hooked"]):
+            self.folders.update([path, *path.parents])
         self.last_failed = set(job.get("lastfailed", ()))
         self.last_failed_mode = order["lf"]
         self.found: dict[str, str] = {}
@@ -40,6 +51,16 @@ class Scope:
             if homes and config.option.pyargs:
                 return "<installed>/" + os.path.relpath(path, max(homes, key=len))
         return os.path.relpath(path, config.rootpath)
+
+    def folders_with_hooks(self, config: pytest.Config) -> list[str]:
+        """Their conftests act on the whole session, so every process must load them."""
+        modules = [getattr(each, "__dict__", {}) for each in config.pluginmanager.get_plugins()]
+        return [
+            os.path.dirname(module["__file__"])
+            for module in modules
+            if str(module.get("__file__")).endswith("/conftest.py")
+            and {"pytest_configure", "pytest_collection_modifyitems"} & set(module)
+        ]
 
     def count_own(self, nodes: Iterable[object]) -> int:
         return sum(isinstance(n, pytest.Item) and n.path not in self.others for n in nodes)
@@ -95,7 +116,7 @@ class Scope:
     def pytest_collection_modifyitems(
         self, config: pytest.Config, items: list[pytest.Item]
     ) -> Generator[None, Any, Any]:
-        result = yield
+        result = yield from _unless_empty(items)
         items[:] = [item for item in items if item.path not in self.others]
         if not self.loose_tests:
             items[:] = [item for item in items if item.getparent(pytest.File)]  # type: ignore[type-abstract]
@@ -105,3 +126,7 @@ class Scope:
             config.hook.pytest_deselected(items=[i for i in items if not self.failed_before(i)])
             items[:] = filter(self.failed_before, items)
         return result
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> Generator[None, Any, Any]:
+        return (yield from _unless_empty(session.items))

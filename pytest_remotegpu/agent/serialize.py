@@ -51,7 +51,9 @@ def _render(longrepr: Any, colour: bool) -> str:
 
 def report_data(report: Any, colour: bool, status: Any = None) -> Record:
     """A test or collect report. Tracebacks travel as the text that pytest would print."""
-    data: Record = {"when": report.when, "outcome": report.outcome}
+    # Plugins that retry have words of their own for an attempt that does not count.
+    known = report.outcome in ("passed", "failed", "skipped")
+    data: Record = {"when": report.when, "outcome": report.outcome if known else "rerun"}
     longrepr = report.longrepr
     if isinstance(longrepr, tuple):
         data["skip"] = [str(longrepr[0]), longrepr[1], str(longrepr[2])]
@@ -90,8 +92,15 @@ def report_data(report: Any, colour: bool, status: Any = None) -> Record:
 
 def final_reports(reports: list[Record], keep_passed_output: bool) -> list[Record]:
     """Drop what a rerun superseded, and output that is repeated or that nobody will show."""
-    last_setup = max((i for i, each in enumerate(reports) if each["when"] == "setup"), default=0)
-    reports = [r for i, r in enumerate(reports) if i >= last_setup or r["outcome"] == "rerun"]
+    attempts: list[list[Record]] = [[]]
+    for report in reports:
+        if report["when"] == "setup":
+            attempts.append([])
+        attempts[-1].append(report)
+    reports = []
+    for attempt in attempts:
+        superseded = attempt is not attempts[-1] and [r for r in attempt if r["outcome"] == "rerun"]
+        reports += superseded or attempt
     wanted = keep_passed_output or any(each["outcome"] != "passed" for each in reports)
     earlier: list[Any] = []
     for report in reports:

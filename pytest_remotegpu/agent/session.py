@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import io
-import json
 import os
 import pkgutil
 import sys
 import types
 from collections.abc import Generator
+from json import loads  # These two are bound now, out of reach of a test's mocks.
+from os import getpid
 from typing import Any
 
 import pytest
@@ -42,7 +43,7 @@ class RemoteSession:
         self.job = job
         self.scope = scope
         self.scratch = scratch
-        self.pid = os.getpid()
+        self.pid = getpid()
         self.orders = os.fdopen(control, "rb", closefd=False)
         self.replies = os.fdopen(control, "wb", closefd=False)
         self.reports: list[Record] = []
@@ -50,16 +51,18 @@ class RemoteSession:
         self.closing: Record = {}
         self.status: Any = None
         self.collected = self.deselected = 0
+        self.any_failed = False
         self.terminal: Any = None
         self.muted = io.StringIO()
 
     def send(self, kind: str, **fields: object) -> None:
-        if os.getpid() != self.pid:
+        if getpid() != self.pid:
             os._exit(0)  # A test forked, and the copy found its way back into pytest.
         self.replies.write(dump({"t": kind, **fields}) + b"\n")
         self.replies.flush()
 
     def send_progress(self, kind: str, **fields: object) -> None:
+        self.any_failed |= any(report["outcome"] == "failed" for report in self.reports)
         self.send(kind, reports=self.reports, warnings=self.warnings, **fields)
         self.reports, self.warnings = [], []
 
@@ -132,6 +135,7 @@ class RemoteSession:
             deselected=self.deselected,
             found=self.scope.found,
             header=self.header,
+            hooked=self.scope.folders_with_hooks(session.config),
             failed_before=[
                 position
                 for position, item in enumerate(items)
@@ -140,7 +144,7 @@ class RemoteSession:
             failed_at_top_level=self.scope.failed_at_top_level,
         )
         for line in self.orders:
-            position, following = json.loads(line)
+            position, following = loads(line)
             nextitem = None if following is None else items[following]
             session.config.hook.pytest_runtest_protocol(item=items[position], nextitem=nextitem)
             self.take_muted()
@@ -148,7 +152,7 @@ class RemoteSession:
             self.send_progress("result")
             if session.shouldstop:
                 raise session.Interrupted(session.shouldstop)
-            if session.shouldfail and not 0 < option.maxfail <= session.testsfailed:
+            if session.shouldfail and not 0 < (option.maxfail or 0) <= session.testsfailed:
                 self.send("aborted", reason="fail", text=text_of(session.shouldfail), code=1)
         return True
 
@@ -201,7 +205,7 @@ class RemoteSession:
         return result
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        self.closing["usual_code"] = 1 if session.testsfailed else 0 if session.items else 5
+        self.closing["usual_code"] = 1 if self.any_failed else 0 if session.items else 5
         for plugin in session.config.pluginmanager.get_plugins():
             if type(plugin).__name__ == "LogXML":
                 self.closing["properties"] = plugin.global_properties

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .journal import Journal, Record, batches
-from .listing import MANY_FILES, NO_FILE, from_ranges
+from .listing import NO_FILE, from_ranges, is_many_files
 from .machine import Machine, SetupError
 from .process import ForkServer
 from .worker import Worker
@@ -31,6 +31,7 @@ class Supervisor:
         self.paths: dict[str, str] = {}
         self.files: list[str] = []
         self.other_files: list[str] = []
+        self.hooked: list[str] = []
         self.lf_mode = ""
         self.failures = 0
         self.stopped = False
@@ -82,6 +83,7 @@ class Supervisor:
 
     def discover(self) -> None:
         """Find the test files as pytest would, conftests and all, without importing them."""
+        assert self.machine
         worker = self.workers[0]
         found = worker.start("", [NO_FILE], "")
         if not found:
@@ -91,7 +93,7 @@ class Supervisor:
             return
         # No test ran here, so this is what the project's hooks make of "nothing collected".
         empty_code = worker.close()
-        self.paths = found["found"]
+        self.paths, self.hooked = found["found"], found["hooked"]
         self.files = list(self.paths)
         if self.job.get("lf"):
             self.choose_last_failed(worker)
@@ -101,7 +103,7 @@ class Supervisor:
         self.journal.append(
             "discovered",
             workers=len(self.workers),
-            header=self.journal.fit(found["header"]),
+            header=self.journal.fit([*filter(None, [self.machine.summary]), *found["header"]]),
             empty_code=empty_code,
             skipped_files=len(self.paths) - len(self.files),
         )
@@ -139,7 +141,7 @@ class Supervisor:
         self.journal.append("idle", w=worker.index)
 
     def files_in(self, name: str) -> list[str]:
-        return self.files if name.startswith(MANY_FILES) else [name]
+        return self.files if is_many_files(name) else [name]
 
     def path_of(self, file: str) -> str:
         default = os.path.join(self.job["root"], self.job["rootdir"], file)

@@ -9,7 +9,7 @@ from collections import deque
 from typing import TYPE_CHECKING, Any
 
 from .journal import Record, batches
-from .listing import MANY_FILES, NO_FILE, digest, match_ids, to_ranges
+from .listing import NO_FILE, digest, is_many_files, match_ids, to_ranges
 from .process import ForkServer, TestProcess, describe_exit
 
 if TYPE_CHECKING:
@@ -41,13 +41,14 @@ class Worker:
     def start(self, file: str, files: list[str], lf: str) -> Record | None:
         """Start a process on `files`, and return its collection, or None if it ended first."""
         self.close()
-        others = self.boss.other_files if file.startswith(MANY_FILES) else []
+        others = self.boss.other_files if is_many_files(file) else []
         paths = [self.boss.path_of(name) for name in (*others, *files) if name != NO_FILE]
         order = {
             "paths": paths,
             "others": paths[: len(others)],
             "loose": NO_FILE in files,
             "lf": lf,
+            "hooked": self.boss.hooked,
         }
         show = self.boss.show_output if self.boss.job["stream"] and file else None
         self.process = TestProcess(self.server, order, show)
@@ -56,7 +57,8 @@ class Worker:
         if message and message["t"] == "collected":
             return message
         if message and message["t"] == "aborted":
-            self.boss.abort(message)
+            # One file's collection cannot speak for a suite that has not run.
+            self.boss.abort({**message, "code": message.get("code") or None} if file else message)
         elif message:
             self.process.receive(2)
             text = self.process.last_words()
@@ -123,7 +125,7 @@ class Worker:
         self.rest()
 
     def rest(self) -> None:
-        if not self.file.startswith(MANY_FILES):
+        if not is_many_files(self.file):
             self.close()
 
     def is_open(self, file: str) -> bool:

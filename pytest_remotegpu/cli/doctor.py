@@ -8,10 +8,11 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..controller.git import git
 from ..controller.sweep import find_machines
 from ..core.text import Masker, count, dollars
 from ..errors import USAGE, RemoteGpuError
+from ..project.git import git
+from ..project.recipe import prepare_for_project_here
 from ..providers import load_provider
 from ..providers.base import Provider
 from ..settings import load_settings
@@ -68,6 +69,7 @@ def doctor(options: argparse.Namespace) -> int:
     provider = None
     try:
         provider = load_provider(load_settings(options, os.environ, Path.cwd()))
+        prepare_for_project_here(provider)
     except RemoteGpuError as error:
         findings = [("settings", _PROBLEM, str(error))]
     else:

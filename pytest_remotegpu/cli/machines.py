@@ -16,6 +16,7 @@ from ..core.text import count, dollars, make_safe, span
 from ..core.validation import LOGS_ARTIFACT_BYTES, Validator
 from ..errors import INCOMPLETE, UsageProblem
 from ..links.decoding import FrameDecoder, without_frames
+from ..project.recipe import prepare_for_project_here
 from ..providers.base import Provider
 from .tables import Columns, print_listing
 
@@ -37,6 +38,7 @@ _MACHINE_COLUMNS: Columns = {
 
 
 def offers(provider: Provider, options: argparse.Namespace) -> int:
+    prepare_for_project_here(provider)
     by_model: defaultdict[str, list[Offer]] = defaultdict(list)
     for offer in sorted(provider.offers(), key=lambda offer: offer.price_per_hour):
         by_model[offer.gpu or "unknown"].append(offer)

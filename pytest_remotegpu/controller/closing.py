@@ -14,12 +14,12 @@ from ..core.model import Notice
 from ..core.run import Stop
 from ..core.text import count, dollars, span
 from ..errors import INCOMPLETE, ProviderError
+from ..project.git import git
 from ..report.console import Console
 from ..report.junit import join_split_cases
 from ..report.replay import Replay
 from ..report.runreport import machine_entry, write_report
 from ..settings import Settings
-from .git import git
 from .history import save_history
 from .job import Job
 from .loop import Controller
@@ -180,7 +180,7 @@ class Closing:
                 repo=job.commit and job.commit.repo,
                 link="logs" if controller and controller.run.fleet.share_for else "live",
                 image=job.provider.image,
-                install=job.install,
+                install=job.recipe.install,
             )
         machines = []
         if controller:

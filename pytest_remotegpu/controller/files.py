@@ -14,6 +14,7 @@ from _pytest.pathlib import fnmatch_ex
 
 from ..core.planning import PlannedFile
 from ..errors import UsageProblem
+from ..project.worktree import is_environment
 from .arguments import Arguments, relative
 
 _MAKES_CASES = re.compile(rb"param|generate_tests|>>>|class \w+\(|import \*")
@@ -66,10 +67,6 @@ def _walk(config: pytest.Config, top: Path) -> Iterator[Path]:
                 yield path
 
     return visit(top)
-
-
-def is_environment(folder: Path) -> bool:
-    return os.path.exists(folder / "pyvenv.cfg") or os.path.exists(folder / "conda-meta/history")
 
 
 def list_test_files(config: pytest.Config, arguments: Arguments) -> dict[str, PlannedFile]:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
+import json
 import os
 import random
 import shutil
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,18 +19,21 @@ from ..core.labels import LONGEST_TEXT
 from ..core.model import Limits
 from ..core.planning import Plan, make_plan, pin_files
 from ..core.scheduler import Policy
+from ..core.text import some
 from ..errors import UsageProblem
 from ..links.bundle import logs_bundle
+from ..project.commit import Commit, find_commit
+from ..project.gaps import gaps_in_clone, gaps_in_upload
+from ..project.git import git
+from ..project.metadata import nearest_project
+from ..project.recipe import make_recipe
+from ..project.worktree import WorkTree, find_work_tree
 from ..providers.base import KEY_VARIABLES, Provider
 from ..report.artifacts import ARTIFACTS_FOLDER
 from ..settings import Settings
 from .arguments import Arguments, relative, relocate, started_as_module
-from .commit import Commit, find_commit
 from .files import list_test_files, refuse_missing_paths
-from .git import git
 from .history import History
-from .install import detect_install, nearest_project
-from .worktree import WorkTree, find_work_tree
 
 # They change what pytest itself does or prints.
 _PYTEST_VARIABLES = ("CI", "BUILD_NUMBER", "PYTEST_PLUGINS", "PYTEST_DISABLE_PLUGIN_AUTOLOAD")
@@ -78,10 +84,10 @@ class Job:
         self.args = self._arguments_for_machines()
         self._choose_source()
 
-        project = nearest_project(self.rootdir, self.root)
-        detected = settings.install is None and not provider.in_place
-        self.install = detect_install(project, self.root) if detected else settings.install or ""
-        self.install_variables = {} if provider.in_place else project.version_variables()
+        self.project = nearest_project(self._project_search_start(), self.root)
+        self.recipe = make_recipe(self.project, self.root, settings, provider)
+        self.notices += self.recipe.notices
+        provider.prepare(self.recipe.workload)
         self.plan = self._make_plan()
         option = config.option
         self.measures_coverage = bool(getattr(option, "cov_source", None) and not option.no_cov)
@@ -95,6 +101,8 @@ class Job:
             coverage=self.measures_coverage,
         )
         self._shared = self._describe()
+        if any(key in json.dumps([self._shared, settings.label]) for key in provider.secrets):
+            raise UsageProblem("An argument or setting holds the account key. No machine gets it.")
         if self.commit:
             self._check_size()
 
@@ -139,6 +147,18 @@ class Job:
                     )
         return root
 
+    def _project_search_start(self) -> Path:
+        """In a monorepo with one config at its top, the tests' paths tell the package."""
+        paths = [
+            (self.here / arg.partition("::")[0]).resolve() for arg in self.arguments.positional
+        ]
+        inside = [path for path in paths if os.path.exists(path) and path.is_relative_to(self.root)]
+        start = Path(os.path.commonpath(inside)) if inside else self.here
+        # A project below the tests is one of their fixtures.
+        names = start.relative_to(self.rootdir).parts if start.is_relative_to(self.rootdir) else ()
+        above_tests = itertools.takewhile(lambda name: not name.startswith("test"), names)
+        return self.rootdir.joinpath(*above_tests)
+
     def _arguments_for_machines(self) -> list[str]:
         config, args = self.config, self.arguments.forwarded
         pins = [f"--rootdir={relative(self.rootdir, self.here)}"]
@@ -149,8 +169,6 @@ class Job:
             ]
         if not self.provider.in_place:
             args = relocate(args, self.arguments.positional, self.root, self.here)
-            if any(key in arg for arg in args for key in self.provider.secrets):
-                raise UsageProblem("An argument holds the account key, which no machine gets.")
         return [*pins, *args]
 
     def _is_output(self, path: Path) -> bool:
@@ -188,11 +206,15 @@ class Job:
         else:
             self.tree = find_work_tree(settings, self.root, self._is_output)
             if left_out := self.tree.credentials_left_out:
-                more = f" and {len(left_out) - 5} more" if len(left_out) > 5 else ""
                 self.notices.append(
-                    f"Not uploaded, as they look like credentials: {', '.join(left_out[:5])}"
-                    f"{more}. To send one, name it in `include`."
+                    f"Not uploaded, as they look like credentials: {some(left_out)}. "
+                    "To send one, name it in `include`."
                 )
+            if links := self.tree.links_to_outside:
+                self.notices.append(f"These links lead out of `root`, to nothing: {some(links)}.")
+            self.notices += gaps_in_upload(self.root, self.tree.lfs_pointers)
+        if self.commit:
+            self.notices += gaps_in_clone(self.root)
 
     def _find_commit(self) -> Commit:
         if self.secrets:
@@ -222,8 +244,25 @@ class Job:
         cache = getattr(self.config, "cache", None)
         return sorted(cache.get("cache/lastfailed", {})) if cache else []
 
+    def _name_ignored_tests(self, files: Iterable[str]) -> None:
+        """Plain pytest would run these, and git has been told to leave them here."""
+        if self.provider.in_place or self.settings.ref:
+            return
+        paths = {name: relative(self.rootdir / name, self.root) for name in files}
+        tracked = (
+            self.tree.files
+            if self.tree
+            else (git(self.root, "ls-files", "-z", "--recurse-submodules") or "").split("\0")
+        )
+        sent = set(tracked)
+        if staying := [name for name, path in paths.items() if path not in sent and "test" in name]:
+            self.notices.append(
+                f"These test files are ignored or excluded, and will not run: {some(staying)}."
+            )
+
     def _make_plan(self) -> Plan:
         files = list_test_files(self.config, self.arguments)
+        self._name_ignored_tests(files)
         if getattr(self.config.option, "lf", False):
             failed = {nodeid.partition("::")[0] for nodeid in self._last_failed()}
             files = {name: file for name, file in files.items() if name in failed} or files
@@ -257,10 +296,10 @@ class Job:
             variables["PYTHONUNBUFFERED"] = "1"
         junit = bool(getattr(option, "xmlpath", None))
         reporters = ("htmlpath", "report_log", "json_report")
-        needs = {
-            "pytest": "pytest>=8",
-            **({"pytest_cov": "pytest-cov"} if self.measures_coverage else {}),
-        }
+        needs = {"pytest": 8, **({"pytest-cov": 5} if self.measures_coverage else {})}
+        recipe = self.recipe
+        # A container's system Python is ours to change, whatever its distribution says.
+        pip = {"PIP_BREAK_SYSTEM_PACKAGES": "1", "PIP_ROOT_USER_ACTION": "ignore"}
         job = {
             "args": self.args,
             "cwd": relative(self.here, self.root),
@@ -268,10 +307,13 @@ class Job:
             "cwd_on_path": started_as_module(),
             "env": {**variables, **self.variables, **self.secrets},
             "seed": seed,
-            "python": settings.python,
-            "install": self.install,
-            "install_env": self.install_variables,
-            "keep_torch": settings.install is None and not provider.in_place,
+            "project": relative(self.project.folder, self.root),
+            "python": recipe.interpreter.command,
+            "pythons": recipe.interpreter.versions,
+            "install": recipe.install,
+            "install_env": {**recipe.variables, **(pip if provider.rents else {})},
+            "keep_torch": recipe.keep_torch,
+            "build": settings.build,
             "needs": {} if provider.in_place else needs,
             "own_environment": not provider.rents and not provider.in_place,
             "worker_per_gpu": provider.worker_per_gpu,

@@ -22,14 +22,15 @@ from ..errors import ProviderError, RemoteGpuError, RentingRefused, UsageProblem
 from ..links.base import Link
 from ..links.logs import LogsLink
 from ..links.stream import QUIT_S, StreamLink
+from ..project.worktree import pack
 from ..providers.base import Launch
 from .job import Job, artifact_limit
 from .ledger import Ledger
 from .sweep import destroy_confirmed
-from .worktree import pack
 
 _TICK_S = 0.1
 _INTERRUPTED = 2
+_STUCK_AFTER_S = 1.0
 
 
 class Controller:
@@ -64,6 +65,8 @@ class Controller:
         self._ledger = Ledger(run_id, provider.account, expires) if provider.rents else None
         self._upload: Future[Path] | None = Future() if job.tree else None
         self._fallback_checked = False
+        self._alarm: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._in_thread(self._guard)
         if self._upload:
             self._in_thread(self._pack)
         provider.debug = self._debug if job.settings.debug else provider.debug
@@ -95,9 +98,17 @@ class Controller:
             self._upload.set_result(archive)
 
     def wake(self) -> None:
-        """Safe in a signal handler."""
-        self.provider.renting_stopped.set()
+        """For a signal handler, which must take no lock."""
+        self._alarm.put(True)
         self._events.put(None)
+
+    def _guard(self) -> None:
+        """After a signal, destroy even if the main thread is stuck, as on a pipe that is full."""
+        if self._alarm.get():
+            self.provider.renting_stopped.set()
+            time.sleep(_STUCK_AFTER_S)
+            if not self.run.over:
+                self.destroy_without_the_core()
 
     def step(self, wait: bool = True) -> None:
         """Handle one event, or a tick of the clock."""
@@ -225,7 +236,7 @@ class Controller:
         return self._links[number]
 
     def destroy_without_the_core(self) -> list[str]:
-        """The last resort after an error of our own. Returns what may still be there."""
+        """The last resort, if the main thread fails us. Returns what may still be there."""
         self.provider.renting_stopped.set()
         machines = self.run.survivors()
         with contextlib.suppress(ProviderError):
@@ -241,6 +252,7 @@ class Controller:
         return [each.id for each in destroy_confirmed(self.provider, listed)]
 
     def close(self, all_gone: bool) -> None:
+        self._alarm.put(False)
         for link in self._links.values():
             link.close()
         deadline = time.monotonic() + (1 if self.provider.rents else QUIT_S + 2)

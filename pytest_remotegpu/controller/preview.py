@@ -9,8 +9,8 @@ from ..core.budget import worst_cost_of
 from ..core.market import shortlist
 from ..core.planning import pin_files
 from ..core.text import count, dollars, span
+from ..project.worktree import megabytes
 from .job import Job
-from .worktree import megabytes
 
 
 def opening_lines(job: Job) -> Iterator[str]:
@@ -22,20 +22,47 @@ def opening_lines(job: Job) -> Iterator[str]:
     yield f"{provider.name}, {files}, {count(shards, 'shard')}{reason}{limits}"
     if provider.image:
         yield f"image: {provider.image}"
+    yield from _source(job)
+    if job.recipe.install or not provider.in_place:
+        origin = " (detected)" if settings.install is None else ""
+        yield f"install{origin}: {job.recipe.install or 'nothing'}"
+
+
+def _source(job: Job) -> Iterator[str]:
     if job.tree:
         size = f"{count(len(job.tree.files), 'file')}, {megabytes(job.tree.size)}"
         yield f"upload: {job.root} ({size})"
     elif job.commit:
         yield f"source: commit {job.commit.sha[:10]} of {job.commit.repo}; results over logs"
-    if job.install or not provider.in_place:
-        origin = " (detected)" if settings.install is None else ""
-        yield f"install{origin}: {job.install or 'nothing'}"
+
+
+def _choices(job: Job) -> Iterator[str]:
+    """Each choice, and where it came from."""
+    origins, recipe = job.settings.origins, job.recipe
+    if job.provider.image:
+        yield f"image: {job.provider.image}"
+        yield f"  from: {origins.get('image', recipe.workload.reason)}"
+    yield f"python: {recipe.interpreter.description}"
+    yield f"install: {recipe.install or 'nothing'}"
+    yield f"  from: {recipe.install_origin}"
+    yield f"  runs in: {job.project.folder}"
+    if job.settings.build:
+        yield f"build: {job.settings.build}"
+        yield f"  from: {origins['build']}"
+    yield from _source(job)
+    if job.tree:
+        found = "git's top level" if (job.root / ".git").exists() else "pytest's rootdir"
+        changes = [origins[name] for name in ("include", "exclude") if name in origins]
+        yield f"  from: {', '.join([origins.get('root', found), *changes])}"
+    elif job.commit:
+        yield f"  from: {origins.get('ref', 'HEAD')}, {origins.get('repo', 'the detected remote')}"
 
 
 def dry_run_lines(job: Job) -> Iterator[str]:
     """Raises NoOffers if nothing could be rented."""
     plan, settings = job.plan, job.settings
-    yield from opening_lines(job)
+    yield next(opening_lines(job))
+    yield from _choices(job)
     yield from job.notices
     wanted = plan.shards if job.live else max(1, min(plan.most_shards, len(plan.weights)))
     offers = shortlist(job.provider.offers(), wanted, job.history.gpu)

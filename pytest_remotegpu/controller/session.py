@@ -19,7 +19,9 @@ from ..errors import INCOMPLETE, USAGE, RemoteGpuError
 from ..providers import load_provider
 from ..report.console import Console
 from ..report.coverage import silence_local_coverage
+from ..report.missing import MissingModules
 from ..report.replay import Replay
+from ..report.runreport import refusal_report, write_report
 from ..settings import load_settings
 from .arguments import Arguments, refuse_what_cannot_work
 from .closing import Closing
@@ -46,11 +48,17 @@ class RemoteSession:
     def pytest_cmdline_main(self, config: pytest.Config) -> int | None:
         config.option.pythonwarnings = []
         silence_local_coverage(config)
+        report = config.option.remote_gpu_report or os.environ.get("REMOTE_GPU_REPORT")
         try:
-            refuse_what_cannot_work(config, self.arguments)
             self.settings = load_settings(config.option, os.environ, config.rootpath)
+            report = None if self.settings.dry_run else self.settings.report
+            refuse_what_cannot_work(config, self.arguments)
             return self._dry_run() if self.settings.dry_run else None
         except RemoteGpuError as error:
+            # Or an earlier run's report would pass for this one's.
+            with contextlib.suppress(OSError):
+                if report:
+                    write_report(refusal_report(error.exit_code), config, report)
             if error.exit_code == USAGE:
                 raise pytest.UsageError(self.mask(str(error))) from None
             print(f"ERROR: {self.mask(str(error))}", file=sys.stderr)
@@ -91,6 +99,8 @@ class RemoteSession:
         job = self.closing.job = self._make_job(console.has_colour)
         self.replay.prepare(job.root, job.here, job.measures_coverage)
         console.quiet_about_machines = job.provider.in_place
+        if not job.provider.in_place:
+            self.replay.missing = MissingModules(job.project.folder, job.project.names_in_extras())
         for line in opening_lines(job):
             console.show(Notice(line))
         for line in job.notices:
@@ -194,7 +204,13 @@ class RemoteSession:
         stop = self._stop_reason()
         if stop and stop.aborted and stop.aborted.reason == "usage":
             self.closing.exit_code = stop.aborted.code or INCOMPLETE
-            raise pytest.UsageError(stop.aborted.text.removeprefix("ERROR: "))
+            lines = [stop.aborted.text.removeprefix("ERROR: ")]
+            if missing := self.replay.missing:
+                missing.is_repeat(stop.aborted.text)
+                lines += missing.advice()
+                if "unrecognized arguments" in lines[0] or "required plugins" in lines[0]:
+                    lines.append("If a pytest plugin is missing on the machines, add it to `with`.")
+            raise pytest.UsageError("\n".join(lines))
         if stop and stop.exit_code == USAGE and not self.replay.is_collected:
             raise pytest.UsageError(self.mask(stop.cause))
 

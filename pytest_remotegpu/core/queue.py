@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 
 from ..agent.listing import MANY_FILES, to_ranges
 from ..errors import Misbehaviour
-from .model import Machine, Notice, Send
+from .model import Machine, Send
 from .pieces import Piece, Task, choose_tail, make_tasks, shared_groups, weigher
 from .records import Collected, Discovered, End, Idle, Report, Result, Started, Work, Yielded
 from .scheduler import Scheduler, not_collected_again
 from .suite import File, View
+from .text import some
 
 # A file that ends sooner than this is left in one process, with its fixtures.
 _LEAST_TIME_TO_SPLIT_S = 1.0
@@ -106,6 +107,10 @@ class QueueScheduler(Scheduler):
     def _discovered(self, machine: Machine, record: Discovered) -> None:
         if machine in self._workers:
             raise Misbehaviour("its list of files twice")
+        # The first machine's collection is the truth, and the others must be able to follow it.
+        truth = self.suite.discovered or record
+        if lacking := sorted(set(truth.files) - set(record.files)):
+            raise Misbehaviour(f"other test files than the first machine: not {some(lacking)}")
         self._workers[machine] = [Worker(machine, index) for index in range(record.workers)]
         if self.suite.discovered is None:
             self.suite.discovered = record
@@ -151,12 +156,8 @@ class QueueScheduler(Scheduler):
                 helper.doing = Doing.NOTHING
             if worker.doing is Doing.COLLECTING and not self.suite.files[worker.file]:
                 self._uncollected.appendleft(worker.file)
-            if worker.owed and worker.started_at is not None:
-                if suspect_test:
-                    self._blame_running_test(worker)
-                if self.policy.coverage and worker.reported:
-                    text = f"Coverage is too low: {machine.name} was lost before it sent its data."
-                    self.actions.append(Notice(text, warning=True))
+            if suspect_test and worker.owed and worker.started_at is not None:
+                self._blame_running_test(worker)
             task = worker.later
             if worker.owed:
                 file = self._file(worker)

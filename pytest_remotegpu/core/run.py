@@ -24,7 +24,7 @@ from .model import (
 )
 from .planning import Plan
 from .queue import QueueScheduler
-from .records import Aborted, Case, Extra, Facts, Failed, Hello, Phase, Record
+from .records import Aborted, Case, Extra, Facts, Failed, Hello, Note, Phase, Record
 from .scheduler import Policy, Scheduler
 from .shards import ShardScheduler
 from .suite import Delivered, Output, Suite
@@ -33,6 +33,14 @@ from .text import count, dollars, span
 # How long stopped machines get to tear down their fixtures, and to send their artifacts.
 _WIND_DOWN_S = 20.0
 _ARTIFACTS_S = 300.0
+_REMEDIES = {
+    "check": "If no host passes it, change `check`, or choose hosts with `cuda` or `type`.",
+    "python": "Set `python`, or an `image` that has the right one.",
+    "clone": "Check `repo` and `ref`, or use link=ssh, which needs no clone.",
+    "install": "Add packages with `with` or `extras`, replace the command with `install`, or "
+    "choose another `image` or `python`.",
+    "build": "Mend `build`, or add what it needs with `with` or `image`.",
+}
 
 
 @dataclass(frozen=True)
@@ -180,15 +188,18 @@ class Run:
 
     def _setup_failed(self, machine: Machine, record: Failed, now: float) -> None:
         # A network error in these steps may be the host's, but the second time it hardly is.
-        repeated = record.step in ("install", "clone") and record.step in self._failed_steps
+        repeated = (
+            record.step in ("install", "clone", "python", "build")
+            and record.step in self._failed_steps
+        )
         self._failed_steps.add(record.step)
-        self.details = record.text
+        self.details = f"{record.text}\n{_REMEDIES.get(record.step, '')}".strip()
         if record.blames_host and not repeated:
             lines = record.text.splitlines()
             gist = lines[-2] if len(lines) > 2 and lines[0].startswith("$ ") else record.text[-200:]
             self.fleet.lose(machine, f"`{record.step}` failed: {gist}", now)
         else:
-            self.abandon(Stop(f"`{record.step}` failed on {machine.name}", record.text), now)
+            self.abandon(Stop(f"`{record.step}` failed on {machine.name}", self.details), now)
 
     def _stop_when_collected(self, now: float) -> None:
         if self.suite.is_collected:
@@ -229,10 +240,17 @@ class Run:
         elif not fleet.open_shards():
             self._end("finished", now)
 
+    def _warn(self, machine: Machine, text: str) -> None:
+        self.outputs.append(Delivered(machine, Note(text)))
+
     def _pass_on_news(self, now: float) -> None:
         news, self.fleet.news = self.fleet.news, News()
         for machine, suspect_test in news.lost:
             self.scheduler.machine_lost(machine, suspect_test)
+            if machine.tests_done and self.policy.coverage:
+                self._warn(machine, "Coverage may be too low, since this machine was lost.")
+            if machine.tests_done and self.policy.artifacts:
+                self._warn(machine, "This machine was lost, and its artifacts with it.")
             self._never_let_in += machine.running_at is not None and machine.heard_at is None
         if news.fatal:
             self.abandon(Stop(str(news.fatal), exit_code=news.fatal.exit_code), now)

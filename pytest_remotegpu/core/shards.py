@@ -6,7 +6,7 @@ from typing import Any
 
 from ..agent.listing import MANY_FILES, digest, shard_of, to_ranges
 from ..errors import Misbehaviour
-from .model import Machine, Notice
+from .model import Machine
 from .planning import pin_files
 from .records import Collected, Discovered, End, Result, Work
 from .scheduler import Scheduler, not_collected_again
@@ -20,6 +20,7 @@ class ShardScheduler(Scheduler):
         # By shard: its files, as its latest machine has found them, and as any has.
         self._latest: dict[int, list[str]] = {}
         self._files: dict[int, dict[str, None]] = {}
+        self._found: dict[int, set[str]] = {}
         self._views: dict[Machine, View] = {}
         self._failures: dict[Machine, int] = {}
         self.fleet.share_for = self._share
@@ -80,6 +81,11 @@ class ShardScheduler(Scheduler):
         self._latest[shard] = files
         self._files.setdefault(shard, {}).update(dict.fromkeys(files))
         self.suite.expect(files)
+        self._found[shard] = set(record.files)
+        for name in sorted(set().union(*self._found.values())):
+            if name not in self._found.get(self._owner(name), [name]):
+                self.suite.expect([name])
+                self.suite.uncollected_causes[name] = "only other machines find this file"
         # The shards report in any order, and the book keeps pytest's.
         order = {name: index for index, name in enumerate(self.suite.discovered.files)}
         ordered = sorted(
@@ -92,8 +98,7 @@ class ShardScheduler(Scheduler):
         return shard not in self._files or any(not file or file.unfinished() for file in files)
 
     def machine_lost(self, machine: Machine, suspect_test: bool) -> None:
-        if self._views.pop(machine, None) and self.policy.coverage:
-            self.actions.append(Notice(f"Coverage may be too low: {machine.name} was lost.", True))
+        self._views.pop(machine, None)
 
     def shard_failed(self, shard: int, cause: str) -> None:
         """Whatever this shard has not reported, it never will."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 MASK = "***"
 _COLOUR = r"\x1b\[[0-9;]{0,40}m"
@@ -46,11 +46,28 @@ class Masker:
     def __call__(self, text: str) -> str:
         for spelling in self._spellings:
             text = text.replace(spelling, MASK)
+        if self._spellings and "..." in text:
+            text = "...".join(map(self._mask_ends, text.split("...")))
         return text
+
+    def _mask_ends(self, part: str) -> str:
+        """pytest shortens a long value to `head...tail`."""
+        for spelling in self._spellings:
+            for length in range(min(len(spelling), len(part), 400), 5, -1):
+                if part.endswith(spelling[:length]):
+                    part = part[:-length] + MASK
+                if part.startswith(spelling[-length:]):
+                    part = MASK + part[length:]
+        return part
 
 
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def some(names: Sequence[str], most: int = 5) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
 def dollars(amount: float) -> str:

@@ -24,8 +24,8 @@ LOGS_ARTIFACT_BYTES = 8 << 20
 JOURNAL_BYTES = 256 << 20
 # Each container is far larger in memory than its two bytes of JSON.
 _MOST_CONTAINERS = 1_000_000
-_MACHINE_PHASES = ("uploading", "cloning", "installing", "collecting")
-_STEPS = ("boot", "check", "python", "clone", "install", "agent")
+_MACHINE_PHASES = ("uploading", "cloning", "installing", "building", "collecting")
+_STEPS = ("boot", "check", "python", "clone", "install", "build", "agent")
 _ABORT_REASONS = ("usage", "exit", "interrupt", "fail", "internal")
 
 

@@ -55,7 +55,13 @@ def _program(entry: str, without: tuple[str, ...]) -> str:
     modules = {path.name: path.read_text() for path in paths if path.stem not in without}
     if entry == "recorded":
         modules = {name: strip_source(text) for name, text in modules.items()}
-    return f"MODULES = {modules!a}\nENTRY = {entry!a}\n{_LAUNCHER}"
+    # Real line breaks compress better than escaped ones.
+    texts = ",".join(f"{name!a}:'''{_quoted(text)}'''" for name, text in modules.items())
+    return f"MODULES = {{{texts}}}\nENTRY = {entry!a}\n{_LAUNCHER}"
+
+
+def _quoted(text: str) -> str:
+    return text.replace("\\", "\\\\").replace("''", "'\\'") + "\n"
 
 
 def stream_program(home: str, start: dict[str, Any]) -> bytes:

@@ -25,6 +25,16 @@ KEY_VARIABLES = (
 
 
 @dataclass(frozen=True)
+class Workload:
+    """What the project needs of an image and a driver, as far as its files tell."""
+
+    wants_torch: bool = True
+    # The CUDA version that its packages are built for, if they say.
+    cuda: float | None = None
+    reason: str = "the default"
+
+
+@dataclass(frozen=True)
 class Launch:
     label: str
     # On the provider's clock: when the machine must destroy itself unless its lease is extended,
@@ -61,6 +71,8 @@ class Provider(abc.ABC):
     worker_per_gpu: ClassVar[bool] = False
     # Seconds from renting to the first test.
     typical_boot: ClassVar[float] = 180.0
+    # The version of torch in its default PyTorch image.
+    image_torch: ClassVar[str | None] = None
     # For the logs link: the characters that fit in `Launch.variables` and `Launch.loader`.
     variables_room: ClassVar[int] = 0
     loader_room: ClassVar[int] = 0
@@ -99,6 +111,9 @@ class Provider(abc.ABC):
     def login_patience(self) -> float:
         """How long to try to reach a running machine for the first time."""
         return self.settings.lease
+
+    def prepare(self, workload: Workload) -> None:  # noqa: B027 (most have no image to choose)
+        """Called before `offers`, to choose the image and the hosts that suit the project."""
 
     def log_interval(self, machines: int) -> float:
         """How often the log of each of so many machines can be read."""

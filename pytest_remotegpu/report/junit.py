@@ -13,6 +13,8 @@ def join_split_cases(path: str) -> None:
     Viewers tell tests apart by name, and drop a second case or take it for a retry.
     """
     path = os.path.expanduser(os.path.expandvars(path))
+    if not os.path.isfile(path) or os.path.abspath(path).startswith("/dev/"):
+        return
     document = JUnitXml.fromfile(path)
     for suite in document:
         previous = None

@@ -21,6 +21,7 @@ from .artifacts import Artifacts
 from .console import Console
 from .coverage import Coverage
 from .lastfailed import LastFailed
+from .missing import MissingModules
 from .runreport import entry_for_test, outcome_of
 
 T = TypeVar("T", bound=Hashable)
@@ -51,6 +52,8 @@ class Replay:
         self.durations: dict[str, float] = {}
         self._last_failed = LastFailed(session.config)
         self._coverage: Coverage | None = None
+        # Only where the environment is of our making.
+        self.missing: MissingModules | None = None
         self._artifacts: Artifacts | None = None
         self._seen: Counter[Hashable] = Counter()
         self._order: dict[str, int] = {}
@@ -118,7 +121,13 @@ class Replay:
         for report in self._new(reports):
             self.has_failures |= report.outcome == "failed"
             self.entries.append(entry_for_test(report.nodeid, outcome_of([report])))
-            self.hook.pytest_collectreport(report=rebuild.collect_report(report))
+            built = rebuild.collect_report(report)
+            self._fold_if_module_is_missing(built)
+            self.hook.pytest_collectreport(report=built)
+
+    def _fold_if_module_is_missing(self, report: pytest.CollectReport | pytest.TestReport) -> None:
+        if self.missing and report.failed and self.missing.is_repeat(str(report.longrepr)):
+            self._unlisted.add(id(report))
 
     def _collect_file(self, file: File) -> None:
         session, listing = self.session, file.listing
@@ -146,7 +155,13 @@ class Replay:
         file, case, reports, machine = done.file, done.case, done.reports, done.machine
         if not file.stable:
             # Its ids, and perhaps their number, have changed since it was first collected.
-            self.session.testscollected += len(file.cases) - self._sizes.get(file, 0)
+            change = len(file.cases) - self._sizes.get(file, 0)
+            if change < 0:
+                fewer = count(-change, "test")
+                self._own_warning(
+                    f"{one_line(file.name)} had {fewer} fewer when it was collected again."
+                )
+            self.session.testscollected += change
             self._sizes[file] = len(file.cases)
         properties: list[tuple[str, object]] = [
             ("machine", machine.name),
@@ -168,6 +183,7 @@ class Replay:
         built = [rebuild.phase_report(case, report, properties) for report in reports]
         self.hook.pytest_runtest_logstart(nodeid=case.nodeid, location=location)
         for report in built:
+            self._fold_if_module_is_missing(report)
             self.hook.pytest_runtest_logreport(report=report)
         self.hook.pytest_runtest_logfinish(nodeid=case.nodeid, location=location)
         return built
@@ -235,9 +251,11 @@ class Replay:
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, Any] | None:
         """Reruns, subtests and custom words, whose plugins may exist only on the machines."""
+        status = report.__dict__.get("remote_status")
         if report.outcome == "rerun":  # type: ignore[comparison-overlap]
-            return "rerun", "R", ("RERUN", {"yellow": True})
-        return report.__dict__.get("remote_status")
+            category, letter, word = status or ("rerun", "R", "RERUN")
+            return category, letter, (word, {"yellow": True})
+        return status
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, Any, Any]:
@@ -254,6 +272,9 @@ class Replay:
         finally:
             if self._unlisted:
                 stats["error"] = errors
+            if advice := list(self.missing.advice() if self.missing else ()):
+                terminalreporter.write_sep("=", "missing on the machines", yellow=True, bold=True)
+                terminalreporter.write_line("\n".join(advice))
             if self._explanation:
                 terminalreporter.write_sep("=", "the remote run is incomplete", red=True, bold=True)
                 for text in self._explanation:

@@ -64,6 +64,11 @@ def machine_entry(machine: Machine, provider: str, cost: float, now: float) -> d
     }
 
 
+def refusal_report(exit_code: int) -> dict[str, Any]:
+    nothing = {"cost_usd": 0.0, "duration_s": 0.0, "job": {}, "tests": [], "machines": []}
+    return {"exit_code": exit_code, **nothing}
+
+
 def write_report(report: dict[str, Any], config: pytest.Config, path: str | None) -> None:
     report = {"version": VERSION, **report}
     if cache := getattr(config, "cache", None):

@@ -72,6 +72,11 @@ def test_text_is_masked_localised_and_defused():
     assert call.traceback == "/home/me/project/a.py *** \\x1b[2J \x1b[31mred\n: :error::x"
 
 
+def test_a_secret_that_pytest_has_shortened():
+    mask = Masker(["hf_ABCDEFGHIJKLMNOPQRSTUVWXYZ"])
+    assert mask("assert 'hf_ABCDEFG...TUVWXYZ' == 'h...Z'") == "assert '***...***' == 'h...Z'"
+
+
 def test_a_warning_cannot_make_us_read_a_file():
     fields = {"message": "", "category": "W", "path": __file__, "line": 1, "source": ""}
     (warned,) = result(warnings=[{**fields, "when": "runtest", "nodeid": ""}]).warnings

@@ -1,8 +1,12 @@
 """Nothing is left billing, and the budget holds, whatever happens to the controller."""
 
+import array
+import fcntl
 import json
+import os
 import re
 import signal
+import termios
 import time
 
 import pytest
@@ -38,6 +42,20 @@ def test_a_signal_destroys_and_reports(project, sim, name):
     assert (result.totals, len(result.cases)) == ({"passed": 3, "error": 2}, 5)
     assert not sim.billing()
     assert not any(instance.destroyed_at for instance in sim.foreign)
+
+
+def test_a_signal_while_the_output_is_blocked(project, sim):
+    project.write(test_a="def test_a():\n while True: print('x' * 1000)")
+    pipe = project.base / "pipe"
+    os.mkfifo(pipe)
+    reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
+    run = project.spawn("sh", "-c", f"exec pytest {' '.join([*project.load, *SSH])} -s > {pipe}")
+    waiting = array.array("i", [0])
+    run.wait_for(lambda: not fcntl.ioctl(reader, termios.FIONREAD, waiting) and waiting[0] > 30_000)
+    run.process.send_signal(signal.SIGTERM)
+    wait_until(lambda: not sim.billing())
+    assert (sim.instances[0].destroyed_by, run.process.poll()) == ("account", None)
+    os.close(reader)
 
 
 def test_a_signal_during_a_create(project, sim):

@@ -3,6 +3,7 @@
 import re
 import shutil
 import sys
+import textwrap
 
 import pytest
 
@@ -335,3 +336,56 @@ def test_the_launcher_covers_configs_that_cannot_load_here(project):
     assert (result.code, result.totals) == (1, {"passed": 1, "failed": 1}), result
     assert "test_a.py::test_ignored PASSED" in result.output
     assert str(run.process.pid) not in log.read_text().split()
+
+
+SESSION_HOOKS = {
+    "no_items": "def pytest_collection_modifyitems(items): items or pytest.exit('none', 0)",
+    "first_item": "def pytest_collection_finish(session): session.items[0]",
+    "gate": """
+        @pytest.hookimpl(wrapper=True)
+        def pytest_runtestloop(session):
+            yield
+            session.testsfailed += 1
+            return True
+    """,
+    "should_fail": "def pytest_runtest_call(item): item.session.shouldfail = 'too slow'",
+    "twice": """
+        from _pytest.runner import runtestprotocol
+        def pytest_runtest_protocol(item, nextitem):
+            for os.environ["FAIL"] in ("yes", ""):
+                runtestprotocol(item, nextitem=nextitem)
+            return True
+    """,
+    "own_word": """
+        from _pytest.runner import runtestprotocol
+        def pytest_runtest_protocol(item, nextitem):
+            report = runtestprotocol(item, log=False, nextitem=nextitem)[1]
+            report.outcome = "retried"
+            item.ihook.pytest_runtest_logreport(report=report)
+    """,
+    "mocks": """
+        from unittest import mock
+        @pytest.fixture(scope="session", autouse=True)
+        def mocks():
+            with mock.patch("os.getpid"), mock.patch("json.dumps"), mock.patch("json.loads"):
+                yield
+    """,
+}
+
+
+@pytest.mark.parametrize("name", SESSION_HOOKS)
+def test_unusual_hooks_give_the_same_exit_code(project, name):
+    project.write(
+        conftest="import os, pytest\n" + textwrap.dedent(SESSION_HOOKS[name]),
+        test_a="import os\ndef test_a(): assert not os.getenv('FAIL')\ndef test_b(): pass",
+        test_empty="",
+    )
+    plain, remote = project.pytest(), project.local()
+    assert (remote.code, bool(remote.report["tests"])) == (plain.code, True), remote
+
+
+def test_a_conftest_in_one_folder_marks_the_tests_of_another(project):
+    mark = "def pytest_collection_modifyitems(items): [i.add_marker('gpu') for i in items]"
+    project.write({"pytest.ini": "[pytest]\nmarkers = gpu", "a/conftest.py": mark})
+    project.write({"*b/test_b.py": "def test_b(): assert 0", "test_c.py": "def test_c(): pass"})
+    assert assert_same(project, "-m", "gpu").totals == {"failed": 1, "passed": 1}

@@ -233,3 +233,14 @@ def test_session_fixtures_are_set_up_once_without_isolation(project):
     project.write(passing(3), conftest=f"import pytest\n{source}{fixture}; note('down')")
     assert project.local("--remote-gpu-isolate=none").code == 0
     assert Counter(notes()) == {"up": 1, "down": 1}
+
+
+def test_machines_that_disagree_about_a_file_lose_no_test(project, remote):
+    ignore = "collect_ignore_glob = ['test_gpu*'] * (os.environ['REMOTE_GPU_SHARD'] == '1')"
+    project.write({f"test_gpu{n}.py": "def test(): assert 0" for n in range(4)})
+    project.write(passing(2), conftest=f"import os\n{ignore}")
+    result = remote("--remote-gpu-shards=2", "--remote-gpu-retries=0")
+    reported = [outcome for name, outcome in result.outcomes.items() if "gpu" in name]
+    # On a live link the first machine decides, as if pytest had run there alone.
+    assert len(reported) == 4 or (remote == project.local and not reported), result
+    assert "passed" not in reported

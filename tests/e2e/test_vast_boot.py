@@ -206,6 +206,11 @@ def test_a_dry_run_needs_no_key_and_rents_nothing(project, sim):
 )
 def test_refused_before_renting(project, sim, args, environment, words):
     result = project.pytest(*LOGS, *args, env=environment)
-    assert result.code == 4, result
+    assert (result.code, result.report["exit_code"]) == (4, 4), result
     assert words in result.output
     assert not sim.calls("create")
+
+
+def test_no_setting_can_carry_the_key(project, sim):
+    result = project.pytest(*LOGS, f"--remote-gpu-install=echo {sim.api_key}")
+    assert (result.code, sim.calls("create")) == (4, []), result

@@ -1,17 +1,12 @@
 """The logs link: a pushed commit goes in, and the journal comes back through a log's tail."""
 
-import importlib.metadata
 import json
-import subprocess
-import sys
-import zipfile
 
 import pytest
 
 from tests.e2e.suites import passing
 from tests.e2e.test_sharding import tally
 from tests.harness import LOGS, gate, reached
-from tests.simulators.vast import Image
 
 
 def midway(project):
@@ -189,72 +184,3 @@ def test_a_github_merge_commit(project, sim):
         "GITHUB_EVENT_PATH": str(event),
     }
     assert project.pytest(*LOGS, env=github).totals == {"passed": 3}
-
-
-class TestInstall:
-    @pytest.fixture
-    def image(self, images, project):
-        """An image whose pip finds some wheels."""
-        wheels, source = project.base / "wheels", project.base / "source"
-        for name, version in (("torch", "1.0"), ("torch", "2.0"), ("checker", "1.0")):
-            folder = source / f"{name}{version}"
-            folder.mkdir(parents=True)
-            (folder / f"{name}.py").write_text(f"version = {version!r}")
-            (folder / "pyproject.toml").write_text(f'[project]\nname="{name}"\nversion="{version}"')
-            build = f"import setuptools.build_meta as b; b.build_wheel({str(wheels)!r})"
-            subprocess.run(
-                [sys.executable, "-c", build], cwd=folder, capture_output=True, check=True
-            )
-        return Image(images, find_links=wheels)
-
-    def test_detected_with_extras(self, project, sim):
-        project.write(
-            {
-                "pyproject.toml": """
-                    [project]
-                    name = "library"
-                    version = "1"
-                    optional-dependencies = {test = ["checker"], dev = ["nothing-has-this"]}
-                """,
-                "src/library/__init__.py": "",
-                "tests/test_a.py": "import checker, library\ndef test_a(): pass",
-            }
-        )
-        project.push()
-        result = project.pytest(*LOGS)
-        assert (result.code, result.totals) == (0, {"passed": 1}), result
-        assert "install (detected): python -m pip install -e '.[test]'" in result.output
-
-    def test_the_images_torch_is_kept(self, project, sim, image):
-        project.write({"requirements.txt": "torch>=2"}, test_a="def test_a(): pass")
-        project.push()
-        make_container = image.container
-
-        def with_torch(*args, **options):
-            container = make_container(*args, **options)
-            (site,) = container.python.parents[1].glob("lib/*/site-packages")
-            zipfile.ZipFile(next(image.find_links.glob("torch-1.0*"))).extractall(site)
-            return container
-
-        image.container = with_torch
-        result = project.pytest(*LOGS)
-        assert (result.code, "torch==1.0" in result.output) == (3, True), result
-
-
-class TestImageWithoutPytest:
-    @pytest.fixture
-    def image(self, images, project):
-        """Its pip finds pytest, as wheels made from this environment's files."""
-        wheels = project.base / "wheels"
-        wheels.mkdir()
-        for info in Image(images, packages=["pytest"]).site_packages.glob("*.dist-info"):
-            with zipfile.ZipFile(wheels / f"{info.stem}-py3-none-any.whl", "w") as wheel:
-                for file in importlib.metadata.Distribution.at(info).files:
-                    if file.parts[0] != ".." and file.suffix != ".pyc":
-                        wheel.write(file.locate(), str(file))
-        return Image(images, packages=["pip"], find_links=wheels)
-
-    def test_pytest_is_added(self, project, sim):
-        project.write(passing(1))
-        project.push()
-        assert project.pytest(*LOGS).totals == {"passed": 2}

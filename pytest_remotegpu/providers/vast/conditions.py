@@ -147,8 +147,11 @@ def price_condition(settings: Settings) -> Condition | None:
     return Condition("dph_total", "lte", price, f"max-price={price:g}") if price else None
 
 
-def conditions_for(settings: Settings, image: str) -> list[Condition]:
-    """All but the price, the likeliest to empty the list first. Basic ones have no label."""
+def conditions_for(settings: Settings, cuda: float | None) -> list[Condition]:
+    """All but the price, the likeliest to empty the list first. Basic ones have no label.
+
+    `cuda` is the version that the image and the project's packages are built for.
+    """
     conditions, filtered = _parse_filters(settings.filter)
     if settings.type:
         names = [name for wanted in settings.type for name in _spellings(wanted)]
@@ -158,12 +161,23 @@ def conditions_for(settings: Settings, image: str) -> list[Condition]:
 
         label = f"type={','.join(settings.type)}"
         conditions.insert(0, Condition("gpu_name", "in", names, label, test=is_wanted))
+    capability = settings.capability or _DEFAULT_CAPABILITY
+    if cuda and cuda >= 13 and capability < 7.5:
+        raise UsageProblem(
+            "CUDA 13 runs on no GPU below capability 7.5. Raise `capability`, or use an `image` "
+            "and packages for CUDA 12."
+        )
+    if cuda and cuda < 12.8:
+        # Hopper needs CUDA 11.8, and Blackwell 12.8.
+        newest = 900 if cuda >= 11.8 else 890
+        label = f"image (CUDA {cuda:g} runs on no GPU above capability {newest / 100:g})"
+        conditions.append(Condition("compute_cap", "lte", newest, label))
     least = [
         ("vram", "gpu_ram", settings.vram, 1000),
         ("ram", "cpu_ram", settings.ram, 1000),
         ("cores", "cpu_cores_effective", settings.cores, 1),
-        ("capability", "compute_cap", settings.capability or _DEFAULT_CAPABILITY, 100),
-        ("cuda", "cuda_max_good", settings.cuda or image_cuda(image), 1),
+        ("capability", "compute_cap", capability, 100),
+        ("cuda", "cuda_max_good", settings.cuda or cuda, 1),
         ("disk", "disk_space", settings.disk, 1),
     ]
     for name, field, amount, unit in least:

@@ -45,10 +45,10 @@ def _offer(row: Row) -> Offer | None:
 
 
 class OfferSearch:
-    def __init__(self, api: VastApi, settings: Settings, image: str) -> None:
+    def __init__(self, api: VastApi, settings: Settings, cuda: float | None) -> None:
         self._api = api
         self._disk = settings.disk
-        self._conditions = conditions_for(settings, image)
+        self._conditions = conditions_for(settings, cuda)
         self._price = price_condition(settings)
 
     def _ask(self, conditions: list[Condition]) -> list[Row]:

@@ -127,3 +127,8 @@ int cuGetErrorName(int error, const char **name) {
     *name = NULL;
     return INVALID_VALUE;
 }
+
+int cuDriverGetVersion(int *version) {
+    *version = 12080;
+    return 0;
+}

@@ -7,9 +7,9 @@ import tracemalloc
 import pytest
 
 from pytest_remotegpu.controller.arguments import relocate
-from pytest_remotegpu.controller.commit import find_commit
-from pytest_remotegpu.controller.worktree import find_work_tree, pack
 from pytest_remotegpu.errors import UsageProblem
+from pytest_remotegpu.project.commit import find_commit
+from pytest_remotegpu.project.worktree import find_work_tree, pack
 from pytest_remotegpu.settings import load_settings
 
 
@@ -63,6 +63,15 @@ def test_fifty_thousand_files_are_not_held_in_memory(project):
     assert peak < 10_000_000
     with tarfile.open(archive, "r|gz") as packed:
         assert sum(member.size == 2000 for member in packed) == 50_001
+
+
+def test_the_key_is_found_in_a_large_file(project):
+    project.write({"big.ipynb": "x" * ((5 << 20) - 3) + "dummy-key"})
+    warnings = []
+    with tarfile.open(
+        pack(tree_of(project), project.base / "a", ["dummy-key"], warnings.append)
+    ) as a:
+        assert (a.getnames(), len(warnings)) == ([".gitignore"], 1)
 
 
 def test_paths_in_arguments(project):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import heapq
-import io
 import os
 import re
 import stat
@@ -12,12 +11,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import BinaryIO
 
 import pathspec
 
 from ..errors import UsageProblem
 from ..settings import Settings, read_text
-from .files import is_environment
+from .gaps import LARGEST_LFS_POINTER, is_lfs_pointer
 from .git import git
 
 _CREDENTIAL_PATTERNS = """
@@ -29,7 +29,6 @@ _CREDENTIAL_NAMES = pathspec.GitIgnoreSpec.from_lines(_CREDENTIAL_PATTERNS.split
 _PRIVATE_KEY = re.compile(rb'(^|"private_key": ?")-----BEGIN [A-Z ]*PRIVATE KEY', re.MULTILINE)
 _MAY_BE_KEYS = ("", ".pem", ".key", ".p8", ".json", ".txt", ".asc")
 _LARGEST_KEY_FILE = 16_384
-_LARGEST_SEARCHED_FILE = 4 << 20
 
 
 @dataclass
@@ -39,6 +38,12 @@ class WorkTree:
     files: list[str] = field(default_factory=list)
     size: int = 0
     credentials_left_out: list[str] = field(default_factory=list)
+    lfs_pointers: list[str] = field(default_factory=list)
+    links_to_outside: list[str] = field(default_factory=list)
+
+
+def is_environment(folder: Path) -> bool:
+    return os.path.exists(folder / "pyvenv.cfg") or os.path.exists(folder / "conda-meta/history")
 
 
 def _git_files(folder: Path) -> Iterator[str]:
@@ -114,6 +119,12 @@ def find_work_tree(settings: Settings, root: Path, is_output: Callable[[Path], b
             if _is_credential(root, name, status) and not (name in forced and is_named(name)):
                 tree.credentials_left_out.append(name)
                 continue
+            pointer_sized = 100 < status.st_size < LARGEST_LFS_POINTER
+            if pointer_sized and stat.S_ISREG(status.st_mode) and is_lfs_pointer(root / name):
+                tree.lfs_pointers.append(name)
+            is_link = stat.S_ISLNK(status.st_mode)
+            if is_link and not Path(os.path.realpath(root / name)).is_relative_to(root):
+                tree.links_to_outside.append(name)
             tree.files.append(name)
             tree.size += status.st_size
             (heapq.heappush if len(sizes) < 5 else heapq.heappushpop)(sizes, (status.st_size, name))
@@ -145,17 +156,25 @@ def pack(tree: WorkTree, target: Path, keys: Sequence[str], warn: Callable[[str]
             if stat.S_ISLNK(status.st_mode):
                 member.type, member.linkname = tarfile.SYMTYPE, _link_target(path, tree.root)
                 archive.addfile(member)
-            elif status.st_size > _LARGEST_SEARCHED_FILE:
-                member.size = status.st_size
-                with path.open("rb") as file:
-                    archive.addfile(member, file)
-            elif any(map((content := path.read_bytes()).__contains__, needles)):
-                warn(f"{name} holds the account key, and was not uploaded.")
             else:
-                member.size = len(content)
-                archive.addfile(member, io.BytesIO(content))
+                with path.open("rb") as file:
+                    if _holds_any(file, needles):
+                        warn(f"{name} holds the account key, and was not uploaded.")
+                    else:
+                        member.size = status.st_size
+                        file.seek(0)
+                        archive.addfile(member, file)
             archive.members.clear()  # type: ignore[attr-defined]
     return target
+
+
+def _holds_any(file: BinaryIO, needles: Sequence[bytes]) -> bool:
+    window = b""
+    while needles and (chunk := file.read(1 << 20)):
+        window = window[-max(map(len, needles)) :] + chunk
+        if any(needle in window for needle in needles):
+            return True
+    return False
 
 
 def _link_target(link: Path, root: Path) -> str:

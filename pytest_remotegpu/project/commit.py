@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..core.text import some
 from ..errors import UsageProblem
 from ..settings import Settings
 from .git import git, run_git
@@ -101,10 +102,9 @@ def _refuse_uncommitted(root: Path, is_output: Callable[[Path], bool]) -> None:
         if entry and not (entry.startswith("??") and is_output(root / entry[3:]))
     ]
     if changed:
-        more = f" and {len(changed) - 5} more" if len(changed) > 5 else ""
         raise UsageProblem(
             "The logs link tests a pushed commit, which would leave out uncommitted work: "
-            f"{', '.join(changed[:5])}{more}. Commit and push it, {_WAYS_OUT}."
+            f"{some(changed)}. Commit and push it, {_WAYS_OUT}."
         )
 
 

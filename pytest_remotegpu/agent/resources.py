@@ -1,0 +1,39 @@
+"""The share of a host that is really ours. `nproc` and `free` show all of it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+
+_BYTES_PER_COMPILER = 4 << 30
+_THREAD_VARIABLES = ("OMP", "MKL", "OPENBLAS", "NUMEXPR")
+
+
+def _numbers(folder: str, *names: str) -> list[int]:
+    """Empty if a file is missing, or says that there is no limit."""
+    found: list[int] = []
+    with contextlib.suppress(OSError, ValueError):
+        for name in names:
+            with open(os.path.join(folder, name)) as file:
+                found += map(int, file.read().split())
+        return found if min(found) > 0 else []
+    return []
+
+
+def limit_variables(workers: int, cgroup: str = "/sys/fs/cgroup") -> dict[str, str]:
+    cores = len(os.sched_getaffinity(0))
+    quota = _numbers(cgroup, "cpu.max")
+    quota = quota or _numbers(cgroup, "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
+    if quota:
+        cores = min(cores, math.ceil(quota[0] / quota[1]))
+    memory = min(
+        [
+            os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+            *_numbers(cgroup, "memory.max"),
+            *_numbers(cgroup, "memory/memory.limit_in_bytes"),
+        ]
+    )
+    jobs = str(max(1, min(cores, memory // _BYTES_PER_COMPILER)))
+    threads = {f"{name}_NUM_THREADS": str(max(1, cores // workers)) for name in _THREAD_VARIABLES}
+    return {"MAX_JOBS": jobs, "CMAKE_BUILD_PARALLEL_LEVEL": jobs, **threads}

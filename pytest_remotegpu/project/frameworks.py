@@ -1,0 +1,84 @@
+"""Which GPU frameworks a project uses, and what those need of a machine."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.version import InvalidVersion, Version
+
+from ..settings import read_toml
+
+_FRAMEWORKS = {
+    "torch": "torch|torchvision|torchaudio|lightning|pytorch-lightning|timm|xformers|accelerate",
+    "jax": r"jax|jaxlib|jax-cuda\d+-plugin|flax|equinox|optax",
+    "cupy": r"cupy(-cuda\d+x)?",
+    "warp": "warp-lang",
+    "numba": "numba|numba-cuda",
+}
+# From this release on, the torch on the package index is built for CUDA 13.
+_FIRST_CUDA_13_TORCH = Version("2.11")
+_LARGEST_LOCK = 50 << 20
+
+
+def frameworks_in(requirements: Sequence[Requirement]) -> list[str]:
+    return [
+        framework
+        for framework, pattern in _FRAMEWORKS.items()
+        if any(re.fullmatch(pattern, requirement.name) for requirement in requirements)
+    ]
+
+
+def asks_for_cuda_13(requirements: Sequence[Requirement]) -> bool:
+    words = (word for each in requirements for word in (each.name, *each.extras))
+    return any(re.search(r"cu(da)?13", word) for word in words)
+
+
+def torch_conflict(requirements: Sequence[Requirement], torch: str) -> Requirement | None:
+    """A requirement that the image's torch does not meet."""
+    unmet = (r for r in requirements if r.name == "torch" and not r.specifier.contains(torch))
+    return next(unmet, None)
+
+
+def needs_cuda_13_torch(requirement: Requirement) -> bool:
+    """Whether the newest torch that satisfies it is a CUDA 13 build."""
+    first = _FIRST_CUDA_13_TORCH.minor
+    releases = [f"2.{minor}.{patch}" for minor in range(first, 60) for patch in range(3)]
+    return any(map(requirement.specifier.contains, releases))
+
+
+def cuda_builds(
+    frameworks: Sequence[str], declared: Sequence[Requirement], major: int
+) -> list[str]:
+    """What to add so that each framework runs on the GPU; plain `jax` would use the CPU."""
+    has = " ".join(f"{each.name}[{','.join(each.extras)}]" for each in declared)
+    builds = {
+        "jax": (r"jax\[[^]]*cuda|jax-cuda", f"jax[cuda{major}]"),
+        "cupy": ("cupy", f"cupy-cuda{major}x"),
+        "numba": (r"numba-cuda\[[^]]*cu", f"numba-cuda[cu{major}]"),
+        "warp": ("warp-lang", "warp-lang"),
+    }
+    return [
+        build
+        for framework, (mark, build) in builds.items()
+        if framework in frameworks and not re.search(mark, has)
+    ]
+
+
+def locked_cuda(lock: Path) -> float | None:
+    """The newest CUDA that the packages in a uv.lock are built for."""
+    found = []
+    packages = read_toml(lock, _LARGEST_LOCK).get("package")
+    for package in packages if isinstance(packages, list) else ():
+        name, version = str(package.get("name")), str(package.get("version"))
+        if local := re.search(r"\+cu(1\d)(\d)", version):
+            found.append(float(f"{local[1]}.{local[2]}"))
+        elif re.fullmatch(r"nvidia-cuda-runtime(-cu\d+)?", name):
+            try:
+                # A driver runs every minor release of its CUDA's major one.
+                found.append(float(Version(version).major))
+            except InvalidVersion:
+                continue
+    return max(found, default=None)

@@ -1,0 +1,269 @@
+"""The common shapes of projects, really installed on simulated machines."""
+
+import shutil
+import subprocess
+import sys
+import threading
+import zipfile
+from base64 import b64encode
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.harness import LOGS, SCRIPTS, SSH
+from tests.simulators.vast import Image
+from tests.wheels import make_wheel, repack
+
+THIS_PYTHON = "{}.{}".format(*sys.version_info)
+
+
+@pytest.fixture
+def wheels(project):
+    for name in ("checker", "plotter", "wheel", "ninja", "jax-cuda12-plugin"):
+        make_wheel(project.base / "wheels", name)
+    make_wheel(project.base / "wheels", "torch", "2.11")
+    plugin = "jax-cuda12-plugin; extra == 'cuda12'"
+    make_wheel(project.base / "wheels", "jax", extras=["cuda12"], requires=[plugin])
+    return project.base / "wheels"
+
+
+@pytest.fixture
+def image(images, wheels, project):
+    """It has torch 2.10 and uv, and its installers find only `wheels`."""
+    image = Image(images, find_links=wheels)
+    torch, make_container = make_wheel(project.base / "torch", "torch", "2.10.0"), image.container
+
+    def container(*args, **options):
+        made = make_container(*args, **options)
+        (site,) = made.python.parents[1].glob("lib/*/site-packages")
+        with zipfile.ZipFile(torch) as wheel:
+            wheel.extractall(site)
+        made.python.with_name("uv").symlink_to(SCRIPTS / "uv")
+        made.env.update(UV_FIND_LINKS=str(wheels), UV_OFFLINE="1", UV_PYTHON_DOWNLOADS="never")
+        return made
+
+    image.container = container
+    return image
+
+
+@pytest.fixture
+def pytest_wheels(images, wheels):
+    repack(Image(images, packages=["pytest"]).site_packages, wheels)
+
+
+def pyproject(more=""):
+    return {"pyproject.toml": f'[project]\nname = "library"\nversion = "1"\n{more}'}
+
+
+def assert_green(result, passed=1):
+    assert (result.code, result.totals) == (0, {"passed": passed}), result
+
+
+@pytest.mark.parametrize("link", [LOGS, SSH], ids=["logs", "ssh"])
+def test_a_src_layout_with_extras(project, sim, link):
+    extras = 'optional-dependencies = {test = ["checker"], viz = ["plotter"], dev = ["absent"]}'
+    settings = '[tool.remotegpu]\nextras = ["viz"]\nwith = ["ninja"]'
+    project.write(
+        pyproject(f'dependencies = ["torch"]\n{extras}\n{settings}'),
+        **{
+            "src/library/__init__": "",
+            "tests/test_a": "import checker, library, ninja, plotter, torch\n"
+            "def test_a(): assert torch.version == '2.10.0'",
+        },
+    )
+    project.push()
+    result = project.pytest(*link)
+    assert_green(result)
+    assert "install (detected): python -m pip install -e '.[test,viz]' ninja" in result.output
+    assert (
+        f"Python {sys.version.split()[0]}, torch 2.10.0, driver 570.86.10, CUDA 12.8"
+        in result.output
+    )
+
+
+def test_a_dependency_cannot_replace_the_images_torch(project, sim, wheels):
+    make_wheel(wheels, "greedy", requires=["torch>=2.11"])
+    project.write({"requirements.txt": "greedy"}, test_a="def test_a(): pass")
+    result = project.pytest(*SSH)
+    assert (result.code, "torch==2.10.0" in result.output) == (3, True), result
+    assert "another `image`" in result.output
+
+
+def test_a_project_that_needs_a_newer_torch_gets_it(project, sim):
+    project.write({"requirements.txt": "torch>=2.11"})
+    project.write(test_a="import torch\ndef test_a(): assert torch.version == '2.11'")
+    assert_green(project.pytest(*SSH))
+    assert sim.calls("search")[0].body["cuda_max_good"] == {"gte": 13.0}
+
+
+def test_jax_gets_its_cuda_build(project, sim):
+    project.write({"requirements.txt": "jax"}, test_a="def test_a(): import jax_cuda12_plugin")
+    assert_green(project.pytest(*SSH))
+    assert "base-image:cuda-12" in sim.instances[0].request["image"]
+
+
+def test_a_c_extension_that_builds_against_torch(project, sim):
+    source = """
+        #include <Python.h>
+        static PyModuleDef module = {PyModuleDef_HEAD_INIT, "kernel", BUILT_WITH, -1};
+        PyMODINIT_FUNC PyInit_kernel(void) { return PyModule_Create(&module); }
+    """
+    project.write(
+        {"kernel.c": source},
+        setup="""
+        import os, setuptools
+        import torch  # A real one uses torch.utils.cpp_extension.
+        facts = [torch.version, os.environ["TORCH_CUDA_ARCH_LIST"], os.environ["MAX_JOBS"]]
+        macros = [("BUILT_WITH", '"%s"' % " ".join(facts))]
+        extension = setuptools.Extension("kernel", ["kernel.c"], define_macros=macros)
+        setuptools.setup(name="kernel", ext_modules=[extension])
+        """,
+        test_a="import kernel\ndef test_a(): assert kernel.__doc__.startswith('2.10.0 8.9 ')",
+    )
+    result = project.pytest(*SSH)
+    assert_green(result)
+    assert "--no-build-isolation" in result.output
+
+
+def test_build_runs_once_before_any_test_process(project, sim):
+    check = "assert open('built').read() == 'once\\n'\n"
+    project.write(conftest=check, test_a="def test_a(): pass", test_b="def test_b(): pass")
+    assert_green(project.pytest(*SSH, "--remote-gpu-build=echo once >> built"), passed=2)
+    result = project.pytest(*SSH, "--remote-gpu-build=false")
+    assert (result.code, "Mend `build`" in result.output, len(sim.instances)) == (3, True, 2)
+
+
+@pytest.mark.parametrize(("cwd", "args"), [("libs/a", []), (".", ["libs/a/tests"])])
+def test_a_package_in_a_monorepo(project, sim, cwd, args):
+    project.write(
+        {"shared/data": "", "pytest.ini": "[pytest]", "libs/b/setup.py": "raise SystemExit(1)"}
+        | {"libs/a/pyproject.toml": pyproject()["pyproject.toml"], "libs/a/src/library.py": ""},
+        **{"libs/a/tests/test_a": "import library\ndef test_a(pytestconfig):\n"
+           " assert (pytestconfig.rootpath / 'shared/data').exists()"},
+    )  # fmt: skip
+    project.commit()
+    assert_green(project.pytest(*SSH, *args, cwd=cwd))
+
+
+@pytest.mark.usefixtures("pytest_wheels")
+def test_a_uv_lock_with_a_source(project, sim, wheels):
+    make_wheel(project.path / "vendor", "private")
+    sources = 'sources.private = {path = "vendor/private-1.0-py3-none-any.whl"}'
+    uv = f'[tool.uv]\nno-index = true\nfind-links = ["{wheels}"]\n{sources}'
+    groups = '[dependency-groups]\ntest = ["checker"]'
+    project.write(
+        pyproject(f'requires-python = ">=3.10"\ndependencies = ["private"]\n{groups}\n{uv}'),
+        test_a="""
+        import checker, plotter, private, sys
+        def test_a(): assert (checker.version, sys.prefix[-6:]) == ("1.0", "/.venv")
+        """,
+    )
+    lock = [SCRIPTS / "uv", "lock", "-q", "--offline", "--python", sys.executable]
+    subprocess.run(lock, cwd=project.path, env=project.environment, check=True)
+    locked = (project.path / "uv.lock").read_text()
+    # Locally its paths are relative to this checkout.
+    (project.path / "uv.lock").write_text(locked.replace('"../wheels"', f'"{wheels}"'))
+    make_wheel(wheels, "checker", "2.0")
+    assert_green(project.pytest(*SSH, "--remote-gpu-with=plotter"))
+
+
+@pytest.mark.usefixtures("pytest_wheels")
+def test_tests_run_in_the_environment_that_install_made(project, sim):
+    project.write(test_a="import sys\ndef test_a(): assert sys.prefix.endswith('/.venv')")
+    assert_green(project.pytest(*SSH, "--remote-gpu-install=python -m venv --without-pip .venv"))
+
+
+@pytest.mark.usefixtures("pytest_wheels")
+def test_another_python_is_found_for_a_pinned_version(project, sim):
+    """This Python, under another version's name, is not the image's own environment."""
+    tools = project.base / "tools"
+    tools.mkdir()
+    (tools / "python3.19").write_text(f'#!/bin/sh\nexec {sys.executable} "$@"\n')
+    (tools / "python3.19").chmod(0o755)
+    project.write(
+        {".python-version": "3.19"},
+        test_a="import sys\ndef test_a(): assert sys.prefix.endswith('/remotegpu/venv')",
+    )
+    path = f"--remote-gpu-env=PATH={tools}:{SCRIPTS}:/usr/bin:/bin"
+    assert_green(project.pytest(*SSH, path))
+    shutil.rmtree(tools)
+    result = project.pytest(*SSH, path)
+    assert (result.code, "Set `python`" in result.output) == (3, True), result
+    project.write(test_a="def test_a(): import torch")
+    assert_green(project.pytest(*SSH, f"--remote-gpu-python={THIS_PYTHON}"))
+
+
+def test_a_secret_opens_a_private_index(project, sim):
+    class Index(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            if self.headers.get("Authorization") == f"Basic {b64encode(b'me:s3cr3t').decode()}":
+                return super().do_GET()
+            return self.send_error(403)
+
+    make_wheel(project.base / "index/private", "private")
+    project.write({"requirements.txt": "private"}, test_a="def test_a(): import private")
+    handler = partial(Index, directory=project.base / "index")
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = {"PIP_INDEX_URL": f"http://me:s3cr3t@127.0.0.1:{server.server_port}/"}
+        args = ("--remote-gpu-secret=PIP_INDEX_URL", "--remote-gpu-env=PIP_NO_INDEX=0")
+        result = project.pytest(*SSH, *args, env=url)
+        server.shutdown()
+    assert_green(result)
+    assert "s3cr3t" not in result.output
+
+
+def test_a_missing_module_is_reported_once(project, sim):
+    project.write({f"test_{n}.py": "import sklearn.svm" for n in range(4)})
+    project.write(pyproject('optional-dependencies.viz = ["plotter"]'), test_p="import plotter")
+    result = project.pytest(*SSH)
+    assert (result.code, len(result.cases)) == (2, 5), result
+    assert result.output.count("No module named 'sklearn'") == 1
+    for words in ("sklearn (4 errors)", 'with = ["scikit-learn"]', 'extras = ["viz"]', "5 errors"):
+        assert words in result.output
+
+
+def test_a_conftest_that_lacks_the_projects_own_module(project, sim):
+    project.write({"src/mine.py": "", "tests/conftest.py": "import mine"})
+    result = project.pytest(*SSH)
+    assert (result.code, 'pythonpath = ["src"]' in result.output) == (4, True), result
+
+
+def test_a_dry_run_explains_its_choices_and_names_gaps(project, sim):
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 1\n"
+    project.write(
+        pyproject('dependencies = ["jax"]\n[tool.remotegpu]\nexclude = ["docs"]')
+        | {"library.py": "", ".python-version": "3.11", "weights.pt": pointer, "poetry.lock": ""}
+        | {".gitignore": "test_ignored.py", "test_ignored.py": ""}
+    )
+    sha = project.commit()
+    project.git("update-index", "--add", "--cacheinfo", f"160000,{sha},cutlass")
+    (project.path / "cutlass").mkdir()
+    (project.path / "elsewhere").symlink_to(project.base / "home")
+    output = project.pytest("--remote-gpu", "--remote-gpu-dry-run").output
+    for words in (
+        "from: the project uses jax",
+        "python: 3.11 (.python-version)",
+        "install: python -m pip install -e . 'jax[cuda12]'\n  from: detected: pyproject.toml",
+        "from: git's top level, exclude under [tool.remotegpu] in",
+        "Empty submodules: cutlass",
+        "Git LFS pointers, not content: weights.pt",
+        "does not honour poetry.lock",
+        "will not run: test_ignored.py",
+        "lead out of `root`, to nothing: elsewhere",
+    ):
+        assert words in output
+
+
+def test_a_committed_config_is_harmless_without_the_plugin(project):
+    config = "[tool.pytest.ini_options]\n[tool.remotegpu]\nbudget = 1\nprofiles.ci.shards = 2"
+    project.write({"pyproject.toml": config}, test_a="def test_a(): pass")
+    assert project.spawn("pytest", "--strict-config", "-W", "error").finish().code == 0
+
+
+def test_the_example(project):
+    examples = __file__.rpartition("/tests/")[0] + "/examples"
+    shutil.copytree(examples, project.path, dirs_exist_ok=True)
+    result = project.local("--remote-gpu-shards=2", "--ignore=tests/test_attention.py")
+    assert_green(result, passed=9)
