@@ -4,14 +4,15 @@ import importlib.metadata
 import zipfile
 
 
-def make_wheel(folder, name, version="1.0", source="", extras=(), requires=()):
+def make_wheel(folder, name, version="1.0", empty=False, extras=(), requires=()):
     module = name.replace("-", "_")
     info = f"{module}-{version}.dist-info"
     fields = [f"Name: {name}", f"Version: {version}", *(f"Provides-Extra: {e}" for e in extras)]
     fields += [f"Requires-Dist: {requirement}" for requirement in requires]
     folder.mkdir(parents=True, exist_ok=True)
     with zipfile.ZipFile(folder / f"{module}-{version}-py3-none-any.whl", "w") as wheel:
-        wheel.writestr(f"{module}.py", f"version = {version!r}\n{source}")
+        if not empty:
+            wheel.writestr(f"{module}.py", f"version = {version!r}")
         wheel.writestr(f"{info}/METADATA", "\n".join(["Metadata-Version: 2.1", *fields, ""]))
         wheel.writestr(
             f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"

@@ -39,7 +39,7 @@ class Scope:
         self.folders = {folder for path in self.paths for folder in path.parents}
         for path in map(Path, order["hooked"]):
             self.folders.update([path, *path.parents])
-        self.last_failed = set(job.get("lastfailed", ()))
+        self.last_failed = set(job["lastfailed"])
         self.last_failed_mode = order["lf"]
         self.found: dict[str, str] = {}
         self.failed_at_top_level = False

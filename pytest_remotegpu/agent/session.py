@@ -130,7 +130,7 @@ class RemoteSession:
         option.maxfail = self.maxfail
         self.send_progress(
             "collected",
-            rows=[item_row(item, self.job["tree"]) for item in items],
+            rows=[item_row(item, self.job["collect_only"]) for item in items],
             count=self.collected,
             deselected=self.deselected,
             found=self.scope.found,

@@ -95,7 +95,7 @@ class Supervisor:
         empty_code = worker.close()
         self.paths, self.hooked = found["found"], found["hooked"]
         self.files = list(self.paths)
-        if self.job.get("lf"):
+        if self.job["lf"]:
             self.choose_last_failed(worker)
         for files in batches(self.files):
             self.journal.append("files", w=0, values=files)

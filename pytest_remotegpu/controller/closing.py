@@ -154,7 +154,9 @@ class Closing:
         if not (cache and job and self.controller and self.replay.durations):
             return
         run = self.controller.run
-        picked = getattr(self.config.option, "lf", False) or any("::" in arg for arg in job.args)
+        picked = getattr(self.config.option, "lf", False) or any(
+            "::" in arg for arg in job.layout.args
+        )
         whole_files = {
             case.nodeid.partition("::")[0]
             for file in run.suite.collected_files()
@@ -171,13 +173,13 @@ class Closing:
         if job:
             described.update(
                 args=job.arguments.forwarded,
-                folder=job.here.relative_to(job.root).as_posix()
-                if job.here.is_relative_to(job.root)
-                else str(job.here),
-                commit=job.commit.sha
-                if job.commit
-                else git(job.root, "rev-parse", "-q", "--verify", "HEAD"),
-                repo=job.commit and job.commit.repo,
+                folder=job.layout.here.relative_to(job.layout.root).as_posix()
+                if job.layout.here.is_relative_to(job.layout.root)
+                else str(job.layout.here),
+                commit=job.source.commit.sha
+                if job.source.commit
+                else git(job.layout.root, "rev-parse", "-q", "--verify", "HEAD"),
+                repo=job.source.commit and job.source.commit.repo,
                 link="logs" if controller and controller.run.fleet.share_for else "live",
                 image=job.provider.image,
                 install=job.recipe.install,

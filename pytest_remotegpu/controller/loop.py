@@ -24,8 +24,9 @@ from ..links.logs import LogsLink
 from ..links.stream import QUIT_S, StreamLink
 from ..project.worktree import pack
 from ..providers.base import Launch
-from .job import Job, artifact_limit
+from .job import Job
 from .ledger import Ledger
+from .orders import Orders, artifact_limit
 from .sweep import destroy_confirmed
 
 _TICK_S = 0.1
@@ -37,10 +38,16 @@ class Controller:
     """Only the main thread calls its methods; other threads only post to its queue."""
 
     def __init__(
-        self, job: Job, budget: float, mask: Callable[[str], str], show: Callable[[Notice], None]
+        self,
+        job: Job,
+        orders: Orders,
+        budget: float,
+        mask: Callable[[str], str],
+        show: Callable[[Notice], None],
     ) -> None:
         self.job = job
         self.provider = provider = job.provider
+        self._orders = orders
         self._mask = mask
         self._show = show
         self._events: queue.SimpleQueue[Event | Notice | Callable[[], None] | None]
@@ -49,7 +56,7 @@ class Controller:
         self._on_logs: set[int] = set()
         self._creates: list[threading.Thread] = []
         self._folder = Path(tempfile.mkdtemp(prefix="remotegpu-"))
-        self._key = self._make_key() if job.tree and provider.rents else None
+        self._key = self._make_key() if job.source.tree and provider.rents else None
         self.started = provider.now()
         run_id = uuid.uuid4().hex[:12]
         self.run = Run(
@@ -58,12 +65,12 @@ class Controller:
             job.policy,
             (run_id, job.settings.label),
             self.started,
-            live=job.live,
+            live=job.source.live,
             last_gpu=job.history.gpu,
         )
         expires = self.run.fleet.deadline + 3600
         self._ledger = Ledger(run_id, provider.account, expires) if provider.rents else None
-        self._upload: Future[Path] | None = Future() if job.tree else None
+        self._upload: Future[Path] | None = Future() if job.source.tree else None
         self._fallback_checked = False
         self._alarm: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._in_thread(self._guard)
@@ -84,13 +91,15 @@ class Controller:
 
     def _pack(self) -> None:
         assert self._upload
-        assert self.job.tree
+        assert self.job.source.tree
 
         def warn(text: str) -> None:
             self._events.put(Notice(text, warning=True))
 
         try:
-            archive = pack(self.job.tree, self._folder / "tree.tar.gz", self.provider.secrets, warn)
+            archive = pack(
+                self.job.source.tree, self._folder / "tree.tar.gz", self.provider.secrets, warn
+            )
         except Exception as error:
             stop = Stop(f"the working tree could not be packed: {error}")
             self._events.put(lambda: self.run.abandon(stop, self.provider.now()))
@@ -169,7 +178,7 @@ class Controller:
             self._in_thread(self._check_fallback)
 
     def _check_fallback(self) -> None:
-        if self.job.prepare_fallback():
+        if self._orders.prepare_fallback():
             self._events.put(self.run.allow_fallback)
 
     def _perform(self, action: model.Action) -> None:
@@ -209,7 +218,7 @@ class Controller:
         variables: dict[str, str] = {}
         try:
             if action.share is not None:
-                loader, variables = self.job.recorded_orders(action.share)
+                loader, variables = self._orders.recorded(action.share)
             elif self._key:
                 public_key = self._key.with_suffix(".pub").read_text().strip()
             if self._ledger:
@@ -228,10 +237,10 @@ class Controller:
         number = machine.number
         if number not in self._links:
             live = number not in self._on_logs
-            validator = Validator(str(self.job.root), self._mask, artifact_limit(live))
+            validator = Validator(str(self.job.layout.root), self._mask, artifact_limit(live))
             common = (number, validator, self._events.put, self.provider)
             link = StreamLink(*common, self._key, self._upload) if live else LogsLink(*common)
-            link.send(self.job.start_message(machine.shard, live))
+            link.send(self._orders.start_message(machine.shard, live))
             self._links[number] = link
         return self._links[number]
 

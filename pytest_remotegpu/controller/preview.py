@@ -15,7 +15,7 @@ from .job import Job
 
 def opening_lines(job: Job) -> Iterator[str]:
     plan, provider, settings = job.plan, job.provider, job.settings
-    shards = plan.shards if job.live else max(1, min(plan.most_shards, len(plan.weights)))
+    shards = plan.shards if job.source.live else max(1, min(plan.most_shards, len(plan.weights)))
     reason = f" ({plan.reason})" if plan.reason and provider.rents else ""
     limits = f", budget {dollars(settings.budget)}" if provider.rents else ""
     files = count(len(plan.weights), "test file")
@@ -29,11 +29,11 @@ def opening_lines(job: Job) -> Iterator[str]:
 
 
 def _source(job: Job) -> Iterator[str]:
-    if job.tree:
-        size = f"{count(len(job.tree.files), 'file')}, {megabytes(job.tree.size)}"
-        yield f"upload: {job.root} ({size})"
-    elif job.commit:
-        yield f"source: commit {job.commit.sha[:10]} of {job.commit.repo}; results over logs"
+    if job.source.tree:
+        size = f"{count(len(job.source.tree.files), 'file')}, {megabytes(job.source.tree.size)}"
+        yield f"upload: {job.layout.root} ({size})"
+    elif job.source.commit:
+        yield f"source: commit {job.source.commit.sha[:10]} of {job.source.commit.repo}; results over logs"
 
 
 def _choices(job: Job) -> Iterator[str]:
@@ -50,11 +50,11 @@ def _choices(job: Job) -> Iterator[str]:
         yield f"build: {job.settings.build}"
         yield f"  from: {origins['build']}"
     yield from _source(job)
-    if job.tree:
-        found = "git's top level" if (job.root / ".git").exists() else "pytest's rootdir"
+    if job.source.tree:
+        found = "git's top level" if (job.layout.root / ".git").exists() else "pytest's rootdir"
         changes = [origins[name] for name in ("include", "exclude") if name in origins]
         yield f"  from: {', '.join([origins.get('root', found), *changes])}"
-    elif job.commit:
+    elif job.source.commit:
         yield f"  from: {origins.get('ref', 'HEAD')}, {origins.get('repo', 'the detected remote')}"
 
 
@@ -64,7 +64,7 @@ def dry_run_lines(job: Job) -> Iterator[str]:
     yield next(opening_lines(job))
     yield from _choices(job)
     yield from job.notices
-    wanted = plan.shards if job.live else max(1, min(plan.most_shards, len(plan.weights)))
+    wanted = plan.shards if job.source.live else max(1, min(plan.most_shards, len(plan.weights)))
     offers = shortlist(job.provider.offers(), wanted, job.history.gpu)
     shards = min(wanted, len(offers))
     pins = pin_files(plan.weights, shards)
@@ -73,7 +73,7 @@ def dry_run_lines(job: Job) -> Iterator[str]:
         yield ""
         yield f"shard {shard}: {count(len(files), 'file')}"
         yield from (f"  {name}" for name in files)
-    if job.live and shards > 1:
+    if job.source.live and shards > 1:
         yield ""
         yield "Machines share one queue, so this division is only a forecast."
     if not job.provider.rents:

@@ -26,9 +26,9 @@ from ..settings import load_settings
 from .arguments import Arguments, refuse_what_cannot_work
 from .closing import Closing
 from .files import list_test_files
-from .history import load_history
 from .job import Job, named_variables
 from .loop import Controller
+from .orders import Orders
 from .preflight import preflight
 from .preview import dry_run_lines, opening_lines
 from .signals import Signals
@@ -64,20 +64,20 @@ class RemoteSession:
             print(f"ERROR: {self.mask(str(error))}", file=sys.stderr)
             return error.exit_code
 
-    def _make_job(self, colour: bool) -> Job:
+    def _make_job(self) -> Job:
         config, settings = self.config, self.settings
         provider = load_provider(settings, config.pluginmanager.get_plugins())
         secrets = named_variables(settings.secret, "secret", provider.secrets)
         self.mask = Masker([*secrets.values(), *provider.secrets])
-        history = load_history(getattr(config, "cache", None), provider.name)
-        return Job(config, settings, provider, self.arguments, history, secrets, colour)
+        return Job(config, provider, self.arguments, secrets)
 
     def _dry_run(self) -> int:
         def say(line: str) -> None:
             print(make_safe(self.mask(line)), flush=True)
 
         self.config._do_configure()
-        job = self._make_job(colour=False)
+        job = self._make_job()
+        Orders(job, colour=False)  # It refuses what a real run would.
         if self.settings.debug:
             job.provider.debug = say
         for line in dry_run_lines(job):
@@ -96,8 +96,9 @@ class RemoteSession:
 
     def _start(self) -> None:
         console = self.console
-        job = self.closing.job = self._make_job(console.has_colour)
-        self.replay.prepare(job.root, job.here, job.measures_coverage)
+        job = self.closing.job = self._make_job()
+        orders = Orders(job, console.has_colour)
+        self.replay.prepare(job.layout.root, job.layout.here, job.policy.coverage)
         console.quiet_about_machines = job.provider.in_place
         if not job.provider.in_place:
             self.replay.missing = MissingModules(job.project.folder, job.project.names_in_extras())
@@ -111,7 +112,7 @@ class RemoteSession:
             console.verbose = True
             job.provider.debug = lambda line: console.show(Notice(line))
         budget = preflight(job.provider, console.show)
-        controller = Controller(job, budget, self.mask, console.show)
+        controller = Controller(job, orders, budget, self.mask, console.show)
         self.signals.wake = controller.wake
         self.controller = self.closing.controller = controller
 

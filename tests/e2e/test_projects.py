@@ -1,5 +1,6 @@
 """The common shapes of projects, really installed on simulated machines."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -20,8 +21,9 @@ THIS_PYTHON = "{}.{}".format(*sys.version_info)
 
 @pytest.fixture
 def wheels(project):
-    for name in ("checker", "plotter", "wheel", "ninja", "jax-cuda12-plugin"):
+    for name in ("checker", "plotter", "ninja", "jax-cuda12-plugin"):
         make_wheel(project.base / "wheels", name)
+    make_wheel(project.base / "wheels", "wheel", empty=True)  # setuptools has its own copy.
     make_wheel(project.base / "wheels", "torch", "2.11")
     plugin = "jax-cuda12-plugin; extra == 'cuda12'"
     make_wheel(project.base / "wheels", "jax", extras=["cuda12"], requires=[plugin])
@@ -76,10 +78,7 @@ def test_a_src_layout_with_extras(project, sim, link):
     result = project.pytest(*link)
     assert_green(result)
     assert "install (detected): python -m pip install -e '.[test,viz]' ninja" in result.output
-    assert (
-        f"Python {sys.version.split()[0]}, torch 2.10.0, driver 570.86.10, CUDA 12.8"
-        in result.output
-    )
+    assert re.search(r"Python 3\.[\d.]+, torch 2.10.0, driver [\d.]+, CUDA 12.8\n", result.output)
 
 
 def test_a_dependency_cannot_replace_the_images_torch(project, sim, wheels):

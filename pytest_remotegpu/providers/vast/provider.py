@@ -103,7 +103,8 @@ class VastProvider(Provider):
 
     @property
     def secrets(self) -> tuple[str, ...]:
-        return (self.api.key,) if self.api.key else ()
+        # A few letters are no real key, and would be found in any text.
+        return (self.api.key,) if self.api.key and len(self.api.key) >= 8 else ()
 
     @property
     def image(self) -> str:
