@@ -15,7 +15,7 @@ from .job import Job
 
 def opening_lines(job: Job) -> Iterator[str]:
     plan, provider, settings = job.plan, job.provider, job.settings
-    shards = plan.shards if job.source.live else max(1, min(plan.most_shards, len(plan.weights)))
+    shards = _shards(job)
     reason = f" ({plan.reason})" if plan.reason and provider.rents else ""
     limits = f", budget {dollars(settings.budget)}" if provider.rents else ""
     files = count(len(plan.weights), "test file")
@@ -29,11 +29,17 @@ def opening_lines(job: Job) -> Iterator[str]:
 
 
 def _source(job: Job) -> Iterator[str]:
-    if job.source.tree:
-        size = f"{count(len(job.source.tree.files), 'file')}, {megabytes(job.source.tree.size)}"
-        yield f"upload: {job.layout.root} ({size})"
-    elif job.source.commit:
-        yield f"source: commit {job.source.commit.sha[:10]} of {job.source.commit.repo}; results over logs"
+    tree, commit = job.source.tree, job.source.commit
+    if tree:
+        yield f"upload: {tree.root} ({count(len(tree.files), 'file')}, {megabytes(tree.size)})"
+    elif commit:
+        yield f"source: commit {commit.sha[:10]} of {commit.repo}; results over logs"
+
+
+def _shards(job: Job) -> int:
+    """The logs link divides whole files, and cannot add machines later."""
+    plan = job.plan
+    return plan.shards if job.source.live else max(1, min(plan.most_shards, len(plan.weights)))
 
 
 def _choices(job: Job) -> Iterator[str]:
@@ -64,7 +70,7 @@ def dry_run_lines(job: Job) -> Iterator[str]:
     yield next(opening_lines(job))
     yield from _choices(job)
     yield from job.notices
-    wanted = plan.shards if job.source.live else max(1, min(plan.most_shards, len(plan.weights)))
+    wanted = _shards(job)
     offers = shortlist(job.provider.offers(), wanted, job.history.gpu)
     shards = min(wanted, len(offers))
     pins = pin_files(plan.weights, shards)

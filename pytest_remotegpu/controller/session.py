@@ -228,7 +228,7 @@ class RemoteSession:
                 files = list_test_files(self.config, self.arguments) or ["."]
                 self._not_run = [NotRun(name, stop.cause) for name in files]
             self.console.hide_fleet()
-            self.replay.conclude(self._not_run, details, stop.cause if stop else "")
+            self.replay.conclude(self._not_run, details, stop)
         return stop
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -13,7 +13,7 @@ from _pytest.junitxml import xml_key
 from ..core import records
 from ..core.model import Machine, Notice
 from ..core.records import Case, Discovered, Report, Warned
-from ..core.run import NotRun
+from ..core.run import NotRun, Stop
 from ..core.suite import Delivered, File, Output, TestDone
 from ..core.text import count, make_safe, one_line
 from . import rebuild
@@ -217,17 +217,20 @@ class Replay:
     def _own_warning(self, text: str) -> None:
         self._warn([Warned(text, "RemoteGpuWarning", "remote-gpu", 0, "", "runtest", "remote-gpu")])
 
-    def conclude(self, not_run: Sequence[NotRun], details: str, cause: str) -> None:
+    def conclude(self, not_run: Sequence[NotRun], details: str, stop: Stop | None) -> None:
         """Report what has no result as errors, and what went wrong outside any test."""
         self.config.option.maxfail = 0  # The stop has a cause of its own.
         for bad_exit in self._bad_exits:
             self.bad_exit_code = self.bad_exit_code or bad_exit.code
             self._error(_whole_file(bad_exit.file), bad_exit.text)
+        cause = stop.cause if stop else ""
+        # Whoever interrupts a run knows why the rest is missing.
+        interrupted = stop and stop.exit_code == pytest.ExitCode.INTERRUPTED
         self.incomplete = bool(not_run or cause)
         for index, missing in enumerate(not_run):
             what = _whole_file(missing.what) if isinstance(missing.what, str) else missing.what
             report = self._error(what, f"not run: {self.console.safe(missing.cause)}")
-            if index >= _MOST_SHOWN_NOT_RUN:
+            if index >= (1 if interrupted else _MOST_SHOWN_NOT_RUN):
                 self._unlisted.add(id(report))
         if self.incomplete:
             causes = Counter((one_line(each.cause, 1000), type(each.what)) for each in not_run)
