@@ -118,9 +118,9 @@ def test_a_c_extension_that_builds_against_torch(project, sim):
         extension = setuptools.Extension("kernel", ["kernel.c"], define_macros=macros)
         setuptools.setup(name="kernel", ext_modules=[extension])
         """,
-        test_a="import kernel\ndef test_a(): assert kernel.__doc__.startswith('2.10.0 8.9 ')",
+        test_a="import kernel\ndef test_a(): assert kernel.__doc__.startswith('2.10.0 8.6 ')",
     )
-    result = project.pytest(*SSH)
+    result = project.pytest(*SSH, "--remote-gpu-type=RTX 3090")
     assert_green(result)
     assert "--no-build-isolation" in result.output
 
