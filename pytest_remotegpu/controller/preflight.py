@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import tenacity
+
 from ..core.model import Notice
 from ..core.text import count, dollars
 from ..errors import KeyRefused, ProviderError, RemoteGpuError
@@ -34,7 +36,13 @@ def preflight(provider: Provider, show: Callable[[Notice], None]) -> float:
 
 
 def _sweep(provider: Provider, show: Callable[[Notice], None]) -> None:
-    abandoned = [found.instance for found in find_machines(provider) if found.abandoned]
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(lambda error: type(error) is ProviderError),
+        stop=tenacity.stop_after_attempt(4),
+        wait=tenacity.wait_fixed(provider.settings.poll),
+        reraise=True,
+    )
+    abandoned = [found.instance for found in retrying(find_machines, provider) if found.abandoned]
     if not abandoned:
         return
     left = destroy_confirmed(provider, abandoned)

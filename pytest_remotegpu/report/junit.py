@@ -28,7 +28,7 @@ def join_split_cases(path: str) -> None:
                 previous._elem[:] = [*case._elem.findall("properties"), *previous._elem]
                 previous._elem.extend(each for each in case._elem if each.tag != "properties")
                 suite._elem.remove(case._elem)
-                suite.tests -= 1
             else:
                 previous = case
+        suite.tests = len(list(suite))
     document.write(path)

@@ -58,6 +58,16 @@ def test_a_signal_while_the_output_is_blocked(project, sim):
     os.close(reader)
 
 
+def test_what_a_bulk_destroy_misses_is_destroyed_singly(project, sim):
+    project.write(passing(4))
+    sim.inject("slow_pull", variant="never", times=None)
+    fault = sim.inject("destroy_fails", variant="partial_bulk", times=None)
+    run = project.start(*SSH, "--remote-gpu-shards=4")
+    run.wait_for(lambda: run.output.count("pulling") == 4)
+    run.process.send_signal(signal.SIGINT)
+    assert (run.finish().code, fault.fired, sim.billing()) == (2, 1, [])
+
+
 def test_a_signal_during_a_create(project, sim):
     project.write(passing(1))
     sim.inject("create_lost", variant="hang")

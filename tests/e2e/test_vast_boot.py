@@ -74,6 +74,7 @@ def test_fewer_offers_than_shards(project, sim, link):
         ("create_false", {"variant": "without_id"}, 2),
         ("list_lag", {"calls": 4}, 1),
         ("list_error", {"skip": 1, "times": 3}, 1),
+        ("list_error", {"variant": "deprecated", "times": 2}, 1),
         ("slow_pull", {}, 1),
         ("never_starts", {}, 2),
         ("boot_error", {"variant": "oci_runtime"}, 2),

@@ -1,0 +1,31 @@
+"""What a person sees while machines boot and test."""
+
+import re
+import sys
+
+from tests.e2e.suites import passing
+from tests.harness import SSH, gate
+
+
+def test_the_fleet_view_fits_eighty_columns_and_goes_away(project, sim):
+    held = project.base / "held"
+    project.write(test_a=f"def test_a(): pass\ndef test_b(): {gate(held)}")
+    on_a_terminal = "import pty, sys; pty.spawn(sys.argv[1:])"
+    command = (sys.executable, "-c", on_a_terminal, "pytest", *project.load, *SSH)
+    run = project.spawn(*command, env={"COLUMNS": "80", "TERM": "xterm"})
+    run.wait_for(lambda: "1/2 tests" in run.output)
+    held.touch()
+    output = run.finish().output
+    lines = re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", output).splitlines()
+    rows = [line for line in lines if line.startswith("m0 ")]
+    assert re.match(r"m0 +RTX \d+ +\$0\.\d+/h +testing +\d+s +1 done", rows[-1])
+    assert max(map(len, rows)) < 80
+    assert output.rindex("m0") < output.rindex("\x1b[J") < output.rindex("2 passed")
+
+
+def test_a_log_is_never_silent_for_long(project, sim):
+    project.write(passing(1))
+    sim.inject("slow_pull", variant="never")
+    run = project.start(*SSH, "-q")
+    run.wait_for(lambda: "m0 pulling" in run.output)
+    assert re.search(r"0 tests so far, \$[\d.]+ of \$2.00, timeout in 59m", run.output)
