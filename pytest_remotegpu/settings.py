@@ -148,9 +148,9 @@ def _keys(table: object, where: str, also: str = "") -> dict[str, Any]:
     return found
 
 
-def load_settings(options: object, environ: Mapping[str, str], folder: Path) -> Settings:
+def load_settings(options: object, environ: Mapping[str, str], folder: Path | None) -> Settings:
     """`options` is an argparse namespace; `folder` is where to start looking for the config."""
-    path, table = _find_table(folder)
+    path, table = _find_table(folder) if folder else (Path("pyproject.toml"), {})
     tables = {
         f"[tool.remotegpu] in {path}": _keys(table, f"[tool.remotegpu] in {path}", "profiles")
     }

@@ -20,7 +20,7 @@ SLOWEST = ("thirty_two", "hundred_thousand", "cannot_be_destroyed", "never_nothi
 def pytest_collection_modifyitems(items):
     for item in items:
         parameters = (getattr(item, "callspec", None) and item.callspec.params) or {}
-        simulated = parameters.get("remote") == "logs" or parameters.get("provider") == "vast"
+        simulated = parameters.get("remote") == "logs" or "provider" in parameters
         if simulated or "image" in item.fixturenames or "simulators" in item.path.parts:
             item.add_marker("machines")
     # Each xdist worker starts on a slice of its own.

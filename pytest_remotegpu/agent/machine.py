@@ -162,6 +162,8 @@ class Machine:
         if job["own_environment"]:
             from .overlay import make_overlay
 
+            # So that the tests' `tmp_path` folders go when we do.
+            self.environment.setdefault("PYTEST_DEBUG_TEMPROOT", self.home)
             self.use_python(make_overlay(self.python, folder + "-on-host", self.ask))
         wanted = tuple(f"{version}." for version in job["pythons"])
         if wanted and not f"{self.describe(self.python)[0]}.".startswith(wanted):
@@ -227,11 +229,12 @@ class Machine:
             self.journal.append("phase", name="installing")
             if re.search(r"(^|[\s;&(])uv\s", job["install"]):
                 self.need_uv()
-            if job["install"].startswith("uv sync"):
+            locked = job["install"].startswith("uv sync")
+            if locked:
                 variables["UV_PYTHON"] = self.python
             self.shell("install", job["install"], False, **variables)
             folder = self.project
-            while folder.startswith(self.root) and not job["python"]:
+            while folder.startswith(self.root) and (locked or not job["python"]):
                 if os.path.exists(folder + "/.venv/bin/python"):
                     self.use_python(folder + "/.venv/bin/python")
                     break

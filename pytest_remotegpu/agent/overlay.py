@@ -27,6 +27,8 @@ def make_overlay(base_python: str, folder: str, ask: Callable[..., str]) -> str:
     own = json.loads(ask(python, "-c", _PACKAGE_FOLDERS))
     inherited = json.loads(ask(base_python, "-c", _PACKAGE_FOLDERS))
     with open(os.path.join(own[-1], "zz_host_packages.pth"), "w") as file:
+        # An editable install's finder comes last, and so would lose to the host's own copy.
+        file.write("import sys; sys.meta_path.sort(key=lambda f: 'editable' not in f.__module__)\n")
         file.writelines(f"import site; site.addsitedir({path!a})\n" for path in inherited)
     if not ask(python, "-m", "pip", "--version"):
         ask(python, "-m", "ensurepip")

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..errors import USAGE, RemoteGpuError
+from ..errors import USAGE, RemoteGpuError, UsageProblem
 from ..options import argument_spec
 
 _FOR_OFFERS = (
@@ -70,7 +70,16 @@ def _run_command(options: argparse.Namespace) -> int:
 
     if options.command == "doctor":
         return doctor.doctor(options)
-    provider = load_provider(load_settings(options, os.environ, Path.cwd()))
+    try:
+        settings = load_settings(options, os.environ, Path.cwd())
+    except UsageProblem as problem:
+        if options.command == "offers":
+            raise
+        # A typo must not stand between anyone and a machine that is billing.
+        print(f"remotegpu: going on without the project's settings: {problem}", file=sys.stderr)
+        options.remote_gpu_profile = None
+        settings = load_settings(options, {}, None)
+    provider = load_provider(settings)
     mask = Masker(provider.secrets)
     if provider.settings.debug:
         provider.debug = lambda line: print(make_safe(mask(line)), file=sys.stderr)

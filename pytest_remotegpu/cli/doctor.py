@@ -5,10 +5,12 @@ from __future__ import annotations
 import argparse
 import os
 import shutil
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
 from ..controller.sweep import find_machines
+from ..core.model import Instance, Status
 from ..core.text import Masker, count, dollars
 from ..errors import USAGE, RemoteGpuError
 from ..project.git import git
@@ -46,6 +48,8 @@ def _account(provider: Provider) -> Iterator[Finding]:
         yield "key", _PROBLEM, str(error)
     else:
         yield "key", _OK, "accepted" if provider.rents else f"{provider.name} needs none"
+        if not provider.rents and not provider.in_place:
+            yield from _hosts(provider)
         budget = provider.settings.budget
         if credit is not None and credit < budget:
             advice = f"{dollars(credit)}, less than the budget of {dollars(budget)}. Add credit"
@@ -63,6 +67,21 @@ def _account(provider: Provider) -> Iterator[Finding]:
         else:
             cheapest = min(offer.price_per_hour for offer in offers)
             yield "offers", _OK, f"{count(len(offers), 'offer')}, from ${cheapest:.3f}/h"
+
+
+def _hosts(provider: Provider) -> Iterator[Finding]:
+    """Log in to each of the user's own hosts, as a run would."""
+    probe = "import sys; sys.exit(sys.version_info < (3, 9) and 'its Python is older than 3.9')"
+    for offer in provider.offers():
+        instance = Instance(offer.id, "", Status.RUNNING, offer.host)
+        command = provider.routes(instance, probe, None)[0].command
+        try:
+            done = subprocess.run(command, input=b"", capture_output=True, timeout=30)
+            trouble = done.returncode and (done.stderr.decode(errors="replace").strip() or "failed")
+        except subprocess.TimeoutExpired:
+            trouble = "no answer in 30 s"
+        advice = f"{trouble}. Make `ssh {offer.host} python3 -V` work without a question"
+        yield (offer.host, _PROBLEM, advice) if trouble else (offer.host, _OK, "can be reached")
 
 
 def doctor(options: argparse.Namespace) -> int:

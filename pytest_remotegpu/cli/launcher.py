@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 import pytest
 
 from ..controller.arguments import Launched, expand_files
+from ..errors import UsageProblem
 
 # The plugins that act on this side, and the options that call for them.
 _LOCAL_PLUGINS = {
@@ -53,6 +54,8 @@ def _addopts(args: list[str]) -> list[str]:
         config._ensure_unconfigure()
     try:
         return list(config.getini("addopts"))
+    except pytest.UsageError as error:
+        raise UsageProblem(str(error)) from None
     except (AttributeError, ValueError, AssertionError):
         return []  # The real run will say what is wrong with the config.
 
@@ -60,7 +63,10 @@ def _addopts(args: list[str]) -> list[str]:
 def run_pytest(typed: list[str]) -> int:
     saved = {name: os.environ.pop(name) for name in _HIDDEN_VARIABLES if name in os.environ}
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-    given = list(expand_files([*shlex.split(saved.get("PYTEST_ADDOPTS", "")), *typed]))
+    try:
+        given = list(expand_files([*shlex.split(saved.get("PYTEST_ADDOPTS", "")), *typed]))
+    except ValueError as error:
+        raise UsageProblem(f"PYTEST_ADDOPTS cannot be read: {error}.") from None
     local = list(_for_this_side(given))
     local = [*_for_this_side(list(expand_files(_addopts(local)))), *local]
     plugins = ["-p", "pytest_remotegpu.plugin"]

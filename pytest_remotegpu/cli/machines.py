@@ -72,9 +72,14 @@ def _row(found: Found, now: float) -> dict[str, Any]:
     }
 
 
+def _nothing(provider: Provider, words: str) -> str:
+    hint = "" if provider.rents else " It rents none; for Vast's machines, add --provider=vast."
+    return f"{words} on provider {provider.name}.{hint}"
+
+
 def ps(provider: Provider, options: argparse.Namespace) -> int:
     rows = [_row(found, provider.now()) for found in find_machines(provider)]
-    print_listing(rows, _MACHINE_COLUMNS, options.json, "No machines.")
+    print_listing(rows, _MACHINE_COLUMNS, options.json, _nothing(provider, "No machines"))
     return 0
 
 
@@ -94,7 +99,7 @@ def reap(provider: Provider, options: argparse.Namespace) -> int:
         for found in chosen
     ]
     columns = {**_MACHINE_COLUMNS, "result": ("Result", str)}
-    print_listing(rows, columns, options.json, "Nothing to destroy.")
+    print_listing(rows, columns, options.json, _nothing(provider, "Nothing to destroy"))
     if len(machines) > len(chosen) and not options.json and not options.label:
         spared = count(len(machines) - len(chosen), "machine")
         print(f"Spared {spared} whose run may be alive; see `remotegpu ps`.")

@@ -33,6 +33,9 @@ from .text import count, dollars, span
 # How long stopped machines get to tear down their fixtures, and to send their artifacts.
 _WIND_DOWN_S = 20.0
 _ARTIFACTS_S = 300.0
+_TORCH_IS_PINNED = (
+    "That constraint keeps the image's torch. To have another, name its version in `with`."
+)
 _REMEDIES = {
     "check": "If no host passes it, change `check`, or choose hosts with `cuda` or `type`.",
     "python": "Set `python`, or an `image` that has the right one.",
@@ -194,6 +197,8 @@ class Run:
         )
         self._failed_steps.add(record.step)
         self.details = f"{record.text}\n{_REMEDIES.get(record.step, '')}".strip()
+        if "(constraint) torch" in record.text:
+            self.details += f"\n{_TORCH_IS_PINNED}"
         if record.blames_host and not repeated:
             lines = record.text.splitlines()
             gist = lines[-2] if len(lines) > 2 and lines[0].startswith("$ ") else record.text[-200:]

@@ -20,7 +20,9 @@ _FRAMEWORKS = {
 }
 # From this release on, the torch on the package index is built for CUDA 13.
 _FIRST_CUDA_13_TORCH = Version("2.11")
-_LARGEST_LOCK = 50 << 20
+# Each one's major version, and how far its minor version is ahead of torch's.
+_TORCH_FAMILY = {"torch": (2, 0), "torchaudio": (2, 0), "torchvision": (0, 15)}
+LARGEST_LOCK = 50 << 20
 
 
 def frameworks_in(requirements: Sequence[Requirement]) -> list[str]:
@@ -37,15 +39,28 @@ def asks_for_cuda_13(requirements: Sequence[Requirement]) -> bool:
 
 
 def torch_conflict(requirements: Sequence[Requirement], torch: str) -> Requirement | None:
-    """A requirement that the image's torch does not meet."""
-    unmet = (r for r in requirements if r.name == "torch" and not r.specifier.contains(torch))
+    """A requirement that the image's torch, or the libraries that go with it, do not meet."""
+    release = Version(torch)
+    unmet = (
+        each
+        for each in requirements
+        if each.name in _TORCH_FAMILY
+        and not each.specifier.contains(_release_of(each.name, release.minor, release.micro))
+    )
     return next(unmet, None)
+
+
+def _release_of(name: str, torch_minor: int, patch: int) -> str:
+    major, offset = _TORCH_FAMILY[name]
+    return f"{major}.{torch_minor + offset}.{patch}"
 
 
 def needs_cuda_13_torch(requirement: Requirement) -> bool:
     """Whether the newest torch that satisfies it is a CUDA 13 build."""
-    first = _FIRST_CUDA_13_TORCH.minor
-    releases = [f"2.{minor}.{patch}" for minor in range(first, 60) for patch in range(3)]
+    minors = range(_FIRST_CUDA_13_TORCH.minor, 60)
+    releases = (
+        _release_of(requirement.name, minor, patch) for minor in minors for patch in range(3)
+    )
     return any(map(requirement.specifier.contains, releases))
 
 
@@ -70,7 +85,7 @@ def cuda_builds(
 def locked_cuda(lock: Path) -> float | None:
     """The newest CUDA that the packages in a uv.lock are built for."""
     found = []
-    packages = read_toml(lock, _LARGEST_LOCK).get("package")
+    packages = read_toml(lock, LARGEST_LOCK).get("package")
     for package in packages if isinstance(packages, list) else ():
         name, version = str(package.get("name")), str(package.get("version"))
         if local := re.search(r"\+cu(1\d)(\d)", version):

@@ -13,7 +13,9 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from ..errors import UsageProblem
-from ..settings import suggestion
+from ..settings import read_toml, suggestion
+from .frameworks import LARGEST_LOCK
+from .git import git
 from .metadata import Project, parse_requirements, table, texts
 
 _TEST_NAMES = ("test", "tests", "testing")
@@ -37,41 +39,51 @@ class Selection:
         for name in self.groups:
             yield from (*self.project.group(name), *self.project.other_tools_group(name))
 
-    def _of_extras(self) -> list[str]:
-        return [line for name in self.extras for line in self.project.extras.get(name, ())]
-
     def requirements(self) -> list[Requirement]:
         project = self.project
-        listed = [line for name in self.files for line in project.text(name).split("\n")]
-        lines = [*project.dependencies(), *self._of_extras(), *self._grouped(), *listed]
+        listed = [line for name in self.files for line in project.listed_in(name)]
+        lines = [
+            *project.dependencies(),
+            *project.of_extras(self.extras),
+            *self._grouped(),
+            *listed,
+        ]
         return list(parse_requirements(lines))
 
     def describe(self) -> str:
         parts = [f"extra {name}" for name in self.extras] + [
             f"group {name}" for name in self.groups
         ]
-        described = "pyproject.toml" if self.project.described else "setup.py"
-        own = [described] if self.project.is_package or self.project.described else []
+        own = [name for name in ("pyproject.toml", "setup.py") if self.project.text(name)]
         return ", ".join([*own, *parts, *self.files]) or "no project file was found"
 
     def pip_command(self, packages: Sequence[str]) -> str:
         project, before, arguments = self.project, "", []
         if project.is_package:
-            if needed := _build_requirements(project):
+            if needed := _build_requirements(
+                project, [*self.requirements(), *parse_requirements(packages)]
+            ):
                 # In isolation it would be built against another torch than the one that runs it.
                 before = f"python -m pip install {shlex.join(needed)} && "
                 arguments.append("--no-build-isolation")
             arguments += ["-e", f".[{','.join(self.extras)}]" if self.extras else "."]
         else:
-            arguments += [*texts(project.described.get("dependencies")), *self._of_extras()]
-        for name in self.files:
-            arguments += ["-r", name]
+            arguments += [*project.listed_dependencies(), *project.of_extras(self.extras)]
+        if any("--hash" in line for name in self.files for line in project.listed_in(name)):
+            # With one hash, pip demands them of everything in that command.
+            listed = shlex.join(word for name in self.files for word in ("-r", name))
+            before = f"python -m pip install {listed} && {before}"
+        else:
+            arguments += [word for name in self.files for word in ("-r", name)]
         arguments += dict.fromkeys([*self._grouped(), *packages])
-        return f"{before}python -m pip install {shlex.join(arguments)}" if arguments else ""
+        command = f"python -m pip install {shlex.join(arguments)}" if arguments else ""
+        return (before + command).removesuffix(" && ")
 
     def uv_command(self, lock: Path, packages: Sequence[str]) -> str:
         arguments = [f"--extra={name}" for name in self.extras]
         arguments += [f"--group={name}" for name in self.groups if any(self.project.group(name))]
+        arguments += ["--all-packages"] if self.project.is_workspace else []
+        packages = [*(word for name in self.files for word in ("-r", name)), *packages]
         command = shlex.join(["uv", "sync", "--frozen", *arguments])
         if packages:
             environment = os.path.relpath(lock.with_name(".venv"), self.project.folder)
@@ -81,7 +93,7 @@ class Selection:
         return command
 
 
-def _build_requirements(project: Project) -> list[str]:
+def _build_requirements(project: Project, at_run_time: Sequence[Requirement]) -> list[str]:
     """What must be installed first, if the project builds against torch; else nothing."""
     declared = texts(table(project.pyproject, "build-system").get("requires"))
     declared += project.setup_argument("setup_requires")
@@ -90,9 +102,9 @@ def _build_requirements(project: Project) -> list[str]:
         r"cpp_extension|^import torch", project.setup_py, re.M
     ):
         return []
-    return declared + [
-        name for name in ("setuptools", "wheel", "ninja", "torch") if name not in names
-    ]
+    torch = [f"torch{each.specifier}" for each in at_run_time if each.name == "torch"] or ["torch"]
+    tools = [name for name in ("setuptools", "wheel", "ninja") if name not in names]
+    return list(dict.fromkeys([*declared, *tools, *torch]))
 
 
 def select(project: Project, wanted_extras: Sequence[str]) -> Selection:
@@ -127,9 +139,22 @@ def select(project: Project, wanted_extras: Sequence[str]) -> Selection:
     return Selection(project, list(dict.fromkeys(extras)), list(dict.fromkeys(groups)), files)
 
 
+def find_uv_lock(project: Project, root: Path) -> Path | None:
+    """The lock file, if it covers this project and will reach the machines."""
+    lock = project.find_upward("uv.lock", root)
+    if not lock or git(lock.parent, "check-ignore", "-q", lock.name) is not None:
+        return None
+    if lock.parent == project.folder:
+        return lock if project.described or project.is_workspace else None
+    members = texts(table(read_toml(lock, LARGEST_LOCK), "manifest").get("members"))
+    return lock if project.name in members else None
+
+
 def ignored_files(project: Project, root: Path, uses_uv: bool) -> list[str]:
     """The lock files and sources that the detected install does not honour."""
     found = [name for name in _OTHER_LOCKS if project.find_upward(name, root)]
-    if not uses_uv and {"sources", "index"} & set(table(project.pyproject, "tool", "uv")):
+    if not uses_uv and project.find_upward("uv.lock", root):
+        found.append("uv.lock (git ignores it, or it does not cover this project)")
+    elif not uses_uv and {"sources", "index"} & set(table(project.pyproject, "tool", "uv")):
         found.append("[tool.uv]'s sources and indexes (there is no uv.lock)")
     return found

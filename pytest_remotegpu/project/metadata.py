@@ -5,6 +5,8 @@ from __future__ import annotations
 import ast
 import configparser
 import contextlib
+import os
+import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +17,7 @@ from packaging.utils import canonicalize_name
 
 from ..settings import read_text, read_toml
 
+IMAGE_PYTHON = "3.12"
 _REQUIREMENT_FILES = (
     *("requirements-{}.txt", "requirements_{}.txt", "{}-requirements.txt"),
     *("{}_requirements.txt", "requirements/{}.txt", "{}/requirements.txt"),
@@ -34,12 +37,25 @@ def texts(value: object) -> list[str]:
 def parse_requirements(lines: Iterable[str]) -> Iterator[Requirement]:
     """Those that apply on a machine. pip's own options and comments are passed over."""
     machine = {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": "x86_64"}
+    machine |= {"python_version": IMAGE_PYTHON, "python_full_version": f"{IMAGE_PYTHON}.0"}
     for line in lines:
         with contextlib.suppress(InvalidRequirement, ValueError):
             requirement = Requirement(line.partition(" #")[0].strip(" \\"))
             requirement.name = canonicalize_name(requirement.name)
             if not requirement.marker or requirement.marker.evaluate({**machine, "extra": ""}):
                 yield requirement
+
+
+def _poetry_specifier(constraint: object) -> str:
+    """Poetry's `^1.2` and `~1.2` in the standard's terms. Other forms of its own are dropped."""
+    text = str(table(constraint).get("version", "") if isinstance(constraint, dict) else constraint)
+    found = re.fullmatch(r"([~^]?)((\d+)(?:\.(\d+))?[\d.]*)", text.strip())
+    if not found:
+        return text if re.fullmatch(r"([<>=!~]=?\s*[\d.*]+[, ]*)+", text) else ""
+    sign, version, major, minor = found.groups()
+    within_minor = minor is not None and (sign == "~" or major == "0")
+    ceiling = f"{major}.{int(minor) + 1}" if within_minor else str(int(major) + 1)
+    return f">={version},<{ceiling}" if sign else f"=={version}"
 
 
 class Project:
@@ -66,12 +82,35 @@ class Project:
             return dict(parser.items(section))
         return {}
 
+    def _assigned(self, value: ast.expr) -> ast.expr:
+        """What a variable was set to, if that was done just once."""
+        values = [
+            node.value
+            for node in self._setup_nodes
+            if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == ast.unparse(value)
+        ]
+        return values[0] if len(values) == 1 else value
+
+    def listed_in(self, name: str, depth: int = 0) -> Iterator[str]:
+        """The lines of a requirements file, and of those that it includes."""
+        for line in self.text(name).split("\n") if depth < 10 else ():
+            if included := re.match(r"\s*(?:-r|--requirement)[ =]*(\S+)", line):
+                yield from self.listed_in(
+                    os.path.join(os.path.dirname(name), included[1]), depth + 1
+                )
+            else:
+                yield line
+
+    def _poetry(self, *keys: str) -> list[str]:
+        entries = table(self.pyproject, "tool", "poetry", *keys).items()
+        return [name + _poetry_specifier(each) for name, each in entries if name != "python"]
+
     def setup_argument(self, name: str) -> list[str]:
         """The texts that are written out in an argument of `setup`, or its setup.cfg option."""
         found = self._setup_cfg("options").get(name, "").split("\n")
         for node in self._setup_nodes:
             if isinstance(node, ast.keyword) and node.arg == name:
-                found += _strings(ast.walk(node.value))
+                found += _strings(ast.walk(self._assigned(node.value)))
         return list(filter(None, found))
 
     @property
@@ -83,10 +122,20 @@ class Project:
         """An application may have a `[project]` table, and nothing that could be built."""
         tools = table(self.pyproject, "tool")
         if self.setup_py or "build-system" in self.pyproject or "setuptools" in tools:
-            return table(tools, "uv").get("package") is not False
+            opt_outs = (
+                table(tools, "uv").get("package"),
+                table(tools, "poetry").get("package-mode"),
+            )
+            return False not in opt_outs
         module = self.name.replace("-", "_")
         names = ("src", module, f"{module}.py")
-        return bool(module) and any((self.folder / name).exists() for name in names)
+        found = {path.parent.name for path in self.folder.glob("*/__init__.py")} - {"test", "tests"}
+        named = any((self.folder / name).exists() for name in names)
+        return bool(module) and (named or len(found) == 1)
+
+    @property
+    def is_workspace(self) -> bool:
+        return "workspace" in table(self.pyproject, "tool", "uv")
 
     @property
     def declares_dependencies(self) -> bool:
@@ -96,14 +145,29 @@ class Project:
             or bool(table(self.pyproject, "tool", "poetry", "dependencies"))
         )
 
+    def listed_dependencies(self) -> list[str]:
+        """Those that must be named to pip if the project itself is not installed."""
+        return [*texts(self.described.get("dependencies")), *self._poetry("dependencies")]
+
     def dependencies(self) -> list[str]:
-        dynamic = table(self.pyproject, "tool", "setuptools", "dynamic", "dependencies")
-        return [
-            *texts(self.described.get("dependencies")),
-            *self.setup_argument("install_requires"),
-            *table(self.pyproject, "tool", "poetry", "dependencies"),
-            *(line for name in texts(dynamic.get("file")) for line in self.text(name).split("\n")),
-        ]
+        dynamic = table(self.pyproject, "tool", "setuptools", "dynamic", "dependencies").get("file")
+        in_setup = self.setup_argument("install_requires")
+        files = [*texts(dynamic), *texts([dynamic]), *(t for t in in_setup if t.endswith(".txt"))]
+        if "requirements.txt" in self.mentioned_in_setup():
+            files.append("requirements.txt")
+        from_files = [line for name in files for line in self.listed_in(name)]
+        return [*self.listed_dependencies(), *in_setup, *from_files]
+
+    def of_extras(self, names: Iterable[str]) -> list[str]:
+        """The requirements of these extras, and of the project's others that they refer to."""
+        wanted, lines = list(names), []
+        for name in wanted:
+            for line in self.extras.get(name, ()):
+                own = [each for each in parse_requirements([line]) if each.name == self.name]
+                referred = {canonicalize_name(extra) for each in own for extra in each.extras}
+                wanted += sorted(referred - set(wanted))
+                lines += [] if own else [line]
+        return lines
 
     @cached_property
     def extras(self) -> dict[str, list[str]]:
@@ -147,8 +211,8 @@ class Project:
                         yield from self.group(canonicalize_name(str(included)), (*seen, name))
 
     def other_tools_group(self, name: str) -> list[str]:
-        """Poetry's versions are in a syntax of its own, so only the names are taken."""
-        names = list(table(self.pyproject, "tool", "poetry", "group", name, "dependencies"))
+        names = self._poetry("group", name, "dependencies")
+        names += self._poetry("dev-dependencies") if name == "dev" else []
         uv = table(self.pyproject, "tool", "uv").get("dev-dependencies") if name == "dev" else None
         return names + texts(uv)
 
@@ -158,7 +222,9 @@ class Project:
 
     def requires_python(self) -> str:
         declared = texts([self.described.get("requires-python")])
-        return next(iter(declared + self.setup_argument("python_requires")), "")
+        poetry = table(self.pyproject, "tool", "poetry", "dependencies").get("python", "")
+        declared += self.setup_argument("python_requires")
+        return next(iter(declared), _poetry_specifier(poetry))
 
     def find_upward(self, name: str, root: Path) -> Path | None:
         """A file here or, as in a workspace, in a folder above."""
@@ -189,11 +255,17 @@ def _keys(nodes: Iterable[ast.AST]) -> Iterator[str]:
 def nearest_project(start: Path, root: Path) -> Project:
     """The innermost folder from `start` up to `root` that is a project or lists its needs."""
     projects = [Project(each) for each in (start, *start.parents) if each.is_relative_to(root)]
-    described = (project for project in projects if project.is_package or project.described)
+    described = (
+        project
+        for project in projects
+        if project.is_package or project.declares_dependencies or project.described
+    )
     # A tests folder with its own list belongs to the project above it.
     listed = (
         project
         for project in reversed(projects)
-        if "dependency-groups" in project.pyproject or any(project.folder.glob("requirements*"))
+        if "dependency-groups" in project.pyproject
+        or project.is_workspace
+        or any(project.folder.glob("requirements*"))
     )
     return next(described, None) or next(listed, None) or Project(root)

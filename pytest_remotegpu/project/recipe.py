@@ -10,7 +10,7 @@ from ..providers.base import Provider, Workload
 from ..settings import Settings
 from . import frameworks
 from .git import git
-from .install import ignored_files, select
+from .install import find_uv_lock, ignored_files, select
 from .interpreter import Interpreter, choose_interpreter
 from .metadata import Project, nearest_project, parse_requirements
 from .versions import version_variables
@@ -44,7 +44,7 @@ def make_recipe(project: Project, root: Path, settings: Settings, provider: Prov
 
     recipe = Recipe(interpreter, _given_install(settings), settings.origins.get("install", ""))
     recipe.variables = version_variables(project)
-    lock = project.find_upward("uv.lock", root) if project.described else None
+    lock = find_uv_lock(project, root)
     reason = f"the project uses {' and '.join(used)}" if used else "the project names no framework"
     cuda = 13.0 if frameworks.asks_for_cuda_13(declared) else None
     conflict = None

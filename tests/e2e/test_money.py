@@ -250,6 +250,13 @@ class TestCommands:
         assert (project.remotegpu("reap", "--all").code, sim.billing()) == (0, [])
         assert not any(instance.destroyed_at for instance in sim.foreign)
 
+    def test_a_broken_config_does_not_block_reap(self, project, sim):
+        self.leave_machine(project, sim)
+        project.write({"pyproject.toml": "[tool.remotegpu]\nprovider = 'local'"})
+        assert "add --provider=vast" in project.remotegpu("reap").output
+        project.write({"pyproject.toml": "[tool.remotegpu"})
+        assert (project.remotegpu("reap").code, sim.billing()) == (0, [])
+
     def test_an_expired_label_is_enough(self, project, sim):
         sim.add_foreign(1, label=f"remotegpu-v1-0123456789ab-m0-{int(time.time()) - 5}")
         sim.add_foreign(1, label=f"remotegpu-v1-0123456789ab-m1-{int(time.time()) + 500}")

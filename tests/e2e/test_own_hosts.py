@@ -1,5 +1,6 @@
 """Provider `ssh`, against real sshd servers."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -87,6 +88,28 @@ def test_the_install_sees_the_hosts_packages_and_changes_none(project, add_host)
     assert "pytest" in listing
     assert "library" not in listing
     assert_left_clean(host)
+
+
+def test_the_hosts_own_copy_of_the_project_is_not_tested(project, add_host):
+    host = add_host("gpu1")
+    (site,) = host.container.python.parents[1].glob("lib/*/site-packages")
+    (site / "library.py").write_text("copy = 'old'")
+    project.write(
+        {"pyproject.toml": '[project]\nname = "library"\nversion = "1"'}
+        | {"library/__init__.py": "copy = 'new'"}
+        | {"tests/test_a.py": "import library\ndef test_a(tmp_path): assert library.copy == 'new'"}
+    )
+    result = project.pytest("--remote-gpu", "--remote-gpu-hosts=gpu1")
+    assert result.code == 0, result
+    assert not list(host.container.home.glob("tmp/pytest-of-*"))
+
+
+def test_doctor_tries_each_host(project, add_host):
+    add_host("good")
+    add_host("down").relay.refuse(True)
+    result = project.remotegpu("doctor", "--hosts=good,down", "--json")
+    checks = {row["check"]: row["result"] for row in json.loads(result.output)}
+    assert (result.code, checks["good"], checks["down"]) == (4, "ok", "problem")
 
 
 @pytest.mark.parametrize("harm", ["cut", "freeze"])

@@ -338,6 +338,12 @@ def test_the_launcher_covers_configs_that_cannot_load_here(project):
     assert str(run.process.pid) not in log.read_text().split()
 
 
+def test_the_launcher_refuses_an_open_quote(project):
+    assert project.remotegpu("run", *LOCAL, env={"PYTEST_ADDOPTS": "-k 'a"}).code == 4
+    project.write({"pytest.ini": "[pytest]\naddopts = -k 'a"})
+    assert project.remotegpu("run", *LOCAL).code == 4
+
+
 SESSION_HOOKS = {
     "no_items": "def pytest_collection_modifyitems(items): items or pytest.exit('none', 0)",
     "first_item": "def pytest_collection_finish(session): session.items[0]",

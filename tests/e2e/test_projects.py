@@ -86,7 +86,7 @@ def test_a_dependency_cannot_replace_the_images_torch(project, sim, wheels):
     project.write({"requirements.txt": "greedy"}, test_a="def test_a(): pass")
     result = project.pytest(*SSH)
     assert (result.code, "torch==2.10.0" in result.output) == (3, True), result
-    assert "another `image`" in result.output
+    assert "name its version in `with`" in result.output
 
 
 def test_a_project_that_needs_a_newer_torch_gets_it(project, sim):
@@ -164,7 +164,7 @@ def test_a_uv_lock_with_a_source(project, sim, wheels):
     # Locally its paths are relative to this checkout.
     (project.path / "uv.lock").write_text(locked.replace('"../wheels"', f'"{wheels}"'))
     make_wheel(wheels, "checker", "2.0")
-    assert_green(project.pytest(*SSH, "--remote-gpu-with=plotter"))
+    assert_green(project.pytest(*SSH, "--remote-gpu-with=plotter", "--remote-gpu-python=python3"))
 
 
 @pytest.mark.usefixtures("pytest_wheels")

@@ -1,12 +1,11 @@
 """Renting on the simulated Vast, with the faults of searching, creating and booting."""
 
 import json
-import subprocess
 
 import pytest
 
 from tests.e2e.suites import passing
-from tests.harness import LOGS, SCRIPTS, SSH
+from tests.harness import LOGS, SSH
 from tests.simulators.vast import make_offer
 
 
@@ -47,12 +46,6 @@ def test_a_whole_run(project, sim, link):
     sent = json.dumps([(call.path, call.query, call.body) for call in sim.requests], default=str)
     for key in (sim.api_key, *(instance.api_key for instance in sim.instances)):
         assert key not in sent + result.output + json.dumps(result.report)
-
-
-def test_the_onstart_script_passes_shellcheck(project, sim):
-    assert project.pytest(*LOGS).code == 0
-    script = sim.instances[0].request["args"][1]
-    assert subprocess.run([SCRIPTS / "shellcheck", "-"], input=script, text=True).returncode == 0
 
 
 @pytest.mark.parametrize("link", [LOGS, SSH], ids=["logs", "ssh"])

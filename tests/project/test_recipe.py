@@ -51,7 +51,7 @@ CFG = "[options.extras_require]\ntest = x"
         (with_extras("dev = [], docs = []"), "-e '.[dev]'"),
         (with_extras("test = [], cuda = ['torch'], rocm = ['torch']"), "-e '.[cuda,test]'"),
         (package(more=GROUPS), "-e . y 'x>=1'"),
-        (package(more="[tool.poetry.group.test.dependencies]\nmock = '^5'"), "-e . mock"),
+        (package(more="[tool.poetry.group.test.dependencies]\nmock = '^5'"), "-e . 'mock>=5,<6'"),
         ({"setup.py": "setup(extras_require={'test': []})"}, "-e '.[test]'"),
         ({"setup.py": "extras = dict(dev=[])\nsetup(extras_require=extras)"}, "-e '.[dev]'"),
         ({"setup.py": "setup()", "setup.cfg": CFG}, "-e '.[test]'"),
@@ -61,6 +61,7 @@ CFG = "[options.extras_require]\ntest = x"
             "-r requirements.txt -r tests/requirements.txt",
         ),
         ({"pyproject.toml": '[project]\nname = "app"\ndependencies = ["x"]'}, "x"),
+        ({"pyproject.toml": '[project]\nname = "a-torch"', "a/__init__.py": ""}, "-e ."),
     ],
 )
 def test_the_install_command(project, files, arguments):
@@ -84,6 +85,8 @@ def test_extras_and_packages_add_to_it(project):
         (["torch>=2", "numba"], "pytorch:", ""),
         (["torch==2.4.0"], "cuda-12.8", ""),
         (["torch>=2.12"], "cuda-13.0", ""),
+        (["torchvision==0.21.0"], "cuda-12.8", ""),
+        (["torch==2.2; python_version < '3.12'"], "pytorch:", ""),
         (["flax"], "cuda-12.8", " 'jax[cuda12]'"),
         (["jax", "torch"], "pytorch:", " 'jax[cuda12]'"),
         (["jax[cuda13]"], "cuda-13.0", ""),
@@ -121,10 +124,12 @@ def test_an_extension_is_built_against_the_torch_that_runs_it(project):
     first, second = detect(project, files).install.split(" && ")
     assert first == f"{PIP} psutil setuptools wheel ninja torch"
     assert second == f"{PIP} --no-build-isolation -e ."
+    pinned = {"setup.py": "import torch\nsetup(install_requires=['torch==2.6.0'])"}
+    assert " ninja torch==2.6.0 && " in detect(project, pinned).install
 
 
 def test_a_uv_workspace(project):
-    lock = '[[package]]\nname = "torch"\nversion = "2.11.0+cu130"'
+    lock = 'manifest.members = ["a"]\n[[package]]\nname = "torch"\nversion = "2.11.0+cu130"'
     files = {f"libs/a/{name}": text for name, text in package(["torch"], GROUPS).items()}
     recipe = detect(project, files | {"uv.lock": lock}, start="libs/a", with_="x")
     assert (
@@ -132,6 +137,56 @@ def test_a_uv_workspace(project):
     )
     assert (recipe.folder, recipe.notices) == (project.path / "libs/a", [])
     assert "cuda-13" in recipe.image
+
+
+def test_a_uv_lock_that_cannot_be_used(project):
+    project.write({f"sub/{name}": text for name, text in package().items()})
+    outside = detect(project, {"uv.lock": ""}, start="sub")
+    project.git("init", "-q")
+    ignored = detect(project, package() | {".gitignore": "uv.lock"})
+    for recipe in (outside, ignored):
+        assert recipe.install == f"{PIP} -e ."
+        assert "does not honour uv.lock" in recipe.notices[0]
+
+
+def test_the_top_of_a_uv_workspace(project):
+    files = {"pyproject.toml": "[tool.uv.workspace]", "uv.lock": "", "requirements-test.txt": ""}
+    sync, more = detect(project, files).install.split(" && ")
+    assert sync == "uv sync --frozen --all-packages"
+    assert more == "uv pip install --python=.venv -r requirements-test.txt"
+
+
+DYNAMIC = '[tool.setuptools.dynamic]\ndependencies = {file = "base.txt"}'
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"requirements.txt": "-r base.txt"},
+        {"requirements.txt": "jax==1 --hash=sha256:00\n-r base.txt"},
+        {"setup.py": "setup(install_requires=open('base.txt').readlines())"},
+        {"setup.py": "NEEDS = ['jax', 'x']\nsetup(install_requires=NEEDS)"},
+        package(more=DYNAMIC),
+        with_extras("test = ['a[jax]'], jax = ['jax'], torch = ['torch']"),
+    ],
+)
+def test_jax_is_found_wherever_it_is_declared(project, files):
+    last = detect(project, files | {"base.txt": "jax"}).install.rpartition(" && ")[2]
+    assert last.endswith("'jax[cuda12]'")
+    assert "--hash" not in str(files) or "-r" not in last
+
+
+def test_a_poetry_application(project):
+    config = """
+        [build-system]
+        [tool.poetry]
+        package-mode = false
+        dependencies = {python = ">=3.10,<3.12", torch = "~2.4", einops = "*"}
+        dev-dependencies = {mock = {version = "^0.5"}}
+    """
+    recipe = detect(project, {"pyproject.toml": config})
+    assert recipe.install == f"{PIP} 'torch>=2.4,<2.5' einops 'mock>=0.5,<0.6'"
+    assert (recipe.interpreter.versions, recipe.keep_torch) == (("3.11", "3.10"), False)
 
 
 def test_another_lock_file_is_named(project):
