@@ -17,6 +17,7 @@ from pathlib import Path
 
 from junitparser import JUnitXml
 
+from pytest_remotegpu.settings import read_toml
 from tests.harness import LOCAL, LOGS, SSH, Project
 from tests.simulators.vast import Image, VastSimulator
 
@@ -59,6 +60,12 @@ def download(name, project):
         entry.replace(project.path / entry.name)
 
 
+def pytest_for(project):
+    """The machines honour uv.lock, and releases of pytest spell some ids differently."""
+    packages = read_toml(project.path / "uv.lock").get("package", [])
+    return next((f"pytest=={p['version']}" for p in packages if p["name"] == "pytest"), "pytest")
+
+
 def outcomes(result):
     (suite,) = JUnitXml.fromfile(str(result.folder / "junit.xml"))
     return Counter(
@@ -73,7 +80,7 @@ def compare(name, base, installs, image):
     project.environment["PATH"] = os.environ["PATH"]
     download(name, project)
     for scripts in installs.values():
-        pip(scripts / "python", "install", "-e", project.path)
+        pip(scripts / "python", "install", "-U", pytest_for(project), "-e", project.path)
     project.push()
 
     def start(install, *args):
