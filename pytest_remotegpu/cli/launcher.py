@@ -48,16 +48,15 @@ def _addopts(args: list[str]) -> list[str]:
     try:
         # Options that it does not know make it fail, but only after it has read the file.
         config.parse([*blanks, "--noconftest", *args], addopts=False)
-    except pytest.UsageError:
-        pass
+    except pytest.UsageError as error:
+        if not hasattr(config, "_inipath"):
+            raise UsageProblem(str(error)) from None
     finally:
         config._ensure_unconfigure()
     try:
         return list(config.getini("addopts"))
-    except pytest.UsageError as error:
-        raise UsageProblem(str(error)) from None
-    except (AttributeError, ValueError, AssertionError):
-        return []  # The real run will say what is wrong with the config.
+    except (pytest.UsageError, ValueError, AttributeError, AssertionError) as error:
+        raise UsageProblem(f"pytest's config or its `addopts` cannot be read: {error}") from None
 
 
 def run_pytest(typed: list[str]) -> int:

@@ -71,7 +71,7 @@ def some(names: Sequence[str], most: int = 5) -> str:
 
 
 def dollars(amount: float) -> str:
-    return f"${amount:.2f}" if amount >= 0.995 or amount == 0 else f"${amount:.3f}"
+    return f"${amount:.2f}" if amount >= 0.995 or amount == round(amount, 2) else f"${amount:.3f}"
 
 
 def span(seconds: float) -> str:

@@ -179,7 +179,7 @@ def test_the_budget_runs_out(project, sim, link):
     result = project.pytest(*link, dear_market(sim), "--remote-gpu-budget=0.04")
     assert (result.code, result.totals) == (3, {"passed": 3, "error": 2}), result
     assert "less than the timeout of 1h00m" in result.output
-    assert "the budget of $0.040 is used up" in result.output
+    assert "the budget of $0.04 is used up" in result.output
     assert re.search(r"the whole run costs about \$0\.\d+", result.output)
     assert (len(sim.instances), sim.billing()) == (1, [])
     assert sim.bill() <= 0.04
