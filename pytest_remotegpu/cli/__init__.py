@@ -58,6 +58,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except RemoteGpuError as error:
         print(f"remotegpu: {error}", file=sys.stderr)
         return error.exit_code
+    except BrokenPipeError:
+        # The reader has gone, as after `| head`. Python would fail again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     except KeyboardInterrupt:
         return 2
 
