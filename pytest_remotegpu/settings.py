@@ -23,17 +23,20 @@ else:
 _PARSERS: dict[str, Callable[[object], object]] = {
     "provider": lambda value: values.text(value).lower(),
     "shards": values.shards,
-    "link": values.choice("auto", "ssh", "logs"),
+    "link": values.choice("auto", "ssh", "http", "logs"),
     "isolate": values.choice("file", "none"),
     "with": values.packages,
     "count": values.whole(1, 16),
     "cores": values.whole(1, 1024),
-    "retries": values.whole(0, 100),
-    **dict.fromkeys(("type", "hosts", "extras"), values.names),
+    "workers": values.whole(1, 64),
+    "session-cost": values.whole(1, 1_000_000),
+    **dict.fromkeys(("retries", "reruns"), values.whole(0, 100)),
+    **dict.fromkeys(("type", "matrix", "hosts", "extras", "preload"), values.names),
     **dict.fromkeys(("vram", "disk", "ram", "max-upload"), values.size),
     **dict.fromkeys(("cuda", "capability"), values.version),
-    **dict.fromkeys(("max-price", "budget"), values.money),
+    **dict.fromkeys(("max-price", "budget", "rate"), values.money),
     **dict.fromkeys(("timeout", "boot-timeout", "lease", "poll"), values.duration),
+    **dict.fromkeys(("test-timeout", "keep"), values.duration),
     **dict.fromkeys(("filter", "include", "exclude", "artifacts"), values.lines),
     **dict.fromkeys(("env", "secret"), values.variables),
     **dict.fromkeys(("debug", "dry-run"), values.flag),
@@ -50,8 +53,10 @@ class Settings:
     profile: str | None
     provider: str
     shards: int | None
+    workers: int
     link: str
     type: tuple[str, ...]
+    matrix: tuple[str, ...]
     vram: float
     count: int
     cuda: float | None
@@ -68,6 +73,7 @@ class Settings:
     poll: float
     retries: int
     image: str | None
+    image_login: str | None = field(repr=False)
     python: str | None
     install: str | None
     extras: tuple[str, ...]
@@ -83,10 +89,22 @@ class Settings:
     exclude: tuple[str, ...]
     max_upload: float
     isolate: str
+    preload: tuple[str, ...]
+    test_timeout: float | None
+    reruns: int
+    keep: float | None
+    baseline: str | None
     artifacts: tuple[str, ...]
     report: str | None
     label: str
     hosts: tuple[str, ...]
+    account: str | None
+    partition: str | None
+    slurm_args: str | None
+    endpoint: str | None
+    session_cost: int
+    instance_type: str | None
+    rate: float | None
     debug: bool
     dry_run: bool
     # By name: the option, variable or key that gave it. Defaults are left out.
@@ -94,7 +112,8 @@ class Settings:
 
     def for_report(self) -> dict[str, object]:
         table = {name: getattr(self, _attribute(name)) for name in SETTINGS}
-        return {**table, "secret": [entry.partition("=")[0] for entry in self.secret]}
+        secrets = [entry.partition("=")[0] for entry in self.secret]
+        return {**table, "secret": secrets, "image-login": None}
 
 
 def _attribute(name: str) -> str:
@@ -181,11 +200,11 @@ def load_settings(options: object, environ: Mapping[str, str], folder: Path | No
         try:
             parsed = None if value is None else _PARSERS.get(name, values.text)(value)
         except ValueError as error:
-            shown = "" if name == "secret" else f" {value!r:.80}"
+            shown = "" if name in ("secret", "image-login") else f" {value!r:.80}"
             raise UsageProblem(f"Bad value{shown} for {origin}: {error}.") from None
         if name == "python" and isinstance(value, float):
             raise UsageProblem(f'Put {origin} in quotes: as a number, 3.10 would read as "3.1".')
-        if name in ("root", "report") and parsed and " under " in origin:
+        if name in ("root", "report", "baseline") and parsed and " under " in origin:
             return str(path.parent / Path(str(parsed)).expanduser())
         return parsed
 

@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.harness import LOGS, NOWHERE, Project
+from tests.harness import LOGS, PROVIDER_URLS, Project
 from tests.simulators.vast import Image, VastSimulator
 
 settings.register_profile(
@@ -34,9 +34,12 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _no_real_account(monkeypatch, tmp_path):
     for name in list(os.environ):
-        if name.startswith(("VAST", "REMOTE_GPU_", "GITHUB_", "XDG_")):
+        if name.startswith(
+            ("VAST", "RUNPOD", "HF_", "NGC_", "NVCT", "SLURM", "REMOTE_GPU_", "GITHUB_", "XDG_")
+        ):
             monkeypatch.delenv(name)
-    monkeypatch.setenv("VAST_URL", NOWHERE)
+    for name, url in PROVIDER_URLS.items():
+        monkeypatch.setenv(name, url)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
 
 

@@ -19,6 +19,9 @@ LOGS = ("--remote-gpu", "--remote-gpu-link=logs")
 SSH = ("--remote-gpu", "--remote-gpu-link=ssh")
 # Nothing listens here, so a test that forgets the simulator reaches no provider.
 NOWHERE = "http://127.0.0.1:9"
+PROVIDER_URLS = dict.fromkeys(
+    ("VAST_URL", "VAST_SERVERLESS_URL", "RUNPOD_API_URL", "HF_ENDPOINT", "NGC_CLI_API_URL"), NOWHERE
+)
 
 
 def wait_until(condition, timeout=120):
@@ -143,7 +146,7 @@ class Project:
             "HOME": str(base / "home"),
             "TMPDIR": str(base / "tmp"),
             "COLUMNS": "100",
-            "VAST_URL": NOWHERE,
+            **PROVIDER_URLS,
             # Most of this environment's plugins only make each process slower.
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
             **dict.fromkeys(("GIT_AUTHOR_NAME", "GIT_COMMITTER_NAME"), "Test"),

@@ -14,7 +14,19 @@ MAY_IMPORT = {
     "providers": {"core", *BASICS, "requests", "tenacity", "pluggy"},
     "project": {"providers", "core", *BASICS, "packaging", "pathspec"},
     "links": {"providers", "core", "agent", *BASICS},
-    "report": {"core", *BASICS, "pytest", "_pytest", "rich", "junitparser", "coverage"}
+    "results": {"core", *BASICS, "rich", "junitparser"},
+    "github": {"results", "core", *BASICS, "requests", "tenacity"},
+    "report": {
+        "core",
+        "results",
+        "github",
+        *BASICS,
+        "pytest",
+        "_pytest",
+        "rich",
+        "junitparser",
+        "coverage",
+    }
     | {"packaging"},
 }
 NOT_IN_THE_CORE = {"os", "io", "time", "datetime", "random", "socket", "subprocess", "threading"}

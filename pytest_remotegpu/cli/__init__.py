@@ -7,14 +7,11 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from ..errors import USAGE, RemoteGpuError, UsageProblem
-from ..options import argument_spec
-
-_FOR_OFFERS = (
-    *("type", "vram", "count", "cuda", "capability", "disk", "ram", "cores"),
-    *("filter", "max-price", "image", "hosts"),
-)
+from . import endpoint, results
+from .commands import FOR_ACCOUNTS, FOR_OFFERS, add_command
 
 
 class _Parser(argparse.ArgumentParser):
@@ -25,25 +22,22 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="remotegpu", description="Run pytest on rented GPUs.")
-    commands = parser.add_subparsers(dest="command", required=True)
+    commands: Any = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, text: str, *settings: str) -> argparse.ArgumentParser:
-        added = commands.add_parser(name, help=text, description=text)
-        added.add_argument("--json", action="store_true", help="print JSON")
-        for setting in ("provider", "profile", "debug", *settings):
-            spec = argument_spec(setting)
-            added.add_argument(f"--{setting}", f"--remote-gpu-{setting}", **spec)  # type: ignore[arg-type]
-        return added
+        return add_command(commands, name, text, _run_command, *FOR_ACCOUNTS, *settings, json=True)
 
     commands.add_parser("run", help="pytest --remote-gpu, for a config that cannot load here")
-    command("offers", "show what can be rented, by GPU model", *_FOR_OFFERS)
+    command("offers", "show what can be rented, by GPU model", *FOR_OFFERS)
     command("ps", "list this tool's machines")
     reap = command("reap", "destroy the machines of runs that are dead or expired")
     reap.add_argument("--label", help="instead, destroy all machines with this `label` setting")
     reap.add_argument("--all", action="store_true", help="those of live runs too, anyone's")
     reap.add_argument("--dry-run", action="store_true", help="only show what would be destroyed")
     command("logs", "show a machine's output").add_argument("machine", help="its id in `ps`")
-    command("doctor", "check the key, credit, ssh, git and settings", *_FOR_OFFERS)
+    command("doctor", "check the key, credit, ssh, git and settings", *FOR_OFFERS)
+    results.add_commands(commands)
+    endpoint.add_commands(commands)
     return parser
 
 
@@ -54,7 +48,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             from .launcher import run_pytest
 
             return run_pytest(args[1:])
-        return _run_command(_parser().parse_args(args))
+        options = _parser().parse_args(args)
+        return int(options.run(options))
     except RemoteGpuError as error:
         print(f"remotegpu: {error}", file=sys.stderr)
         return error.exit_code

@@ -44,6 +44,7 @@ class Closing:
         self._transfer: dict[str, float] = {}
         self._core_works = True
         self._finished = False
+        self._report: dict[str, object] = {}
 
     def send_destroys(self) -> None:
         """Before JUnit and the summary, which may be slow, and which a kill may cut short."""
@@ -102,6 +103,8 @@ class Closing:
         self._save_history()
         if not self._write_report(int(session.exitstatus)):
             session.exitstatus = session.exitstatus or INCOMPLETE
+        if self.console.github:
+            self.console.github.finish(self._report, self.config.rootpath)
         self._last_line(bool(survivors))
 
     def _exit_code(self, code: int, stop: Stop | None) -> int:
@@ -189,11 +192,12 @@ class Closing:
             name, now = controller.provider.name, controller.provider.now()
             pairs = zip(controller.run.fleet.machines, costs, strict=True)
             machines = [machine_entry(machine, name, cost, now) for machine, cost in pairs]
-        report = {
+        self._report = report = {
             "exit_code": exit_code,
             "cost_usd": round(sum(costs), 6),
             "duration_s": round(time.monotonic() - self._began, 3),
             "job": self.console.masked(described),
+            "problems": self.console.masked(self.replay.problems),
             "tests": self.replay.entries,
             "machines": self.console.masked(machines),
         }

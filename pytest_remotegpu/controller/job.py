@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +15,7 @@ from ..errors import UsageProblem
 from ..project.metadata import nearest_project
 from ..project.recipe import make_recipe
 from ..providers.base import KEY_VARIABLES, Provider
+from ..results.baseline import Baseline
 from .arguments import Arguments
 from .files import list_test_files, refuse_missing_paths
 from .history import load_history
@@ -49,6 +51,10 @@ class Job:
         self.arguments = arguments
         if not settings.label.isprintable() or len(settings.label) > LONGEST_TEXT:
             raise UsageProblem(f"`label` must be one line of at most {LONGEST_TEXT} characters.")
+        for name, advice in provider.unsupported.items():
+            if name in settings.origins:
+                given = settings.origins[name]
+                raise UsageProblem(f"Provider {provider.name} cannot honour {given}: {advice}.")
         for pattern in settings.artifacts:
             if os.path.isabs(pattern) or ".." in pattern.split("/"):
                 raise UsageProblem(f"`artifacts` must lie inside the current folder: {pattern}")
@@ -64,6 +70,10 @@ class Job:
         files = list_test_files(config, arguments)
         self.notices = [*self.source.notices(files), *self.recipe.notices]
         self.history = load_history(getattr(config, "cache", None), provider.name)
+        self.baseline = Baseline(Path(settings.baseline)) if settings.baseline else None
+        if self.baseline:
+            self.notices += self.baseline.notices
+            self.history.durations = {**self.baseline.durations(files), **self.history.durations}
         self.plan = self._make_plan(files)
         option = config.option
         self.policy = Policy(

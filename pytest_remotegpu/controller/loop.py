@@ -56,7 +56,8 @@ class Controller:
         self._on_logs: set[int] = set()
         self._creates: list[threading.Thread] = []
         self._folder = Path(tempfile.mkdtemp(prefix="remotegpu-"))
-        self._key = self._make_key() if job.source.tree and provider.rents else None
+        over_ssh = job.source.tree and "ssh" in provider.links
+        self._key = self._make_key() if over_ssh and provider.rents else None
         self.started = provider.now()
         run_id = uuid.uuid4().hex[:12]
         self.run = Run(
@@ -69,7 +70,9 @@ class Controller:
             last_gpu=job.history.gpu,
         )
         expires = self.run.fleet.deadline + 3600
-        self._ledger = Ledger(run_id, provider.account, expires) if provider.rents else None
+        self._ledger = (
+            Ledger(run_id, provider.account, expires) if provider.needs_sweeping else None
+        )
         self._upload: Future[Path] | None = Future() if job.source.tree else None
         self._fallback_checked = False
         self._alarm: queue.SimpleQueue[bool] = queue.SimpleQueue()

@@ -23,7 +23,7 @@ def preflight(provider: Provider, show: Callable[[Notice], None]) -> float:
         raise
     except ProviderError as error:
         show(Notice(f"The account's credit is unknown: {error}.", warning=True))
-    if provider.rents:
+    if provider.needs_sweeping:
         # A run must be able to list what it rents, so a failure here ends it.
         _sweep(provider, show)
     if credit is not None and credit <= 0:

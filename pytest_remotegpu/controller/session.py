@@ -7,7 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Generator
-from typing import Any
+from typing import Any, NoReturn
 
 import pytest
 
@@ -16,6 +16,7 @@ from ..core.records import Discovered
 from ..core.run import NotRun, Stop
 from ..core.text import Masker, make_safe
 from ..errors import INCOMPLETE, USAGE, RemoteGpuError
+from ..github.output import GitHubOutput
 from ..providers import load_provider
 from ..report.console import Console
 from ..report.coverage import silence_local_coverage
@@ -55,10 +56,13 @@ class RemoteSession:
             refuse_what_cannot_work(config, self.arguments)
             return self._dry_run() if self.settings.dry_run else None
         except RemoteGpuError as error:
+            refusal = refusal_report(error.exit_code, make_safe(self.mask(str(error))))
             # Or an earlier run's report would pass for this one's.
             with contextlib.suppress(OSError):
                 if report:
-                    write_report(refusal_report(error.exit_code), config, report)
+                    write_report(refusal, config, report)
+            if os.environ.get("GITHUB_ACTIONS"):
+                GitHubOutput(print).finish(refusal, config.rootpath)
             if error.exit_code == USAGE:
                 raise pytest.UsageError(self.mask(str(error))) from None
             print(f"ERROR: {self.mask(str(error))}", file=sys.stderr)
@@ -152,7 +156,7 @@ class RemoteSession:
             self._start()
         except RemoteGpuError as error:
             if error.exit_code == USAGE:
-                raise pytest.UsageError(self.mask(str(error))) from None
+                self._refuse(str(error))
             self._refusal = Stop(self.mask(str(error)))
             return (yield)
         assert self.controller
@@ -211,9 +215,13 @@ class RemoteSession:
                 lines += missing.advice()
                 if "unrecognized arguments" in lines[0] or "required plugins" in lines[0]:
                     lines.append("If a pytest plugin is missing on the machines, add it to `with`.")
-            raise pytest.UsageError("\n".join(lines))
+            self._refuse("\n".join(lines))
         if stop and stop.exit_code == USAGE and not self.replay.is_collected:
-            raise pytest.UsageError(self.mask(stop.cause))
+            self._refuse(stop.cause)
+
+    def _refuse(self, text: str) -> NoReturn:
+        self.replay.problems.append(self.console.safe(text))
+        raise pytest.UsageError(self.mask(text)) from None
 
     def _conclude(self) -> Stop | None:
         """Report, once, every test that should have a result and has none."""

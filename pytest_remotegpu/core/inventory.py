@@ -16,14 +16,17 @@ from .model import (
     List,
     Listed,
     Machine,
+    Notice,
     State,
     Status,
 )
 from .teardown import Teardown
+from .text import one_line
 
 # How long a new machine may be missing from listings.
 LISTING_LAG_S = 60.0
 DESTROY_PATIENCE_S = 60.0
+_FIRST_PHASES = {Status.RUNNING: "connecting", Status.QUEUED: "queued"}
 
 
 class Inventory:
@@ -75,7 +78,7 @@ class Inventory:
         if machine.fate:
             self.teardown.begin(machine)
         else:
-            machine.phases["connecting" if instance.status is Status.RUNNING else "pulling"] = now
+            machine.phases[_FIRST_PHASES.get(instance.status, "pulling")] = now
             self._list_now = True
 
     def destroy_answered(self, event: DestroyAnswered, now: float) -> None:
@@ -119,12 +122,15 @@ class Inventory:
             self.teardown.begin(machine)
         if machine.fate:
             return
+        if instance.status is Status.QUEUED and instance.detail != machine.detail:
+            text = f"{machine.name} is queued: {one_line(instance.detail)}"
+            self._actions.append(Notice(text, warning=True))
         machine.detail = instance.detail
-        if instance.status is Status.STARTING:
+        if instance.status in (Status.QUEUED, Status.STARTING):
             machine.starting_at = now
         if instance.status is Status.RUNNING:
             self.runs(machine, now)
-        if instance.status in (Status.STARTING, Status.RUNNING):
+        if instance.status in (Status.QUEUED, Status.STARTING, Status.RUNNING):
             machine.trouble_at = None
             self._actions.append(Connect(machine, instance))
             return

@@ -20,10 +20,14 @@ class Offer:
     boot_price_per_hour: float = 0.0
     # Estimated dollars for pulling the image and installing.
     transfer_usd: float = 0.0
+    # Per GPU. These two are 0 where the provider does not say.
     vram_gb: float = 0.0
+    capability: float = 0.0
+    count: int = 1
 
 
 class Status(enum.Enum):
+    QUEUED = "queued"  # It waits for its turn; the detail says why.
     STARTING = "starting"
     RUNNING = "running"
     UNREACHABLE = "unreachable"  # It may come back.

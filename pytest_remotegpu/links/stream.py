@@ -89,7 +89,7 @@ class StreamLink(Link):
             patience = (
                 min(provider.settings.lease, 90) if self._was_ready else provider.login_patience
             )
-            if provider.in_place or (not provider.rents and _HOPELESS.search(trouble)):
+            if not provider.reconnects or (not provider.rents and _HOPELESS.search(trouble)):
                 return trouble
             if time.monotonic() - failing_since >= patience:
                 return f"no connection for {span(patience)}: {trouble}"
@@ -170,7 +170,7 @@ class StreamLink(Link):
         ended: threading.Event,
     ) -> None:
         start = {
-            "detach": not self._provider.in_place,
+            "detach": self._provider.reconnects,
             "disposable": self._provider.rents,
             "first": not self._was_ready,
             "lease": self._provider.settings.lease,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import copy
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -68,7 +69,11 @@ class Provider(abc.ABC):
     rents: ClassVar[bool] = True
     # The agent runs on this computer, in the project's own folder.
     in_place: ClassVar[bool] = False
+    # The agent outlives its connection, which can then be made again.
+    reconnects: ClassVar[bool] = True
     worker_per_gpu: ClassVar[bool] = False
+    # By name: the settings that it cannot honour, and what to do instead.
+    unsupported: ClassVar[Mapping[str, str]] = {}
     # Seconds from renting to the first test.
     typical_boot: ClassVar[float] = 180.0
     # The version of torch in its default PyTorch image.
@@ -87,6 +92,11 @@ class Provider(abc.ABC):
     def account(self) -> str:
         """Tells apart the places whose machines must not be confused. It is no secret."""
         return self.name
+
+    @property
+    def needs_sweeping(self) -> bool:
+        """Whether its machines can outlive this process, and so are recorded, listed and reaped."""
+        return self.rents
 
     @property
     def secrets(self) -> tuple[str, ...]:
@@ -130,6 +140,16 @@ class Provider(abc.ABC):
     @abc.abstractmethod
     def offers(self) -> list[Offer]:
         """What fits the settings, best first. Raises `NoOffers`, with the reason, if none does."""
+
+    def offers_for(self, settings: Settings, workload: Workload) -> list[Offer]:
+        """`offers` under other settings, for one model of a matrix or for a test's marker.
+
+        So `launch` must take the kind and number of GPUs from its offer, not from the settings.
+        """
+        other = copy.copy(self)
+        other.settings = settings
+        other.prepare(workload)
+        return other.offers()
 
     @abc.abstractmethod
     def launch(self, offer: Offer, launch: Launch) -> Instance:

@@ -14,6 +14,7 @@ from .base import KEY_VARIABLES, OwnedProvider, Route
 class LocalProvider(OwnedProvider):
     name = "local"
     in_place = True
+    reconnects = False
     # Far more than a process takes to start: a short suite should look as it does in plain pytest.
     typical_boot = 20.0
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import pytest
 from ..core.model import Machine, Notice
 from ..core.run import Run
 from ..core.text import make_safe
+from ..github.output import GitHubOutput
 from .fleetview import describe_machine, fleet_table, progress_line
 
 PREFIX = "remote-gpu: "
@@ -77,6 +79,7 @@ class Console:
         self._is_terminal = self.has_colour and self._screen.isatty()
         self._drawn_at = 0.0
         self._phases: dict[Machine, str] = {}
+        self.github = GitHubOutput(self._raw_line) if os.environ.get("GITHUB_ACTIONS") else None
 
     @property
     def broken(self) -> bool:
@@ -93,14 +96,17 @@ class Console:
         return self._mask(value) if isinstance(value, str) else value
 
     def _line(self, text: str, **markup: bool) -> None:
+        self._raw_line(self.safe(text), **markup)
+
+    def _raw_line(self, text: str, **markup: bool) -> None:
         reporter = self._reporter
         if reporter:
             if reporter._tw.width_of_current_line:
                 reporter._tw.line()
             reporter.currentfspath = None
-            reporter._tw.line(self.safe(text), **markup)
+            reporter._tw.line(text, **markup)
         else:
-            self._screen.write(self.safe(text) + "\n")
+            self._screen.write(text + "\n")
         self._screen.flush()
 
     def header(self, text: str) -> None:
@@ -110,6 +116,9 @@ class Console:
     def show(self, notice: Notice) -> None:
         if notice.warning or self.verbose:
             self._line(PREFIX + notice.text, yellow=notice.warning)
+
+    def plain(self, text: str) -> None:
+        self._line(text)
 
     def alert(self, text: str) -> None:
         self._line(PREFIX + text, red=True, bold=True)

@@ -42,7 +42,7 @@ class Replay:
         self.config = session.config
         self.hook = session.config.hook
         self.console = console
-        self.is_collected = False
+        self.is_collected = self.is_concluded = False
         self.several_at_once = False
         self.has_failures = False
         self.incomplete = False
@@ -61,7 +61,7 @@ class Replay:
         self._summaries: dict[str, str] = {}
         self._bad_exits: list[records.BadExit] = []
         self._unlisted: set[int] = set()
-        self._explanation: list[str] = []
+        self.problems: list[str] = []
 
     def prepare(self, root: Path, here: Path, measures_coverage: bool) -> None:
         self._artifacts = Artifacts(here)
@@ -219,6 +219,7 @@ class Replay:
 
     def conclude(self, not_run: Sequence[NotRun], details: str, stop: Stop | None) -> None:
         """Report what has no result as errors, and what went wrong outside any test."""
+        self.is_concluded = True
         self.config.option.maxfail = 0  # The stop has a cause of its own.
         for bad_exit in self._bad_exits:
             self.bad_exit_code = self.bad_exit_code or bad_exit.code
@@ -236,11 +237,11 @@ class Replay:
             causes = Counter((one_line(each.cause, 1000), type(each.what)) for each in not_run)
             for (text, kind), number in causes.most_common(10):
                 noun = "file" if kind is str else "test"
-                self._explanation.append(f"{count(number, noun)} did not run: {text}")
-            self._explanation += filter(None, ["" if not_run else cause, details])
+                self.problems.append(f"{count(number, noun)} did not run: {text}")
+            self.problems += filter(None, ["" if not_run else cause, details])
         if self._coverage and self.incomplete:
             self._coverage.withhold()
-            self._explanation.append("Coverage is not reported for an incomplete run.")
+            self.problems.append("Coverage is not reported for an incomplete run.")
         elif self._coverage:
             self._coverage.hand_over()
 
@@ -278,9 +279,9 @@ class Replay:
             if advice := list(self.missing.advice() if self.missing else ()):
                 terminalreporter.write_sep("=", "missing on the machines", yellow=True, bold=True)
                 terminalreporter.write_line("\n".join(advice))
-            if self._explanation:
+            if self.problems and self.is_concluded:
                 terminalreporter.write_sep("=", "the remote run is incomplete", red=True, bold=True)
-                for text in self._explanation:
+                for text in self.problems:
                     terminalreporter.write_line(self.console.safe(text))
 
     @pytest.hookimpl(specname="pytest_terminal_summary")

@@ -64,9 +64,9 @@ def machine_entry(machine: Machine, provider: str, cost: float, now: float) -> d
     }
 
 
-def refusal_report(exit_code: int) -> dict[str, Any]:
+def refusal_report(exit_code: int, reason: str) -> dict[str, Any]:
     nothing = {"cost_usd": 0.0, "duration_s": 0.0, "job": {}, "tests": [], "machines": []}
-    return {"exit_code": exit_code, **nothing}
+    return {"exit_code": exit_code, "problems": [reason], **nothing}
 
 
 def write_report(report: dict[str, Any], config: pytest.Config, path: str | None) -> None:

@@ -1,0 +1,1 @@
+"""What a run adds in GitHub Actions, and the steps of the action."""

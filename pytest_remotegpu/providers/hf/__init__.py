@@ -1,0 +1,7 @@
+"""Provider `hf`."""
+
+from ..base import Provider
+
+
+class HuggingFaceProvider(Provider):
+    name = "hf"

@@ -1,0 +1,7 @@
+"""Provider `nvidia`."""
+
+from ..base import Provider
+
+
+class NvidiaProvider(Provider):
+    name = "nvidia"

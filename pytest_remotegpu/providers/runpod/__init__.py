@@ -1,0 +1,7 @@
+"""Provider `runpod`."""
+
+from ..base import Provider
+
+
+class RunpodProvider(Provider):
+    name = "runpod"

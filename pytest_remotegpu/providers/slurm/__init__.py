@@ -1,0 +1,7 @@
+"""Provider `slurm`."""
+
+from ..base import Provider
+
+
+class SlurmProvider(Provider):
+    name = "slurm"

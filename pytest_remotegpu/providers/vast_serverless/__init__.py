@@ -1,0 +1,7 @@
+"""Provider `vast-serverless`."""
+
+from ..base import Provider
+
+
+class VastServerlessProvider(Provider):
+    name = "vast-serverless"

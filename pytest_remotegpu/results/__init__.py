@@ -1,0 +1,1 @@
+"""Finished runs as data: reading them, comparing them, and their tables. No pytest, no machine."""
