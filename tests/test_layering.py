@@ -16,6 +16,8 @@ MAY_IMPORT = {
     "links": {"providers", "core", "agent", *BASICS},
     "results": {"core", *BASICS, "rich", "junitparser"},
     "github": {"results", "core", *BASICS, "requests", "tenacity"},
+    "testing": {"cli", "controller", "providers", "links", "core", *BASICS}
+    | {"pytest", "junitparser"},
     "report": {
         "core",
         "results",

@@ -1,42 +1,102 @@
-"""What every provider must do, and how a third party registers one."""
+"""The public contract suite, on the providers local, ssh and vast."""
 
-import argparse
+import contextlib
+from pathlib import Path
+from typing import ClassVar
 
 import pytest
 
-from pytest_remotegpu.providers import Launch, load_provider
-from pytest_remotegpu.settings import load_settings
+from pytest_remotegpu.testing import Backend, ProviderContract
 from tests.e2e.suites import passing
+from tests.simulators.login import own_hosts_env
+from tests.simulators.sshd import Sshd
+
+NOTHING_IS_RENTED = {
+    "lost_create": "a launch sends no request",
+    "paged_list": "there is no account to list",
+    "foreign_machines_untouched": "there is no account, and `reap` has nothing to destroy",
+}
 
 
-@pytest.fixture(params=["vast", "local", "ssh"])
-def provider(request, monkeypatch, tmp_path):
-    if request.param == "vast":
-        sim = request.getfixturevalue("sim")
-        sim.add_foreign(30)
-        sim.inject("slow_pull", variant="never", times=None)
-        for name, value in sim.env().items():
-            monkeypatch.setenv(name, value)
-    environ = {"REMOTE_GPU_PROVIDER": request.param, "REMOTE_GPU_HOSTS": "one,two,three"}
-    return load_provider(load_settings(argparse.Namespace(), environ, tmp_path))
+class Vast(Backend):
+    def __init__(self, sim):
+        self.sim = sim
+
+    def env(self):
+        return self.sim.env()
+
+    def billing(self):
+        return self.sim.billing()
+
+    def add_foreign(self, count):
+        self.sim.add_foreign(count, label="remotegpu-my-own-box")
+
+    def foreign(self):
+        return [each for each in self.sim.foreign if not each.destroyed_at]
+
+    def lose_next_create(self):
+        self.sim.inject("create_lost", variant="reset")
+
+    def hold_boot(self):
+        self.sim.inject("slow_pull", variant="never", times=None)
 
 
-def test_launch_list_and_destroy(provider):
-    def listed():
-        return {each.id: each.label for each in provider.instances()}
+class TestVast(ProviderContract):
+    provider_name = "vast"
 
-    provider.check_access()
-    before, until = listed(), provider.now() + 60
-    launched = [
-        provider.launch(offer, Launch(f"label-{index}", until, until, "ssh-ed25519 AAAA"))
-        for index, offer in enumerate(provider.offers()[:3])
-    ]
-    assert listed() == before | {each.id: f"label-{n}" for n, each in enumerate(launched)}
-    assert launched[1].id in {each.id for each in provider.instances(["label-1"])}
-    for _ in range(2):
-        provider.destroy([launched[0].id])
-        provider.destroy([each.id for each in launched[1:]])
-    assert listed() == before
+    @pytest.fixture
+    def backend(self, sim):
+        return Vast(sim)
+
+
+class ThisComputer(Backend):
+    def __init__(self, folder):
+        self.folder = folder
+
+    def env(self):
+        return {"TMPDIR": str(self.folder)}
+
+    def billing(self):
+        """The processes that have inherited `env`."""
+        found = []
+        for path in Path("/proc").glob("[0-9]*/environ"):
+            with contextlib.suppress(OSError):
+                if f"TMPDIR={self.folder}".encode() in path.read_bytes().split(b"\0"):
+                    found.append(path.parent.name)
+        return found
+
+
+class TestLocal(ProviderContract):
+    provider_name = "local"
+    not_applicable: ClassVar = NOTHING_IS_RENTED
+
+    @pytest.fixture
+    def backend(self, tmp_path_factory):
+        return ThisComputer(tmp_path_factory.mktemp("local"))
+
+
+class OwnHosts(Backend):
+    def __init__(self, sshd):
+        self.sshd = sshd
+
+    def env(self):
+        hosts = {"REMOTE_GPU_HOSTS": "one,two", "REMOTE_GPU_SHARDS": "1"}
+        return own_hosts_env(self.sshd) | hosts
+
+    def billing(self):
+        """The processes beside the server itself."""
+        return self.sshd.pids()[1:]
+
+
+class TestSsh(ProviderContract):
+    provider_name = "ssh"
+    not_applicable: ClassVar = NOTHING_IS_RENTED
+
+    @pytest.fixture
+    def backend(self, tmp_path, image):
+        host = image.container(tmp_path / "host")
+        with Sshd(tmp_path / "sshd", home=host.home, env=host.env) as sshd:
+            yield OwnHosts(sshd)
 
 
 def test_a_package_registers_a_provider(project):
