@@ -30,6 +30,14 @@ class OfferTaken(ProviderError):
     """Nothing was rented; another offer may do."""
 
 
+class SoldOut(OfferTaken):
+    """Nothing was rented, and no other offer of this flavor would fare better."""
+
+
+class MachineGone(ProviderError):
+    """The machine has ended, so there is no point in trying to reach it again."""
+
+
 class RentingRefused(ProviderError):
     """Nothing was rented, and no other offer would fare better."""
 

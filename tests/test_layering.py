@@ -11,7 +11,7 @@ BASICS = {"errors", "values", "options", "settings", "hookspecs", "packing"}
 MAY_IMPORT = {
     "agent": {"pytest", "_pytest"},
     "core": {"agent", "errors"},
-    "providers": {"core", *BASICS, "requests", "tenacity", "pluggy"},
+    "providers": {"core", "agent", *BASICS, "requests", "tenacity", "pluggy"},
     "project": {"providers", "core", *BASICS, "packaging", "pathspec"},
     "links": {"providers", "core", "agent", *BASICS},
     "results": {"core", *BASICS, "rich", "junitparser"},

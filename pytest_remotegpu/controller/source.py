@@ -27,17 +27,25 @@ class Source:
         self.tree: WorkTree | None = None
         self.commit: Commit | None = None
         self._lacks_ssh = False
+        live = next((each for each in provider.links if each != "logs"), None)
+        self._use_live_link = f"Use link={live}." if live else "Use another provider."
         names_commit = settings.ref or settings.repo
         link = "logs" if settings.link == "auto" and names_commit else settings.link
         if link not in ("auto", *provider.links):
             why = ", which `repo` and `ref` need" if names_commit else ""
             raise UsageProblem(f"Provider {provider.name} has no link={link}{why}.")
-        if link == "ssh" and names_commit:
-            raise UsageProblem("link=ssh tests the working tree. Leave out `repo` and `ref`.")
+        if link == "auto" and provider.links == ("logs",):
+            link = "logs"
+        if link != "logs" and names_commit:
+            raise UsageProblem(f"link={link} tests the working tree. Leave out `repo` and `ref`.")
         self.may_fall_back = link == "auto" and "logs" in provider.links
         if link == "logs":
             self.commit = self.find_commit()
-        elif provider.rents and not all(map(shutil.which, ("ssh", "ssh-keygen"))):
+        elif (
+            provider.rents
+            and "ssh" in provider.links
+            and not all(map(shutil.which, ("ssh", "ssh-keygen")))
+        ):
             self.commit = self._commit_for_want_of_ssh()
         elif not provider.in_place:
             self.tree = find_work_tree(settings, layout.root, layout.is_output)
@@ -60,10 +68,12 @@ class Source:
         if settings.secret:
             raise UsageProblem(
                 "A `secret` cannot travel on the logs link, where anyone with the account's "
-                "instance list could read it. Use link=ssh."
+                f"instance list could read it. {self._use_live_link}"
             )
         if settings.include and not settings.ref:
-            raise UsageProblem("The logs link cannot send the files in `include`. Use link=ssh.")
+            raise UsageProblem(
+                f"The logs link cannot send the files in `include`. {self._use_live_link}"
+            )
         top = git(layout.rootdir, "rev-parse", "--show-toplevel")
         if top and layout.root != Path(top).resolve():
             raise UsageProblem("The logs link clones the whole repository. Leave out `root`.")

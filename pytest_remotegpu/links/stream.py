@@ -1,12 +1,13 @@
-"""The live link: the stdin and stdout of a command, resumed wherever it breaks."""
+"""The live link: the stdin and stdout of a process on the machine, resumed wherever it breaks."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -16,11 +17,13 @@ from ..agent.live import GONE, HEARTBEAT, READY
 from ..core.model import Event, Status
 from ..core.text import span
 from ..core.validation import Validator
-from ..providers.base import Provider, Route
+from ..errors import MachineGone, ProviderError
+from ..providers.base import Provider, Route, Tunnel
 from .base import Link
 from .bundle import STREAM_LOADER, stream_program
 from .connection import Connection
-from .decoding import LineSplitter, StreamDecoder
+from .decoding import FrameDecoder, LineSplitter, StreamDecoder
+from .tunnel import TunnelConnection
 
 _READY = re.compile(READY + rb" ([0-9]{1,9}) ([0-9]{1,15})\n")
 _CHUNK_BYTES = 1 << 17
@@ -28,6 +31,8 @@ _LOGIN_S = 30.0
 QUIT_S = 10.0
 # On the user's own hosts, waiting mends none of these.
 _HOPELESS = re.compile("Permission denied|Host key verification failed|not found|needs Python")
+
+_AnyConnection = Connection | TunnelConnection
 
 
 class StreamLink(Link):
@@ -49,7 +54,10 @@ class StreamLink(Link):
         self._outbox: list[bytes] = []
         self._until: float | None = None
         self._changed = threading.Condition()
-        self._was_ready = self._agent_gone = False
+        self._was_ready = False
+        # Why there is no point in connecting again, once that is known.
+        self._gone: str | None = None
+        self._connection_numbers = itertools.count(1)
         # When the connection counts as frozen; None while it is we who are not reading.
         self._expect_by: float | None = None
         self._silence = max(5.0, min(15.0, provider.settings.lease / 3))
@@ -78,14 +86,21 @@ class StreamLink(Link):
                 self._closed.wait(0.1)
                 continue
             failing_since = failing_since or time.monotonic()
-            for route in provider.routes(self._instance, STREAM_LOADER, self._key):
+            try:
+                routes = self._routes()
+            except ProviderError as error:
+                routes, trouble = [], str(error)
+                self._gone = trouble if isinstance(error, MachineGone) else None
+            for route in routes:
                 worked, trouble = self._converse(route)
                 if worked:
                     failing_since, pause = time.monotonic(), 0.25
-                if worked or self._agent_gone or self._closed.is_set():
+                if worked or self._gone or self._closed.is_set():
                     break
-            if self._agent_gone:
-                return "its agent has died, or its container was restarted"
+            if provider.mirrors_journal and self._was_ready and not self._closed.is_set():
+                self._recover_from_log()
+            if self._gone:
+                return self._gone
             patience = (
                 min(provider.settings.lease, 90) if self._was_ready else provider.login_patience
             )
@@ -97,10 +112,33 @@ class StreamLink(Link):
             pause = min(2 * pause, 5.0, patience / 4)
         return None
 
-    def _converse(self, route: Route) -> tuple[bool, str]:
+    def _routes(self) -> Sequence[Route | Tunnel]:
+        assert self._instance
+        if "http" in self._provider.links:
+            return [self._provider.tunnel(self._instance)]
+        return self._provider.routes(self._instance, STREAM_LOADER, self._key)
+
+    def _recover_from_log(self) -> None:
+        """The machine may be dead, with results in its log that never came over the link."""
+        assert self._instance
+
+        def missed(log: str) -> Iterator[bytes]:
+            for body in itertools.islice(FrameDecoder().feed(log), self._decoder.count, None):
+                self._decoder.count += 1
+                yield body
+
+        with contextlib.suppress(ProviderError):
+            self._deliver(missed(self._provider.read_log(self._instance.id)))
+
+    def _open(self, route: Route | Tunnel) -> _AnyConnection:
+        if isinstance(route, Tunnel):
+            return TunnelConnection(route, next(self._connection_numbers), STREAM_LOADER)
+        return Connection(route)
+
+    def _converse(self, route: Route | Tunnel) -> tuple[bool, str]:
         """One connection. Returns whether the agent answered, and why it ended."""
         try:
-            connection = Connection(route)
+            connection = self._open(route)
         except OSError as error:
             return False, str(error)
         ended = threading.Event()
@@ -126,9 +164,13 @@ class StreamLink(Link):
             connection.kill()
             helpers[1].join(2)
             trouble = connection.finish()
+        if isinstance(connection, TunnelConnection):
+            self._gone = self._gone or connection.gone
         return worked, trouble
 
-    def _watch(self, connection: Connection, ended: threading.Event, greeting: Future[Any]) -> None:
+    def _watch(
+        self, connection: _AnyConnection, ended: threading.Event, greeting: Future[Any]
+    ) -> None:
         """End a connection that is frozen, or no longer wanted."""
         quit_by = None
         while not ended.wait(0.05):
@@ -142,7 +184,7 @@ class StreamLink(Link):
                 connection.kill()
                 return
 
-    def _read(self, connection: Connection, greeting: Future[tuple[int, int] | None]) -> None:
+    def _read(self, connection: _AnyConnection, greeting: Future[tuple[int, int] | None]) -> None:
         splitter = LineSplitter()
 
         def bodies(lines: list[bytes]) -> Iterator[bytes]:
@@ -155,7 +197,7 @@ class StreamLink(Link):
                     self._was_ready = True
                     greeting.set_result((int(found[1]), int(found[2])))
                 elif line == GONE + b"\n":
-                    self._agent_gone = True
+                    self._gone = "its agent has died, or its container was restarted"
 
         while data := connection.read():
             login_by, self._expect_by = self._expect_by, None
@@ -164,8 +206,8 @@ class StreamLink(Link):
 
     def _write(
         self,
-        connection: Connection,
-        route: Route,
+        connection: _AnyConnection,
+        route: Route | Tunnel,
         greeting: Future[tuple[int, int] | None],
         ended: threading.Event,
     ) -> None:

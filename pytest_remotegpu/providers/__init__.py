@@ -10,9 +10,9 @@ from .. import hookspecs
 from ..errors import UsageProblem
 from ..settings import Settings, suggestion
 from . import builtin
-from .base import Launch, Provider, Route, Workload
+from .base import Launch, Provider, Route, Tunnel, Workload
 
-__all__ = ["Launch", "Provider", "Route", "Workload", "load_provider"]
+__all__ = ["Launch", "Provider", "Route", "Tunnel", "Workload", "load_provider"]
 
 
 def load_provider(settings: Settings, plugins: Iterable[object] = ()) -> Provider:

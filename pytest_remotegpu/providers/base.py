@@ -23,6 +23,12 @@ KEY_VARIABLES = (
     "RUNPOD_API_KEY",
     "NGC_API_KEY",
 )
+# The agent's folder on a rented machine.
+MACHINE_HOME = "~/remotegpu"
+
+# Takes the body of a request to a machine's gateway, and returns that of the reply. Two threads
+# call it at once. After a `ProviderError` the request is repeated, unless it is `MachineGone`.
+Transport = Callable[[bytes], bytes]
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,15 @@ class Route:
     environment: Mapping[str, str] | None = None
 
 
+@dataclass(frozen=True)
+class Tunnel:
+    """The way to a machine's gateway, for the HTTP link."""
+
+    transport: Transport
+    token: str = field(repr=False)
+    home: str = MACHINE_HOME
+
+
 class Provider(abc.ABC):
     """Methods are called from several threads at once, and raise `ProviderError` or a subclass."""
 
@@ -74,6 +89,9 @@ class Provider(abc.ABC):
     worker_per_gpu: ClassVar[bool] = False
     # By name: the settings that it cannot honour, and what to do instead.
     unsupported: ClassVar[Mapping[str, str]] = {}
+    takes_image_login: ClassVar[bool] = False
+    # For the HTTP link: the log holds a copy of the journal, to be read if the machine dies.
+    mirrors_journal: ClassVar[bool] = False
     # Seconds from renting to the first test.
     typical_boot: ClassVar[float] = 180.0
     # The version of torch in its default PyTorch image.
@@ -97,6 +115,11 @@ class Provider(abc.ABC):
     def needs_sweeping(self) -> bool:
         """Whether its machines can outlive this process, and so are recorded, listed and reaped."""
         return self.rents
+
+    @property
+    def priced(self) -> bool:
+        """Whether its offers have real prices. If not, only `timeout` bounds the bill."""
+        return True
 
     @property
     def secrets(self) -> tuple[str, ...]:
@@ -170,6 +193,10 @@ class Provider(abc.ABC):
     def routes(self, instance: Instance, source: str, key: Path | None) -> list[Route]:
         """The ways to run `source` on a running machine, best first. `key` is the run's own."""
         raise ProviderError(f"{self.name} has no live link")
+
+    def tunnel(self, instance: Instance) -> Tunnel:
+        """For the HTTP link. Raises `ProviderError` while the machine has no address."""
+        raise ProviderError(f"{self.name} has no HTTP link")
 
     def read_log(self, instance_id: str) -> str:
         """The tail of the machine's log."""

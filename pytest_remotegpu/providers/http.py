@@ -5,19 +5,43 @@ from __future__ import annotations
 import contextlib
 import email.utils
 import json
+import os
+import re
 import threading
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import requests
 import tenacity
 
-from ..errors import OfferTaken, ProviderError
+from ..agent.boot.packets import MAX_PACKET_BYTES
+from ..errors import OfferTaken, ProviderError, UsageProblem
 
 _LONGEST_WAIT_S = 60.0
 _USER_AGENT = "pytest-remotegpu"
+
+Query = dict[str, str] | list[tuple[str, str]]
+
+
+def checked_key(text: str, place: str) -> str | None:
+    key = text.strip()
+    if key and not re.fullmatch(r"[!-~]+", key):
+        raise UsageProblem(f"{place} holds more than a key. Leave only the key in it.")
+    return key or None
+
+
+def key_from(*variables: str) -> str | None:
+    """The account key, from the first of these variables that has one."""
+    return next(filter(None, (checked_key(os.environ.get(n, ""), n) for n in variables)), None)
+
+
+def base_url(variable: str, default: str) -> str:
+    base = (os.environ.get(variable) or default).strip().rstrip("/")
+    if not re.fullmatch(r"https?://[^\s@]+", base):
+        raise UsageProblem(f"{variable} must be an address like {default}.")
+    return base
 
 
 class Limiter:
@@ -49,6 +73,9 @@ class Answer:
     data: dict[str, Any]
     text: str
     retry_after: float | None
+    headers: Mapping[str, str] = field(default_factory=dict)
+    # None unless the body is a JSON array.
+    items: list[Any] | None = None
 
     @property
     def message(self) -> str:
@@ -56,19 +83,24 @@ class Answer:
         words = (self.data.get(key) for key in ("error", "msg", "message", "detail"))
         told = ": ".join(str(each) for each in words if each)
         plain = "" if self.text.lstrip().startswith(("{", "<", "[")) else self.text.strip()
-        return f"HTTP {self.status} {told or plain}"[:400].strip()
+        told = told or self.headers.get("X-Error-Message") or plain
+        return f"HTTP {self.status} {told}"[:400].strip()
 
 
 def _parse(response: requests.Response) -> Answer:
-    data = {}
+    parsed, headers, wait = None, response.headers, None
     with contextlib.suppress(ValueError):
         parsed = json.loads(response.content)
-        data = parsed if isinstance(parsed, dict) else {}
-    wait = None
-    for hint in (data.get("retry_after"), response.headers.get("Retry-After")):
+    data = parsed if isinstance(parsed, dict) else {}
+    # As in `"minute";r=0;t=12`: the seconds until each quota that is used up starts anew.
+    resets = re.findall(r";\s*r=0;\s*t=(\d{1,9})", headers.get("RateLimit", ""))
+    reset = max(map(int, resets), default=None) if response.status_code == 429 else None
+    for hint in (reset, data.get("retry_after"), headers.get("Retry-After")):
         with contextlib.suppress(TypeError, ValueError):
             wait = max(0.0, float(hint))  # type: ignore[arg-type]
-    return Answer(response.status_code, data, response.content.decode(errors="replace"), wait)
+    text = response.content.decode(errors="replace")
+    items = parsed if isinstance(parsed, list) else None
+    return Answer(response.status_code, data, text, wait, headers, items)
 
 
 def _wait(state: tenacity.RetryCallState) -> float:
@@ -76,6 +108,17 @@ def _wait(state: tenacity.RetryCallState) -> float:
     hint = None if state.outcome.failed else state.outcome.result().retry_after
     backoff = tenacity.wait_random_exponential(multiplier=0.5, min=0.1, max=10)
     return backoff(state) if hint is None else float(hint)
+
+
+def _bearer(key: str | None) -> Callable[[requests.PreparedRequest], requests.PreparedRequest]:
+    """For `auth`, so that a .netrc entry cannot take the key's place."""
+
+    def authorize(request: requests.PreparedRequest) -> requests.PreparedRequest:
+        if key:
+            request.headers["Authorization"] = f"Bearer {key}"
+        return request
+
+    return authorize
 
 
 class Http:
@@ -86,19 +129,13 @@ class Http:
         # How far the server's clock is ahead of ours.
         self.clock_offset: float | None = None
 
-    def _authorize(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
-        # As `auth`, so that a .netrc entry cannot take its place.
-        if self._key:
-            request.headers["Authorization"] = f"Bearer {self._key}"
-        return request
-
     def call(
         self,
         method: str,
         path: str,
         limiter: Limiter,
         *,
-        query: dict[str, str] | None = None,
+        query: Query | None = None,
         body: object = None,
         once: threading.Event | None = None,
         timeout: float = 15.0,
@@ -138,7 +175,7 @@ class Http:
         return tenacity.Retrying(retry=worth_repeating, wait=_wait, sleep=sleep)(attempt)
 
     def _send(
-        self, method: str, path: str, query: dict[str, str] | None, body: object, timeout: float
+        self, method: str, path: str, query: Query | None, body: object, timeout: float
     ) -> Answer:
         self._debug(f"> {method} {path} {_outline(query or body or '')}")
         try:
@@ -148,7 +185,7 @@ class Http:
                 self.base + path,
                 params=query,
                 json=body,
-                auth=self._authorize,
+                auth=_bearer(self._key),
                 headers={"User-Agent": _USER_AGENT},
                 timeout=(5, timeout),
                 allow_redirects=False,
@@ -167,18 +204,45 @@ class Http:
         return answer
 
 
+class PlainTransport:
+    """Posts the HTTP link's requests to a proxy, which may want a `key` of its own."""
+
+    def __init__(self, url: str, key: str | None = None) -> None:
+        self._url = url
+        self._session = requests.Session()
+        self._session.auth = _bearer(key)
+        self._session.headers.update(
+            {"User-Agent": _USER_AGENT, "Content-Type": "application/octet-stream"}
+        )
+
+    def __call__(self, body: bytes) -> bytes:
+        try:
+            with self._session.post(
+                self._url, body, timeout=(10, 30), allow_redirects=False, stream=True
+            ) as response:
+                if response.status_code != 200:
+                    raise ProviderError(f"its proxy answers HTTP {response.status_code}")
+                return _content(response, MAX_PACKET_BYTES)
+        except requests.RequestException as error:
+            raise ProviderError(f"no answer from its proxy ({type(error).__name__})") from None
+
+
+def _content(response: requests.Response, most_bytes: int) -> bytes:
+    content = bytearray()
+    for chunk in response.iter_content(1 << 16):
+        content += chunk
+        if len(content) >= most_bytes:
+            break
+    return bytes(content)
+
+
 def download(url: str, most_bytes: int = 16 << 20) -> str | None:
     """A public file, fetched without the key; None while it is not there."""
     try:
         with requests.get(url, timeout=(5, 15), stream=True) as response:
             if response.status_code != 200:
                 return None
-            content = bytearray()
-            for chunk in response.iter_content(1 << 16):
-                content += chunk
-                if len(content) >= most_bytes:
-                    break
-            return content.decode(errors="replace")
+            return _content(response, most_bytes).decode(errors="replace")
     except requests.RequestException:
         return None
 

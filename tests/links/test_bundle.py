@@ -50,7 +50,7 @@ class Unannotate(ast.NodeTransformer):
 
 @pytest.mark.parametrize(
     "path",
-    [*sorted(Path(agent.__file__).parent.glob("[a-z]*.py")), Path(watchdog.__file__)],
+    [*sorted(Path(agent.__file__).parent.rglob("[a-z]*.py")), Path(watchdog.__file__)],
     ids=lambda path: path.name,
 )
 def test_stripping_changes_no_code(path):

@@ -14,7 +14,7 @@ from typing import Any
 from ...core.text import span
 from ...errors import KeyRefused, OfferTaken, ProviderError, RentingRefused, UsageProblem
 from ...settings import read_text
-from ..http import Answer, Http, Limiter, download
+from ..http import Answer, Http, Limiter, base_url, checked_key, download
 
 Row = dict[str, Any]
 
@@ -35,14 +35,10 @@ def find_key() -> tuple[str | None, str]:
     places: list[str | Path] = [*variables, *filter(Path.is_file, files)]
     for place in places:
         try:
-            key = (
-                os.environ.get(place, "") if isinstance(place, str) else read_text(place)
-            ).strip()
+            text = os.environ.get(place, "") if isinstance(place, str) else read_text(place)
         except OSError as error:
             raise UsageProblem(f"The Vast key cannot be read: {error}") from None
-        if key and not re.fullmatch(r"[!-~]+", key):
-            raise UsageProblem(f"{place} holds more than a key. Leave only the key in it.")
-        if key:
+        if key := checked_key(text, str(place)):
             return key, str(place)
     return None, ""
 
@@ -50,10 +46,7 @@ def find_key() -> tuple[str | None, str]:
 class VastApi:
     def __init__(self, debug: Callable[[str], None]) -> None:
         self.key, self._key_place = find_key()
-        base = (os.environ.get("VAST_URL") or _DEFAULT_URL).strip().rstrip("/")
-        if not re.fullmatch(r"https?://[^\s@]+", base):
-            raise UsageProblem(f"VAST_URL must be an address like {_DEFAULT_URL}.")
-        self.http = Http(base, self.key, debug)
+        self.http = Http(base_url("VAST_URL", _DEFAULT_URL), self.key, debug)
         names = (*_GAPS, "logs", "ssh", "user")
         self._limiters = {name: Limiter(_GAPS.get(name, _OTHER_GAP), _BURST) for name in names}
 

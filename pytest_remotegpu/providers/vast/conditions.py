@@ -11,11 +11,11 @@ from typing import Any
 from ...errors import UsageProblem
 from ...settings import Settings, suggestion
 from ...values import gpu_key, gpu_matches
+from ..gpus import DEFAULT_CAPABILITY, capability_range
 from .api import Row
 
 DEFAULT_MAX_PRICE = 0.20
 _DEFAULT_VRAM = 8
-_DEFAULT_CAPABILITY = 7.5
 
 _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     "eq": operator.eq,
@@ -130,18 +130,12 @@ def _parse_filters(lines: tuple[str, ...]) -> tuple[list[Condition], set[str]]:
     return conditions, fields
 
 
-def image_cuda(image: str) -> float | None:
-    """The CUDA version that an image's name gives away."""
-    found = re.search(r"cu(1\d)(\d)\b", image) or re.search(r"cuda[-:]?(1\d)\.(\d)", image)
-    return float(f"{found[1]}.{found[2]}") if found else None
-
-
 def price_condition(settings: Settings) -> Condition | None:
     asks_for_more = (
         settings.type
         or settings.count > 1
         or settings.vram > _DEFAULT_VRAM
-        or (settings.capability or 0) > _DEFAULT_CAPABILITY
+        or (settings.capability or 0) > DEFAULT_CAPABILITY
     )
     price = settings.max_price or (None if asks_for_more else DEFAULT_MAX_PRICE)
     return Condition("dph_total", "lte", price, f"max-price={price:g}") if price else None
@@ -161,17 +155,10 @@ def conditions_for(settings: Settings, cuda: float | None) -> list[Condition]:
 
         label = f"type={','.join(settings.type)}"
         conditions.insert(0, Condition("gpu_name", "in", names, label, test=is_wanted))
-    capability = settings.capability or _DEFAULT_CAPABILITY
-    if cuda and cuda >= 13 and capability < 7.5:
-        raise UsageProblem(
-            "CUDA 13 runs on no GPU below capability 7.5. Raise `capability`, or use an `image` "
-            "and packages for CUDA 12."
-        )
-    if cuda and cuda < 12.8:
-        # Hopper needs CUDA 11.8, and Blackwell 12.8.
-        newest = 900 if cuda >= 11.8 else 890
-        label = f"image (CUDA {cuda:g} runs on no GPU above capability {newest / 100:g})"
-        conditions.append(Condition("compute_cap", "lte", newest, label))
+    capability, newest = capability_range(settings, cuda)
+    if newest:
+        label = f"image (CUDA {cuda:g} runs on no GPU above capability {newest:g})"
+        conditions.append(Condition("compute_cap", "lte", round(newest * 100), label))
     least = [
         ("vram", "gpu_ram", settings.vram, 1000),
         ("ram", "cpu_ram", settings.ram, 1000),

@@ -15,16 +15,20 @@ from ...core.model import Instance, Offer, Status
 from ...core.text import one_line
 from ...errors import KeyRefused, ProviderError, RentingRefused, UsageProblem
 from ...settings import Settings
-from ..base import Launch, Provider, Route, Workload
+from ..base import MACHINE_HOME, Launch, Provider, Route, Workload
+from ..images import Images, needed_cuda
 from ..ssh import SSH
 from .api import Row, VastApi
-from .conditions import image_cuda
 from .onstart import onstart_script
 from .search import OfferSearch, number
 
 # Each has Python 3.12, git, g++ and nvcc. Hosts often hold Vast's own images already.
-_TORCH_IMAGE = "vastai/pytorch:2.10.0-cu128-cuda-12.9-mini-py312-2026-08-21"
 _CUDA_IMAGE = "vastai/base-image:cuda-{}-cudnn-devel-ubuntu24.04-py312-2026-09-07"
+_IMAGES = Images(
+    "vastai/pytorch:2.10.0-cu128-cuda-12.9-mini-py312-2026-08-21",
+    _CUDA_IMAGE.format("12.8.1"),
+    _CUDA_IMAGE.format("13.0.3"),
+)
 _LEAST_DISK_GB = 8
 _BAD_IMAGE = re.compile("manifest unknown|unauthorized", re.IGNORECASE)
 _BAD_HOST = re.compile(
@@ -91,8 +95,6 @@ class VastProvider(Provider):
         if settings.disk < _LEAST_DISK_GB:
             raise UsageProblem(f"Vast rents no disk under {_LEAST_DISK_GB} GB. Raise `disk`.")
         self._workload = Workload()
-        if len(self.image) > 1024 or re.search(r"\s", self.image):
-            raise UsageProblem(f"`image` is not the name of an image: {self.image[:80]!r}")
         self.api = VastApi(lambda line: self.debug(line))
         self.prepare(self._workload)
         self._attached: set[str] = set()
@@ -108,16 +110,11 @@ class VastProvider(Provider):
 
     @property
     def image(self) -> str:
-        if self.settings.image:
-            return self.settings.image
-        if (self._workload.cuda or 0) >= 13:
-            return _CUDA_IMAGE.format("13.0.3")
-        return _TORCH_IMAGE if self._workload.wants_torch else _CUDA_IMAGE.format("12.8.1")
+        return _IMAGES.choose(self.settings, self._workload)
 
     def prepare(self, workload: Workload) -> None:
         self._workload = workload
-        cuda = max(image_cuda(self.image) or 0, workload.cuda or 0)
-        self._search = OfferSearch(self.api, self.settings, cuda or None)
+        self._search = OfferSearch(self.api, self.settings, needed_cuda(self.image, workload))
 
     def log_interval(self, machines: int) -> float:
         # Requests are 2 s apart, and a host takes a poll or two to upload its log.
@@ -182,7 +179,7 @@ class VastProvider(Provider):
         # The watchdog writes this script, once the deadline is armed.
         remote = f'exec "$HOME/remotegpu/python" -I -c {shlex.quote(source)}'
         return [
-            Route([*ssh, "-p", str(port), f"root@{host}", remote], "~/remotegpu")
+            Route([*ssh, "-p", str(port), f"root@{host}", remote], MACHINE_HOME)
             for host, port in instance.addresses
         ]
 

@@ -1,0 +1,193 @@
+"""The machine's end of the HTTP link: a process's stdin and stdout, moved through requests.
+
+Each request names its connection and an offset, so one that is repeated, late or lost does no
+harm. A connection with a higher number replaces the one before it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hmac
+import http.server
+import socketserver
+import subprocess
+import sys
+import threading
+from typing import Any
+
+from .packets import (
+    LONGEST_POLL_S,
+    MAX_PACKET_BYTES,
+    MAX_PAYLOAD_BYTES,
+    decode_packet,
+    encode_packet,
+    hash_token,
+)
+
+
+class Child:
+    """The process of one connection."""
+
+    def __init__(self, command: list[str], environment: dict[str, str]) -> None:
+        pipe = subprocess.PIPE
+        self.process = subprocess.Popen(
+            command, env=environment, stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0
+        )
+        self.written = 0
+        self.writing = threading.Lock()
+        # Its output is kept until a request for a later offset shows that it has arrived.
+        self.output = bytearray()
+        self.output_offset = 0
+        self.errors = b""
+        self.ended = self.killed = False
+        self.changed = threading.Condition()
+        threading.Thread(target=self.collect_output, daemon=True).start()
+
+    def collect_errors(self) -> None:
+        assert self.process.stderr
+        with self.process.stderr as pipe:
+            while data := pipe.read(1 << 16):
+                self.errors = (self.errors + data)[-2000:]
+
+    def collect_output(self) -> None:
+        assert self.process.stdout
+        assert self.process.stdin
+        errors = threading.Thread(target=self.collect_errors, daemon=True)
+        errors.start()
+        with self.process.stdout as pipe:
+            while data := pipe.read(1 << 18):
+                with self.changed:
+                    self.output += data
+                    self.changed.notify_all()
+                    self.changed.wait_for(
+                        lambda: self.killed or len(self.output) < 2 * MAX_PAYLOAD_BYTES
+                    )
+        self.process.wait()
+        errors.join(1)
+        with self.changed:
+            self.ended = True
+            self.changed.notify_all()
+        with self.writing:
+            self.process.stdin.close()
+
+    def feed(self, offset: int, data: bytes) -> bytes:
+        assert self.process.stdin
+        with self.writing:
+            if offset > self.written:
+                return encode_packet({"error": "the input has a gap"})
+            fresh = memoryview(data)[self.written - offset :]
+            self.written += len(fresh)
+            # If it has ended, the reader will be told why.
+            with contextlib.suppress(OSError, ValueError):
+                while fresh:
+                    fresh = fresh[self.process.stdin.write(fresh) :]
+        return encode_packet({})
+
+    def fetch(self, offset: int, size: int) -> bytes:
+        with self.changed:
+            arrived = offset - self.output_offset
+            if not 0 <= arrived <= len(self.output):
+                return encode_packet({"error": "the output has a gap"})
+            del self.output[:arrived]
+            self.output_offset = offset
+            self.changed.notify_all()
+            self.changed.wait_for(lambda: self.output or self.ended, LONGEST_POLL_S)
+            if self.output_offset != offset:
+                return encode_packet({"error": "a later request has overtaken this one"})
+            if self.ended and not self.output:
+                return encode_packet({"ended": self.process.returncode}, self.errors)
+            return encode_packet({}, bytes(self.output[: min(size, MAX_PAYLOAD_BYTES)]))
+
+    def kill(self) -> None:
+        self.process.kill()
+        with self.changed:
+            self.killed = True
+            self.changed.notify_all()
+
+
+class Gateway:
+    """It knows only the token's hash, so nothing that the provider shows will let anyone in."""
+
+    def __init__(
+        self, token_hash: str, environment: dict[str, str], python: str = sys.executable
+    ) -> None:
+        self.token_hash = token_hash
+        self.environment = environment
+        self.python = python
+        self.number = 0
+        self.child: Child | None = None
+        self.closed = False
+        self.lock = threading.Lock()
+
+    def handle(self, body: bytes) -> bytes:
+        """The reply to a request. Any number of threads may call this."""
+        try:
+            fields, payload = decode_packet(body)
+            if not hmac.compare_digest(hash_token(str(fields.get("token"))), self.token_hash):
+                return encode_packet({"refused": True})
+            return self.perform(fields, payload)
+        except (ValueError, TypeError, KeyError):
+            return encode_packet({"damaged": True})
+        except OSError as error:
+            return encode_packet({"error": str(error)[:100]})
+
+    def perform(self, fields: dict[str, Any], payload: bytes) -> bytes:
+        action, number = fields["do"], fields["connection"]
+        with self.lock:
+            if action == "open" and number > self.number and not self.closed:
+                if self.child:
+                    self.child.kill()
+                self.child = Child([self.python, "-I", "-c", payload.decode()], self.environment)
+                self.number = number
+            child = self.child if number == self.number else None
+        if not child:
+            return encode_packet({"error": "the machine does not know this connection"})
+        if action == "write":
+            return child.feed(fields["offset"], payload)
+        if action == "read":
+            return child.fetch(fields["offset"], fields["size"])
+        return encode_packet({})
+
+    def close(self) -> None:
+        with self.lock:
+            self.closed = True
+            if self.child:
+                self.child.kill()
+            self.child = None
+
+
+class GatewayHandler(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+    timeout = 120
+    server: GatewayServer
+
+    def do_POST(self) -> None:
+        length = self.headers.get("Content-Length", "")
+        if not length.isdecimal():
+            self.send_error(411)
+        elif len(length) > 9 or int(length) > MAX_PACKET_BYTES:
+            self.send_error(413)
+        else:
+            reply = self.server.gateway.handle(self.rfile.read(int(length)))
+            self.send_response(200)
+            self.send_header("Content-Type", "application/octet-stream")
+            self.send_header("Content-Length", str(len(reply)))
+            self.send_header("Cache-Control", "no-store")
+            self.end_headers()
+            self.wfile.write(reply)
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """The port is public, and no stranger's words may reach the container's log."""
+
+
+class GatewayServer(socketserver.ThreadingTCPServer):
+    allow_reuse_address = daemon_threads = True
+    request_queue_size = 64
+
+    def __init__(self, gateway: Gateway, address: tuple[str, int]) -> None:
+        super().__init__(address, GatewayHandler)
+        self.gateway = gateway
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        """Proxies drop connections as they please."""

@@ -1,0 +1,85 @@
+"""Turns our modules into the script that a container runs when it starts."""
+
+from __future__ import annotations
+
+import ast
+import base64
+import functools
+import importlib
+import inspect
+import json
+import shlex
+import zlib
+from types import ModuleType
+from typing import Any
+
+from ..packing import strip_source
+from .base import MACHINE_HOME, Launch
+
+_FIND_PYTHON = """\
+find_python() {
+  for python in /venv/main/bin/python /opt/conda/bin/python python3; do
+    command -v "$python" >/dev/null && return
+  done
+  return 1
+}
+find_python || timeout 90 sh -c 'apt-get update && apt-get install -y python3 python3-pip'"""
+_NO_PYTHON = "echo 'remotegpu: the watchdog cannot run (the image needs Python 3.9 or newer)'"
+
+
+@functools.cache
+def standalone(*modules: ModuleType) -> str:
+    """One program, in which each `from .module import name` is replaced by that module's source."""
+    sources: dict[ModuleType, str] = {}
+
+    def include(module: ModuleType) -> None:
+        lines = inspect.getsource(module).splitlines(True)
+        for node in ast.parse("".join(lines)).body:
+            if isinstance(node, ast.ImportFrom) and (node.level or node.module == "__future__"):
+                if node.level:
+                    name = "." * node.level + (node.module or "")
+                    include(importlib.import_module(name, module.__package__))
+                for number in range(node.lineno - 1, node.end_lineno or 0):
+                    lines[number] = ""
+        sources.setdefault(module, strip_source("".join(lines)))
+
+    for module in modules:
+        include(module)
+    return "\n".join(["from __future__ import annotations", *sources.values()])
+
+
+def watchdog_orders(launch: Launch, lease: float) -> dict[str, Any]:
+    return {
+        "home": MACHINE_HOME,
+        "paid_until": launch.paid_until,
+        "latest": launch.latest,
+        "lease": lease,
+        "live": not launch.loader,
+        "loader": launch.loader,
+    }
+
+
+def literal(orders: dict[str, Any]) -> str:
+    """Python source for plain data, in double quotes, which a shell script need not escape."""
+    return f"dict({','.join(f'{name}={_constant(value)}' for name, value in orders.items())})"
+
+
+def _constant(value: object) -> str:
+    return json.dumps(value) if isinstance(value, str) and value.isascii() else ascii(value)
+
+
+def python_script(source: str, call: str, last_resort: str | None = None) -> str:
+    """A script for `sh` that finds or installs Python, and runs `source` and then `call`.
+
+    Only `source` is compressed, so the provider's console shows what the machine was told.
+
+    Where an exit does not end the bill, `last_resort` is a command that does. It runs if Python
+    cannot or has stopped, and then the script starts over.
+    """
+    packed = base64.b64encode(zlib.compress(source.encode(), 9)).decode()
+    program = f'import base64,zlib;exec(zlib.decompress(base64.b64decode("{packed}")))\n{call}'
+    # Not `exec`: as the first process, the shell collects the orphans that tests leave.
+    run = f'find_python && "$python" -I -c {shlex.quote(program)}'
+    if last_resort is None:
+        return f"{_FIND_PYTHON}\n{run} && exit\n{_NO_PYTHON}\nexit 1\n"
+    return f"{_FIND_PYTHON}\nwhile :; do\n{run}\n{_NO_PYTHON}\n{last_resort}\nsleep 5\ndone\n"

@@ -1,0 +1,66 @@
+"""The base of providers that start a container of our choice, and put a proxy before its port."""
+
+from __future__ import annotations
+
+import hmac
+import os
+import sys
+from typing import ClassVar
+
+from ..agent.boot import container
+from ..agent.boot.packets import hash_token
+from ..agent.boot.watchdog import Watchdog
+from ..settings import Settings
+from .base import Launch, Provider, Workload
+from .boot import literal, python_script, standalone, watchdog_orders
+from .images import PUBLIC_IMAGES, needed_cuda
+
+# The gateway's. No common server has it, so the tests' own servers are free to take theirs.
+PORT = 17878
+
+
+class ContainerProvider(Provider):
+    links: ClassVar[tuple[str, ...]] = ("http",)
+    image_torch = "2.10.0"
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._seed = os.urandom(32)
+        self._image = PUBLIC_IMAGES.choose(settings, Workload())
+        # The version that the host's driver must have.
+        self.cuda = needed_cuda(self._image, Workload())
+
+    @property
+    def image(self) -> str:
+        return self._image
+
+    def prepare(self, workload: Workload) -> None:
+        self._image = PUBLIC_IMAGES.choose(self.settings, workload)
+        self.cuda = needed_cuda(self._image, workload)
+
+    def token(self, label: str) -> str:
+        """Each machine has its own, so a host that learns one can use it on no other."""
+        return hmac.new(self._seed, label.encode(), "sha256").hexdigest()
+
+    def token_hash(self, label: str) -> str:
+        return hash_token(self.token(label))
+
+    def boot_command(
+        self,
+        launch: Launch,
+        watchdog: type[Watchdog] = Watchdog,
+        last_resort: str | None = None,
+        **more_orders: object,
+    ) -> list[str]:
+        """Runs the watchdog, and the gateway or the logs link's loader. It holds no secret."""
+        orders = {
+            **watchdog_orders(launch, self.settings.lease),
+            "token_hash": self.token_hash(launch.label),
+            "port": PORT,
+            # Secrets are masked only when they reach the controller, and others may read a log.
+            "mirror": self.mirrors_journal and not self.settings.secret,
+            **more_orders,
+        }
+        source = standalone(container, sys.modules[watchdog.__module__])
+        call = f"run_container({watchdog.__name__}({literal(orders)}))"
+        return ["/bin/sh", "-c", python_script(source, call, last_resort)]
