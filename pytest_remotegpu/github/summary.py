@@ -1,0 +1,183 @@
+"""A run report as a job summary or a comment.
+
+Each block is one line of HTML, inside which GitHub reads no Markdown. A stranger's text goes in
+`code` or `pre`, where GitHub makes no mentions, links or emoji of it either.
+"""
+
+from __future__ import annotations
+
+import html
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ..core.text import count, dollars, span
+from ..results.tables import Table, tables_of
+from .commands import plain
+from .event import Event
+
+Entry = Mapping[str, Any]
+
+OUTCOMES = ("failed", "error", "passed", "skipped", "xfailed", "xpassed")
+_VERDICTS = {
+    0: "✅ GPU tests passed",
+    1: "❌ GPU tests failed",
+    2: "⚠️ GPU tests were interrupted",
+    3: "⚠️ GPU tests are incomplete",
+    4: "⚠️ GPU tests could not start",
+    5: "⚠️ No GPU tests were collected",
+}
+# Rows per table, failures, and characters per failure. The first that fits is used.
+_SIZES = ((200, 100, 6000), (100, 50, 3000), (30, 15, 2000), (10, 5, 1000), (3, 2, 300))
+_HARMLESS = re.compile(r"(?!.*(www\.|[0-9a-f]{7}))([+-](?=\d))?[\w $%.,()+]*", re.I | re.ASCII)
+
+
+def name_of(test: Entry) -> str:
+    return f"{test['nodeid']} [{test['model']}]" if test.get("model") else str(test["nodeid"])
+
+
+def failures_of(report: Entry) -> list[Entry]:
+    """New ones first. Tests that did not run are left to the report's `problems`."""
+    failures = (
+        test
+        for test in report["tests"]
+        if test["outcome"] in ("failed", "error")
+        and not str(test.get("cause")).startswith("not run")
+    )
+    return sorted(failures, key=lambda test: (bool(test.get("known")), name_of(test)))
+
+
+def message_of(test: Entry) -> str:
+    return str(test.get("message") or test.get("cause") or test["outcome"])
+
+
+def _tag(name: str, text: str, limit: int = 300) -> str:
+    # A blank line would end the HTML block.
+    escaped = html.escape(plain(text, limit).strip("\n")).replace("\n", "&#10;")
+    return f"<{name}>{escaped}</{name}>"
+
+
+def _words(text: str) -> str:
+    return text if len(text) < 80 and _HARMLESS.fullmatch(text) else _tag("code", text)
+
+
+def _more(hidden: int) -> Iterator[str]:
+    if hidden > 0:
+        yield f"<p>And {hidden:,} more, in the run report.</p>"
+
+
+def _table(table: Table, most: int) -> Iterator[str]:
+    def row(tag: str, cells: Sequence[str]) -> str:
+        return f"<tr>{''.join(f'<{tag}>{_words(cell)}</{tag}>' for cell in cells)}</tr>"
+
+    yield f"<h4>{_words(table.title)}</h4>"
+    if table.rows:
+        body = "".join(row("td", cells) for cells in table.rows[:most])
+        yield f"<table>{row('th', table.headings)}{body}</table>"
+        yield from _more(len(table.rows) - most)
+
+
+def _verdict(report: Entry, failures: Sequence[Entry]) -> str:
+    code = report["exit_code"]
+    if code == 0 and failures:
+        return "✅ GPU tests have no new failures"
+    if code == 2 and failures and not report.get("problems"):
+        return "❌ GPU tests could not be collected"
+    return _VERDICTS.get(code, f"❌ GPU tests ended with exit code {int(code)}")
+
+
+def _totals(report: Entry, event: Event) -> str:
+    outcomes = Counter(test["outcome"] for test in report["tests"])
+    counted = [
+        count(outcomes[name], name) if name == "error" else f"{outcomes[name]} {name}"
+        for name in OUTCOMES
+        if outcomes[name]
+    ]
+    parts = [f"<b>{', '.join(counted) or 'No test ran'}</b>"]
+    if used := sum(bool(machine.get("instance")) for machine in report["machines"]):
+        parts += [count(used, "machine"), span(report["duration_s"]), dollars(report["cost_usd"])]
+    if event.commit:
+        parts.append(_tag("code", event.commit[:7]))
+    if event.run_url:
+        parts.append(f'<a href="{html.escape(event.run_url)}">log</a>')
+    return f"<p>{' · '.join(parts)}</p>"
+
+
+def survivors_of(report: Entry) -> str:
+    """What to say of machines that may still be billing, if there are any."""
+    left = [
+        machine
+        for machine in report["machines"]
+        if machine.get("gone") is False and machine["fate"] != "kept"
+    ]
+    if not left:
+        return ""
+    names = ", ".join(str(machine.get("instance") or machine["id"]) for machine in left)
+    reap = f"remotegpu reap --provider={left[0]['provider']}"
+    return f"Not confirmed destroyed, and maybe still billing: {names}. Run: {reap}"
+
+
+def _failure(test: Entry, limit: int) -> str:
+    kind = ("known " if test.get("known") else "") + (
+        "error" if test["outcome"] == "error" else "failure"
+    )
+    gpu = f" on {_words(test['gpu'])}" if test.get("gpu") and not test.get("model") else ""
+    first_line = message_of(test).strip().partition("\n")[0]
+    head = f"{_tag('code', name_of(test))}: {kind}{gpu}<br>{_tag('code', first_line, 200)}"
+    body = _tag("pre", test.get("details") or message_of(test), limit)
+    return f"<details><summary>{head}</summary>{body}</details>"
+
+
+def _flaky(report: Entry) -> Iterator[Table]:
+    rows = [
+        [name_of(test), attempt.get("gpu") or "", attempt.get("message") or ""]
+        for test in report["tests"]
+        for attempt in test.get("flaky") or ()
+    ]
+    if rows:
+        yield Table("Flaky tests", ["Test", "Failed on", "With"], rows)
+
+
+def _machines(report: Entry) -> Iterator[Table]:
+    rows = [
+        [
+            machine["id"],
+            machine.get("gpu") or "",
+            dollars(machine["price_per_hour"]),
+            span(sum(machine["phases"].values())),
+            dollars(machine["cost_usd"]),
+            machine["fate"] or "",
+        ]
+        for machine in report["machines"]
+    ]
+    if rows:
+        title = f"Machines on {report['machines'][0]['provider']}"
+        yield Table(title, ["Machine", "GPU", "Per hour", "Time", "Cost", "Fate"], rows)
+
+
+def summary(report: Entry, event: Event, room: int, title: str = "") -> str:
+    """As much as fits in `room` bytes, and nothing if even the verdict does not."""
+    failures = failures_of(report)
+    tables = [*_flaky(report), *tables_of(report), *_machines(report)]
+    problems = list(filter(None, [survivors_of(report), *report.get("problems", ())]))
+    named = f" ({_words(title)})" if title else ""
+    head = [f"<h3>{_verdict(report, failures)}{named}</h3>", _totals(report, event)]
+
+    def blocks(rows: int, shown: int, limit: int) -> Iterator[str]:
+        yield from head
+        yield from (_tag("pre", problem, limit) for problem in problems[:shown])
+        if failures:
+            yield "<h4>Failures</h4>"
+            yield from (_failure(test, limit) for test in failures[:shown])
+            yield from _more(len(failures) - shown)
+        for table in tables:
+            yield from _table(table, rows)
+
+    drafts = ("\n\n".join(each) for each in (*(blocks(*size) for size in _SIZES), head))
+    return next((draft for draft in drafts if len(draft.encode()) <= room), "")
+
+
+def note(heading: str, text: str) -> str:
+    """A summary that has no report behind it."""
+    return f"<h3>{heading}</h3>\n\n{_tag('pre', text, 2000)}"
