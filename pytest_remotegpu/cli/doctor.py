@@ -9,7 +9,8 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..controller.sweep import find_machines
+from ..controller.source import choose_link
+from ..controller.sweep import find_machines, reap_command
 from ..core.model import Instance, Status
 from ..core.text import Masker, count, dollars
 from ..errors import USAGE, RemoteGpuError
@@ -17,6 +18,8 @@ from ..project.git import git
 from ..project.recipe import prepare_for_project_here
 from ..providers import load_provider
 from ..providers.base import Provider
+from ..providers.gpus import flavor_of
+from ..providers.ssh import SshProvider
 from ..settings import load_settings
 from .tables import print_listing
 
@@ -24,20 +27,25 @@ Finding = tuple[str, str, str]
 _OK, _WARNING, _PROBLEM = "ok", "warning", "problem"
 
 
-def _programs(provider: Provider | None) -> Iterator[Finding]:
-    link = provider.settings.link if provider else "auto"
-    if all(map(shutil.which, ("ssh", "ssh-keygen"))):
-        yield "ssh", _OK, "ssh and ssh-keygen are installed"
-    else:
-        advice = "missing, so only the logs link can work. Install the OpenSSH client"
-        yield "ssh", _PROBLEM if link == "ssh" else _WARNING, advice
-    needed = _PROBLEM if link == "logs" else _WARNING
-    if not shutil.which("git"):
-        yield "git", needed, "missing, and the logs link needs it. Install git"
-    elif not git(Path.cwd(), "remote"):
-        yield "git", needed, "no repository with a remote here; the logs link needs one. Push it"
-    else:
-        yield "git", _OK, "this is a repository with a remote"
+def _programs(provider: Provider) -> Iterator[Finding]:
+    """What each link needs here. A lack is a problem only if no other link may be used."""
+    link = provider.settings.link
+    usable = provider.links if link == "auto" else (link,)
+    if "ssh" in usable and provider.rents:
+        if all(map(shutil.which, ("ssh", "ssh-keygen"))):
+            yield "ssh", _OK, "ssh and ssh-keygen are installed"
+        else:
+            advice = "missing, and the ssh link needs it. Install the OpenSSH client"
+            yield "ssh", _WARNING if "logs" in usable else _PROBLEM, advice
+    if "logs" in usable:
+        needed = _PROBLEM if usable == ("logs",) else _WARNING
+        if not shutil.which("git"):
+            yield "git", needed, "missing, and the logs link needs it. Install git"
+        elif provider.settings.repo or git(Path.cwd(), "remote"):
+            yield "git", _OK, "there is a remote for machines to clone"
+        else:
+            advice = "no repository with a remote here; the logs link needs one. Push it"
+            yield "git", needed, advice
 
 
 def _account(provider: Provider) -> Iterator[Finding]:
@@ -45,28 +53,30 @@ def _account(provider: Provider) -> Iterator[Finding]:
         credit = provider.check_access()
         abandoned = sum(found.abandoned for found in find_machines(provider))
     except RemoteGpuError as error:
-        yield "key", _PROBLEM, str(error)
+        yield "key" if provider.rents else "access", _PROBLEM, str(error)
     else:
         yield "key", _OK, "accepted" if provider.rents else f"{provider.name} needs none"
-        if not provider.rents and not provider.in_place:
+        if isinstance(provider, SshProvider):
             yield from _hosts(provider)
         budget = provider.settings.budget
         if credit is not None and credit < budget:
             advice = f"{dollars(credit)}, less than the budget of {dollars(budget)}. Add credit"
             yield "credit", _WARNING if credit > 0 else _PROBLEM, advice
-        elif provider.rents:
-            yield "credit", _OK, "the key may not read it" if credit is None else dollars(credit)
+        elif credit is not None:
+            yield "credit", _OK, dollars(credit)
         if abandoned:
-            advice = f"{count(abandoned, 'machine')} still billing. Run `remotegpu reap`"
+            advice = f"{count(abandoned, 'machine')} still billing. Run `{reap_command(provider)}`"
             yield "leftovers", _PROBLEM, advice
-    if provider.rents:
+    if provider.needs_sweeping:
         try:
             offers = provider.offers()
         except RemoteGpuError as error:
             yield "offers", _PROBLEM, str(error)
         else:
             cheapest = min(offer.price_per_hour for offer in offers)
-            yield "offers", _OK, f"{count(len(offers), 'offer')}, from ${cheapest:.3f}/h"
+            price = f"from ${cheapest:.3f}/h" if provider.priced else "without prices"
+            found = count(len(set(map(flavor_of, offers))), "offer")
+            yield "offers", _OK, f"{found}, {price}" if provider.rents else found
 
 
 def _hosts(provider: Provider) -> Iterator[Finding]:
@@ -88,13 +98,15 @@ def doctor(options: argparse.Namespace) -> int:
     provider = None
     try:
         provider = load_provider(load_settings(options, os.environ, Path.cwd()))
+        provider.refuse_unsupported()
+        choose_link(provider)
         prepare_for_project_here(provider)
     except RemoteGpuError as error:
         findings = [("settings", _PROBLEM, str(error))]
     else:
         findings = [("settings", _OK, f"provider {provider.name}"), *_account(provider)]
-    findings += _programs(provider)
-    mask = Masker(provider.secrets if provider else ())
+        findings += _programs(provider)
+    mask = Masker(provider.masked if provider else ())
     rows = [
         {"check": name, "result": result, "detail": mask(text)} for name, result, text in findings
     ]

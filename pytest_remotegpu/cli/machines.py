@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from ..controller.sweep import Found, destroy_confirmed, find_machines
+from ..controller.sweep import Found, destroy_confirmed, find_machines, reap_command
 from ..core import records
 from ..core.model import Offer
 from ..core.text import count, dollars, make_safe, span
@@ -18,6 +18,7 @@ from ..errors import INCOMPLETE, UsageProblem
 from ..links.decoding import FrameDecoder, without_frames
 from ..project.recipe import prepare_for_project_here
 from ..providers.base import Provider
+from ..providers.gpus import flavor_of
 from .tables import Columns, print_listing
 
 _OFFER_COLUMNS: Columns = {
@@ -41,13 +42,13 @@ def offers(provider: Provider, options: argparse.Namespace) -> int:
     prepare_for_project_here(provider)
     by_model: defaultdict[str, list[Offer]] = defaultdict(list)
     for offer in sorted(provider.offers(), key=lambda offer: offer.price_per_hour):
-        by_model[offer.gpu or "unknown"].append(offer)
+        by_model[offer.gpu or "any"].append(offer)
     rows = [
         {
             "gpu": gpu,
-            "offers": len(found),
-            "price_per_hour": found[0].price_per_hour,
-            "vram_gb": round(found[0].vram_gb),
+            "offers": len(set(map(flavor_of, found))),
+            "price_per_hour": found[0].price_per_hour if provider.priced else None,
+            "vram_gb": round(found[0].vram_gb) or None,
         }
         for gpu, found in by_model.items()
     ]
@@ -55,16 +56,17 @@ def offers(provider: Provider, options: argparse.Namespace) -> int:
     return 0
 
 
-def _row(found: Found, now: float) -> dict[str, Any]:
-    instance = found.instance
+def _row(found: Found, provider: Provider) -> dict[str, Any]:
+    instance, now = found.instance, provider.now()
+    price = instance.price_per_hour if provider.priced else None
     age = None if instance.created_at is None else max(0.0, now - instance.created_at)
     return {
         "id": instance.id,
         "gpu": instance.gpu,
         "status": instance.status.value,
         "age_s": age and round(age),
-        "price_per_hour": instance.price_per_hour,
-        "cost_usd": age and round(instance.price_per_hour * age / 3600, 6),
+        "price_per_hour": price,
+        "cost_usd": None if age is None or price is None else round(price * age / 3600, 6),
         "run": found.label.run,
         "run_state": found.run_state.value,
         "expires": found.label.expires,
@@ -73,12 +75,12 @@ def _row(found: Found, now: float) -> dict[str, Any]:
 
 
 def _nothing(provider: Provider, words: str) -> str:
-    hint = "" if provider.rents else " It rents none; for Vast's machines, add --provider=vast."
-    return f"{words} on provider {provider.name}.{hint}"
+    hint = " It rents none; for another's machines, add --provider=vast or the like."
+    return f"{words} on provider {provider.name}.{'' if provider.needs_sweeping else hint}"
 
 
 def ps(provider: Provider, options: argparse.Namespace) -> int:
-    rows = [_row(found, provider.now()) for found in find_machines(provider)]
+    rows = [_row(found, provider) for found in find_machines(provider)]
     print_listing(rows, _MACHINE_COLUMNS, options.json, _nothing(provider, "No machines"))
     return 0
 
@@ -95,7 +97,7 @@ def reap(provider: Provider, options: argparse.Namespace) -> int:
     left = instances if options.dry_run else destroy_confirmed(provider, instances)
     kept = "would destroy" if options.dry_run else "NOT DESTROYED"
     rows = [
-        {**_row(found, provider.now()), "result": kept if found.instance in left else "destroyed"}
+        {**_row(found, provider), "result": kept if found.instance in left else "destroyed"}
         for found in chosen
     ]
     columns = {**_MACHINE_COLUMNS, "result": ("Result", str)}
@@ -105,7 +107,7 @@ def reap(provider: Provider, options: argparse.Namespace) -> int:
         print(f"Spared {spared} whose run may be alive; see `remotegpu ps`.")
     if left and not options.dry_run:
         ids = ", ".join(each.id for each in left)
-        advice = "Run `remotegpu reap` again, or destroy them in the provider's console."
+        advice = f"Run `{reap_command(provider)}` again, or destroy them in the provider's console."
         print(f"remotegpu: not confirmed destroyed: {ids}. {advice}", file=sys.stderr)
         return INCOMPLETE
     return 0

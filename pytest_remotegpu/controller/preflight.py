@@ -10,7 +10,7 @@ from ..core.model import Notice
 from ..core.text import count, dollars
 from ..errors import KeyRefused, ProviderError, RemoteGpuError
 from ..providers.base import Provider
-from .sweep import destroy_confirmed, find_machines
+from .sweep import destroy_confirmed, find_machines, reap_command
 
 
 def preflight(provider: Provider, show: Callable[[Notice], None]) -> float:
@@ -22,7 +22,7 @@ def preflight(provider: Provider, show: Callable[[Notice], None]) -> float:
     except KeyRefused:
         raise
     except ProviderError as error:
-        show(Notice(f"The account's credit is unknown: {error}.", warning=True))
+        show(Notice(f"The {provider.name} account could not be checked: {error}.", warning=True))
     if provider.needs_sweeping:
         # A run must be able to list what it rents, so a failure here ends it.
         _sweep(provider, show)
@@ -50,4 +50,5 @@ def _sweep(provider: Provider, show: Callable[[Notice], None]) -> None:
         show(Notice(f"Destroyed {count(gone, 'machine')} that an earlier run had left.", True))
     if left:
         ids = ", ".join(each.id for each in left)
-        show(Notice(f"Still billing from an earlier run: {ids}. Run `remotegpu reap`.", True))
+        text = f"Still billing from an earlier run: {ids}. Run `{reap_command(provider)}`."
+        show(Notice(text, warning=True))

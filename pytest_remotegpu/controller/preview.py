@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from ..agent.listing import shard_of
 from ..core.budget import worst_cost_of
 from ..core.market import shortlist
+from ..core.model import Offer
 from ..core.planning import pin_files
 from ..core.text import count, dollars, span
 from ..project.worktree import megabytes
+from ..providers.gpus import flavor_of
 from .job import Job
 
 
@@ -18,6 +20,11 @@ def opening_lines(job: Job) -> Iterator[str]:
     shards = _shards(job)
     reason = f" ({plan.reason})" if plan.reason and provider.rents else ""
     limits = f", budget {dollars(settings.budget)}" if provider.rents else ""
+    if provider.rents and not provider.priced:
+        limits = (
+            f", no prices: only the timeout of {span(settings.timeout)} bounds the bill "
+            "(set `rate` for a budget)"
+        )
     files = count(len(plan.weights), "test file")
     yield f"{provider.name}, {files}, {count(shards, 'shard')}{reason}{limits}"
     if provider.image:
@@ -87,15 +94,26 @@ def dry_run_lines(job: Job) -> Iterator[str]:
     yield ""
     for index, offer in enumerate(offers):
         role = f"shard {index}" if index < shards else "spare"
-        yield (
-            f"{role:<9}offer {offer.id}: {offer.gpu}, {offer.vram_gb:.0f} GB, "
-            f"${offer.price_per_hour:.3f}/h, about {dollars(offer.transfer_usd)} of transfer"
-        )
-    full_time = sum(worst_cost_of(offer, settings.timeout) for offer in offers[:shards])
+        yield f"{role:<9}{_described(offer, job.provider.priced)}"
     yield ""
-    yield (
-        f"worst case: {dollars(min(full_time, settings.budget))} for {count(shards, 'machine')} "
-        f"until the timeout of {span(settings.timeout)}; with replacements, at most the budget "
-        f"of {dollars(settings.budget)}"
-    )
+    machines, timeout = count(shards, "machine"), span(settings.timeout)
+    if job.provider.priced:
+        full_time = sum(worst_cost_of(offer, settings.timeout) for offer in offers[:shards])
+        yield (
+            f"worst case: {dollars(min(full_time, settings.budget))} for {machines} "
+            f"until the timeout of {timeout}; with replacements, at most the budget "
+            f"of {dollars(settings.budget)}"
+        )
+    else:
+        yield f"worst case: {machines} for {timeout}, at your own price"
     yield "This was a dry run: nothing was rented."
+
+
+def _described(offer: Offer, priced: bool) -> str:
+    facts = [
+        f"{offer.count} x {offer.gpu}" if offer.count > 1 else offer.gpu,
+        offer.vram_gb and f"{offer.vram_gb:.0f} GB",
+        priced and f"${offer.price_per_hour:.3f}/h",
+        offer.transfer_usd and f"about {dollars(offer.transfer_usd)} of transfer",
+    ]
+    return f"offer {flavor_of(offer)}: {', '.join(str(fact) for fact in facts if fact)}"

@@ -19,6 +19,21 @@ from .layout import Layout
 _NO_SSH = "The live link needs ssh and ssh-keygen, which are not installed."
 
 
+def choose_link(provider: Provider) -> str:
+    """`auto` stands for the provider's live link."""
+    settings = provider.settings
+    link, names_commit = settings.link, settings.ref or settings.repo
+    if link == "auto" and (names_commit or provider.links == ("logs",)):
+        link = "logs"
+    if link not in ("auto", *provider.links):
+        why = ", which `repo` and `ref` need" if names_commit and link == "logs" else ""
+        has = " and ".join(provider.links)
+        raise UsageProblem(f"Provider {provider.name} has no link={link}{why}; it has {has}.")
+    if link != "logs" and names_commit:
+        raise UsageProblem(f"link={link} tests the working tree. Leave out `repo` and `ref`.")
+    return link
+
+
 class Source:
     def __init__(self, provider: Provider, layout: Layout) -> None:
         self._layout = layout
@@ -29,15 +44,7 @@ class Source:
         self._lacks_ssh = False
         live = next((each for each in provider.links if each != "logs"), None)
         self._use_live_link = f"Use link={live}." if live else "Use another provider."
-        names_commit = settings.ref or settings.repo
-        link = "logs" if settings.link == "auto" and names_commit else settings.link
-        if link not in ("auto", *provider.links):
-            why = ", which `repo` and `ref` need" if names_commit else ""
-            raise UsageProblem(f"Provider {provider.name} has no link={link}{why}.")
-        if link == "auto" and provider.links == ("logs",):
-            link = "logs"
-        if link != "logs" and names_commit:
-            raise UsageProblem(f"link={link} tests the working tree. Leave out `repo` and `ref`.")
+        link = choose_link(provider)
         self.may_fall_back = link == "auto" and "logs" in provider.links
         if link == "logs":
             self.commit = self.find_commit()

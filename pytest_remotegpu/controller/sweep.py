@@ -27,6 +27,11 @@ class Found:
         return self.run_state.abandoned
 
 
+def reap_command(provider: Provider) -> str:
+    """What to tell the user to run. A provider that only this run named must be named again."""
+    return "remotegpu reap" + ("" if provider.name == "vast" else f" --provider={provider.name}")
+
+
 def find_machines(provider: Provider) -> list[Found]:
     """Only machines with our label. All others in the account are somebody else's."""
     labelled = [(each, parse_label(each.label)) for each in provider.instances()]

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from ..core.model import Instance, Offer, Status
-from ..errors import ProviderError
+from ..errors import ProviderError, UsageProblem
 from ..settings import Settings
 
 # No machine is ever given these, whichever provider is in use.
@@ -127,6 +127,11 @@ class Provider(abc.ABC):
         return ()
 
     @property
+    def masked(self) -> tuple[str, ...]:
+        """All that output must not show: `secrets`, and those that a machine may be given."""
+        return self.secrets
+
+    @property
     def image(self) -> str | None:
         return None
 
@@ -144,6 +149,14 @@ class Provider(abc.ABC):
     def login_patience(self) -> float:
         """How long to try to reach a running machine for the first time."""
         return self.settings.lease
+
+    def refuse_unsupported(self) -> None:
+        """Not part of loading, since no setting may stand in the way of `reap`."""
+        no_login = "it passes no login to a registry. Leave it out"
+        refused = {} if self.takes_image_login else {"image-login": no_login}
+        for name, advice in {**refused, **self.unsupported}.items():
+            if given := self.settings.origins.get(name):
+                raise UsageProblem(f"Provider {self.name} cannot honour {given}: {advice}.")
 
     def prepare(self, workload: Workload) -> None:  # noqa: B027 (most have no image to choose)
         """Called before `offers`, to choose the image and the hosts that suit the project."""

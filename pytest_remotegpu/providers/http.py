@@ -110,7 +110,7 @@ def _wait(state: tenacity.RetryCallState) -> float:
     return backoff(state) if hint is None else float(hint)
 
 
-def _bearer(key: str | None) -> Callable[[requests.PreparedRequest], requests.PreparedRequest]:
+def bearer(key: str | None) -> Callable[[requests.PreparedRequest], requests.PreparedRequest]:
     """For `auth`, so that a .netrc entry cannot take the key's place."""
 
     def authorize(request: requests.PreparedRequest) -> requests.PreparedRequest:
@@ -185,7 +185,7 @@ class Http:
                 self.base + path,
                 params=query,
                 json=body,
-                auth=_bearer(self._key),
+                auth=bearer(self._key),
                 headers={"User-Agent": _USER_AGENT},
                 timeout=(5, timeout),
                 allow_redirects=False,
@@ -210,7 +210,7 @@ class PlainTransport:
     def __init__(self, url: str, key: str | None = None) -> None:
         self._url = url
         self._session = requests.Session()
-        self._session.auth = _bearer(key)
+        self._session.auth = bearer(key)
         self._session.headers.update(
             {"User-Agent": _USER_AGENT, "Content-Type": "application/octet-stream"}
         )

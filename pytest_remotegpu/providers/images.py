@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..errors import UsageProblem
 from ..settings import Settings
@@ -34,6 +34,43 @@ PUBLIC_IMAGES = Images(
     "nvidia/cuda:12.8.1-cudnn-devel-ubuntu24.04",
     "nvidia/cuda:13.0.2-cudnn-devel-ubuntu24.04",
 )
+
+
+@dataclass(frozen=True)
+class ImageLogin:
+    user: str
+    token: str = field(repr=False)
+    registry: str
+
+
+# A host passes these to `docker login`, so each must stay one argument, and be no option.
+_WORD = r"""(?!-)[^\s'"`\\]+"""
+_LOGINS = (
+    rf"(?P<user>{_WORD}?):(?P<token>{_WORD})",
+    rf"-u\s+(?P<user>{_WORD})\s+-p\s+(?P<token>{_WORD})(?:\s+(?P<registry>{_WORD}))?",
+)
+
+
+def image_login(settings: Settings) -> ImageLogin | None:
+    """From `USER:TOKEN`, or from the arguments of `docker login`."""
+    if not settings.image_login:
+        return None
+    origin = settings.origins["image-login"]
+    if not settings.image:
+        raise UsageProblem(f"{origin} is set, but the default image is public. Set `image` too.")
+    for pattern in _LOGINS:
+        if found := re.fullmatch(pattern, settings.image_login.strip()):
+            registry = found.groupdict().get("registry") or _registry_of(settings.image)
+            return ImageLogin(found["user"], found["token"], registry)
+    raise UsageProblem(
+        f"{origin} must be USER:TOKEN, or `-u USER -p TOKEN REGISTRY`, with no space, quote or "
+        "backslash in any of them."
+    )
+
+
+def _registry_of(image: str) -> str:
+    first, slash, _ = image.partition("/")
+    return first if slash and re.search(r"[.:]|^localhost$", first) else "docker.io"
 
 
 def image_cuda(image: str) -> float | None:

@@ -20,7 +20,7 @@ SSH = (
 _DESTINATION = re.compile(r"((?:\w[\w.@-]*@)?)(?:\[([0-9a-fA-F:]+)\]|(\w[\w.-]*))(?::(\d{1,5}))?")
 
 
-def _ssh_arguments(destination: str) -> list[str]:
+def ssh_arguments(destination: str) -> list[str]:
     found = _DESTINATION.fullmatch(destination)
     if not found:
         raise UsageProblem(f"{destination!r} in `hosts` is not of the form [user@]host[:port].")
@@ -50,12 +50,12 @@ class SshProvider(OwnedProvider):
         if not self.settings.hosts:
             raise UsageProblem("Provider ssh needs hosts: --remote-gpu-hosts=gpu1,me@gpu2:2222")
         for host in self.settings.hosts:
-            _ssh_arguments(host)
+            ssh_arguments(host)
         return [Offer(host, host, "") for host in dict.fromkeys(self.settings.hosts)]
 
     def routes(self, instance: Instance, source: str, key: Path | None) -> list[Route]:
         wanted = self.settings.python or ""
         python = wanted.removeprefix("~/") if "/" in wanted else "python3"
         remote = shlex.join([python, "-I", "-c", source])
-        command = [*SSH, *_ssh_arguments(instance.detail), remote]
+        command = [*SSH, *ssh_arguments(instance.detail), remote]
         return [Route(command, f"~/.cache/remotegpu/{instance.id}")]

@@ -16,7 +16,7 @@ from ...core.text import one_line
 from ...errors import KeyRefused, ProviderError, RentingRefused, UsageProblem
 from ...settings import Settings
 from ..base import MACHINE_HOME, Launch, Provider, Route, Workload
-from ..images import Images, needed_cuda
+from ..images import Images, image_login, needed_cuda
 from ..ssh import SSH
 from .api import Row, VastApi
 from .onstart import onstart_script
@@ -87,6 +87,7 @@ class VastProvider(Provider):
     name = "vast"
     links = ("ssh", "logs")
     image_torch = "2.10.0"
+    takes_image_login = True
     variables_room = 31_500
     loader_room = 9_000
 
@@ -109,8 +110,21 @@ class VastProvider(Provider):
         return (self.api.key,) if self.api.key and len(self.api.key) >= 8 else ()
 
     @property
+    def masked(self) -> tuple[str, ...]:
+        with contextlib.suppress(UsageProblem):
+            if login := image_login(self.settings):
+                return (*self.secrets, login.token)
+        return self.secrets
+
+    @property
     def image(self) -> str:
         return _IMAGES.choose(self.settings, self._workload)
+
+    def refuse_unsupported(self) -> None:
+        super().refuse_unsupported()
+        if any(key in (self.settings.image_login or "") for key in self.secrets):
+            raise UsageProblem("`image-login` holds the account key. No machine gets it.")
+        image_login(self.settings)
 
     def prepare(self, workload: Workload) -> None:
         self._workload = workload
@@ -146,6 +160,8 @@ class VastProvider(Provider):
             "user": "root",
             "cancel_unavail": True,
         }
+        if login := image_login(self.settings):
+            request["image_login"] = f"-u {login.user} -p {login.token} {login.registry}"
         if launch.loader:
             request.update(runtype="args", onstart="/bin/sh", args=["-c", script])
         else:
