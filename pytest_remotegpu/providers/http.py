@@ -20,7 +20,7 @@ from ..agent.boot.packets import MAX_PACKET_BYTES
 from ..errors import OfferTaken, ProviderError, UsageProblem
 
 _LONGEST_WAIT_S = 60.0
-_USER_AGENT = "pytest-remotegpu"
+USER_AGENT = "pytest-remotegpu"
 
 Query = dict[str, str] | list[tuple[str, str]]
 
@@ -129,6 +129,15 @@ class Http:
         # How far the server's clock is ahead of ours.
         self.clock_offset: float | None = None
 
+    @property
+    def secrets(self) -> tuple[str, ...]:
+        # A few letters are no real key, and would be found in any text.
+        return (self._key,) if self._key and len(self._key) >= 8 else ()
+
+    def now(self) -> float:
+        """By the server's clock, once it has answered."""
+        return time.time() + (self.clock_offset or 0.0)
+
     def call(
         self,
         method: str,
@@ -186,7 +195,7 @@ class Http:
                 params=query,
                 json=body,
                 auth=bearer(self._key),
-                headers={"User-Agent": _USER_AGENT},
+                headers={"User-Agent": USER_AGENT},
                 timeout=(5, timeout),
                 allow_redirects=False,
             )
@@ -212,7 +221,7 @@ class PlainTransport:
         self._session = requests.Session()
         self._session.auth = bearer(key)
         self._session.headers.update(
-            {"User-Agent": _USER_AGENT, "Content-Type": "application/octet-stream"}
+            {"User-Agent": USER_AGENT, "Content-Type": "application/octet-stream"}
         )
 
     def __call__(self, body: bytes) -> bytes:
