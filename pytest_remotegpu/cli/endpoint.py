@@ -1,12 +1,62 @@
-"""`remotegpu endpoint`: creates and deletes a Vast serverless endpoint."""
+"""`remotegpu endpoint`: creates, lists and deletes Vast serverless endpoints."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import argparse
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from .. import values
+from .commands import add_command
 
 if TYPE_CHECKING:
     from .commands import Commands
 
+_ACCOUNT = ("profile", "debug", "endpoint")
+_WORKERS = (
+    *("type", "vram", "count", "cuda", "capability", "disk", "ram", "cores"),
+    *("filter", "max-price", "image"),
+)
+
+
+def _checked(parse: Callable[[object], object]) -> Callable[[str], object]:
+    def convert(text: str) -> object:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
+
 
 def add_commands(commands: Commands) -> None:
-    pass
+    text = "manage the endpoints of provider vast-serverless"
+    parser = commands.add_parser("endpoint", help=text, description=text)
+    actions: Any = parser.add_subparsers(dest="action", required=True)
+    text = "make an endpoint that scales to zero"
+    create = add_command(actions, "create", text, _run, *_ACCOUNT, *_WORKERS)
+    create.add_argument(
+        "--max-workers",
+        type=_checked(values.whole(1, 64)),
+        help="the most workers at once (default: the `shards` setting, or 4)",
+    )
+    create.add_argument(
+        "--idle",
+        type=_checked(values.duration),
+        default=120.0,
+        help="how long workers stay warm, and bill, after a run (default: 2m)",
+    )
+    create.add_argument("--dry-run", action="store_true", help="only show what would be made")
+    text = "delete an endpoint that this tool made, with its workers"
+    delete = add_command(actions, "delete", text, _run, *_ACCOUNT)
+    delete.add_argument("--force", action="store_true", help="even if a run is using it")
+    for each in (create, delete):
+        each.add_argument("name", nargs="?", help="by default the `endpoint` setting")
+    text = "show this tool's endpoints, and what their workers cost now"
+    add_command(actions, "list", text, _run, "profile", "debug", json=True)
+
+
+def _run(options: argparse.Namespace) -> int:
+    from .endpoint_actions import run
+
+    return run(options)

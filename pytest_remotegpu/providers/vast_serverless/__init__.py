@@ -1,7 +1,5 @@
-"""Provider `vast-serverless`."""
+"""Provider `vast-serverless`: sessions on the workers of a Vast.ai serverless endpoint."""
 
-from ..base import Provider
+from .provider import VastServerlessProvider
 
-
-class VastServerlessProvider(Provider):
-    name = "vast-serverless"
+__all__ = ["VastServerlessProvider"]

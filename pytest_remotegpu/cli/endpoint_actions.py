@@ -1,0 +1,184 @@
+"""What the `remotegpu endpoint` commands do."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import math
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from ..controller.sweep import destroy_confirmed, find_machines
+from ..core.text import Masker, count, dollars, make_safe, span
+from ..errors import INCOMPLETE, ProviderError, RemoteGpuError, UsageProblem
+from ..project.recipe import prepare_for_project_here
+from ..providers.images import needed_cuda
+from ..providers.vast import VastProvider
+from ..providers.vast.conditions import price_condition
+from ..providers.vast.search import number
+from ..providers.vast_serverless import VastServerlessProvider, endpoints
+from ..providers.vast_serverless.api import ServerlessApi
+from ..providers.vast_serverless.plan import Plan, least_of, search_text
+from ..settings import Settings, load_settings
+from .tables import Columns, print_listing
+
+_DEFAULT_WORKERS = 4
+# Without a `max-price`, room for the cheapest offers to be taken by the time of a run.
+_PRICE_HEADROOM = 1.25
+_COLUMNS: Columns = {
+    "name": ("Name", str),
+    "gpu": ("GPU", str),
+    "max_workers": ("Most workers", str),
+    "max_price": ("Most each", "${:.3f}/h".format),
+    "idle_s": ("Idle", span),
+    "running": ("Running", str),
+    "stopped": ("Stopped", str),
+    "price_per_hour": ("GPUs now", "${:.3f}/h".format),
+}
+
+
+def _settings(options: argparse.Namespace) -> Settings:
+    try:
+        settings = load_settings(options, os.environ, Path.cwd())
+    except UsageProblem as problem:
+        if options.action == "create":
+            raise
+        # A typo must not stand between anyone and a worker that is billing.
+        print(f"remotegpu: going on without the project's settings: {problem}", file=sys.stderr)
+        options.remote_gpu_profile = None
+        settings = load_settings(options, {}, None)
+    return dataclasses.replace(settings, endpoint=getattr(options, "name", "") or settings.endpoint)
+
+
+def run(options: argparse.Namespace) -> int:
+    settings = _settings(options)
+    provider, market = VastServerlessProvider(settings), VastProvider(settings)
+    mask = Masker(provider.secrets)
+    if settings.debug:
+        provider.debug = market.debug = lambda line: print(make_safe(mask(line)), file=sys.stderr)
+    try:
+        if options.action == "list":
+            return _list(provider.api, options.json)
+        name = endpoints.checked_name(settings.endpoint)
+        if options.action == "create":
+            return _create(provider, market, name, options)
+        return _delete(provider, market, name, options.force)
+    except RemoteGpuError as error:
+        raise type(error)(make_safe(mask(str(error)))) from None
+
+
+def _make_plan(market: VastProvider, cuda: float | None, options: argparse.Namespace) -> Plan:
+    settings = market.settings
+    workers = options.max_workers or settings.shards or _DEFAULT_WORKERS
+    cheapest = sorted(market.offers(), key=lambda offer: offer.price_per_hour)[:workers]
+    limit = price_condition(settings)
+    usual = math.ceil(cheapest[-1].price_per_hour * _PRICE_HEADROOM * 100) / 100
+    return Plan(
+        image=market.image,
+        max_price=limit.value if limit else usual,
+        transfer_usd=round(max(offer.transfer_usd for offer in cheapest), 4),
+        idle_s=math.ceil(options.idle),
+        max_workers=workers,
+        types=list(settings.type),
+        count=settings.count,
+        least=least_of(settings, cuda),
+        filters=list(settings.filter),
+    )
+
+
+def _create(
+    provider: VastServerlessProvider, market: VastProvider, name: str, options: argparse.Namespace
+) -> int:
+    if market.settings.image_login:
+        raise UsageProblem("An endpoint cannot keep an `image-login`. Use a public image.")
+    if endpoints.find_endpoint(provider.api, name):
+        raise UsageProblem(
+            f"Endpoint {name} exists already. To change it, run "
+            f"`remotegpu endpoint delete {name}` first."
+        )
+    for each in (provider, market):
+        prepare_for_project_here(each)
+    api, cuda = provider.api, needed_cuda(market.image, provider.workload)
+    plan = _make_plan(market, cuda, options)
+    if not options.dry_run:
+        search = search_text(market.settings, cuda, plan.max_price)
+        endpoints.create_endpoint(api, name, plan, search)
+    most = plan.max_workers * plan.max_price
+    lines = [
+        f"{'Would create' if options.dry_run else 'Created'} endpoint {name}: up to "
+        f"{count(plan.max_workers, 'worker')} ({plan.gpu}), each at most ${plan.max_price:.3f}/h.",
+        f"Image: {plan.image}",
+        f"After a run, workers bill for {span(plan.idle_s)} more (at most "
+        f"{dollars(most * plan.idle_s / 3600)}), then for their disks until Vast destroys them.",
+        f"Run on it: pytest --remote-gpu --remote-gpu-provider=vast-serverless "
+        f"--remote-gpu-endpoint={name}",
+        f"End all its billing: remotegpu endpoint delete {name}",
+    ]
+    print(make_safe("\n".join(lines[:3] if options.dry_run else lines)))
+    return 0
+
+
+def _delete(provider: VastServerlessProvider, market: VastProvider, name: str, force: bool) -> int:
+    api = provider.api
+    endpoint = endpoints.find_endpoint(api, name)
+    if not endpoint:
+        print(f"The account has no endpoint {name}. See `remotegpu endpoint list`.")
+        return 0
+    endpoints.refuse_if_shared(api, endpoint)
+    workers: set[str] = set()
+    # Neither question may stand in the way of ending the bill.
+    with contextlib.suppress(ProviderError):
+        workers = {str(row["id"]) for row in api.workers(endpoint.id)}
+        in_use = endpoint.plan and not force
+        if in_use and (live := [each for each in find_machines(provider) if not each.abandoned]):
+            raise UsageProblem(
+                f"Endpoint {name} has {count(len(live), 'session')} whose run may be alive. "
+                "Wait for that, or add --force."
+            )
+    workers.update(api.delete_endpoint(endpoint.id))
+    try:
+        stayed = [each for each in market.instances() if each.id in workers] if workers else []
+        left = [each.id for each in destroy_confirmed(market, stayed)]
+    except ProviderError:
+        stayed, left = [], sorted(workers)
+    print(f"Deleted endpoint {name}, with {count(len(workers) - len(left), 'worker')}.")
+    if singly := [each.id for each in stayed if each.id not in left]:
+        print(f"Vast had left these, which are destroyed now: {', '.join(singly)}.")
+    if left:
+        print(
+            f"remotegpu: NOT CONFIRMED DESTROYED, and maybe still billing: {', '.join(left)}. "
+            "Destroy these instances in Vast's console.",
+            file=sys.stderr,
+        )
+    try:
+        api.delete_template(endpoint.template_id)
+    except ProviderError as error:
+        print(make_safe(f"remotegpu: its template stays, at no cost: {error}."), file=sys.stderr)
+    return INCOMPLETE if left else 0
+
+
+def _list(api: ServerlessApi, as_json: bool) -> int:
+    found = endpoints.own_endpoints(api)
+    instances = api.instances() if found else []
+    rows = []
+    for endpoint in found:
+        row: dict[str, Any] = {**dict.fromkeys(_COLUMNS), "name": endpoint.name, "id": endpoint.id}
+        if plan := endpoint.plan:
+            row |= {
+                key: getattr(plan, key) for key in ("gpu", "max_workers", "max_price", "idle_s")
+            }
+        try:
+            ids = {each["id"] for each in api.workers(endpoint.id)} if instances else set()
+        except ProviderError as error:
+            print(make_safe(f"remotegpu: {endpoint.name}: {error}."), file=sys.stderr)
+        else:
+            own = [each for each in instances if each.get("id") in ids]
+            up = [each for each in own if str(each.get("intended_status")).strip() != "stopped"]
+            price = round(sum(number(each, "dph_total") or 0.0 for each in up), 6)
+            row.update(running=len(up), stopped=len(own) - len(up), price_per_hour=price)
+        rows.append(row)
+    print_listing(rows, _COLUMNS, as_json, "This tool has no endpoints in the account.")
+    return 0
