@@ -227,5 +227,5 @@ class Closing:
             dollars(sum(self._costs())),
         ]
         if provider.rents and used:
-            parts.append("SOME NOT DESTROYED" if any_survivor else "all destroyed")
+            parts.append("SOME NOT DESTROYED" if any_survivor else provider.when_released)
         self.console.last_line(", ".join(parts))

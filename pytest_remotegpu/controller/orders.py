@@ -49,7 +49,7 @@ def _for_setting_up(job: Job) -> dict[str, Any]:
         "keep_torch": recipe.keep_torch,
         "build": settings.build,
         "needs": {} if provider.in_place else needs,
-        "own_environment": not provider.rents and not provider.in_place,
+        "own_environment": provider.reuses_machines or not (provider.rents or provider.in_place),
         "worker_per_gpu": provider.worker_per_gpu,
         "check": "" if settings.check is None and provider.in_place else settings.check,
         "artifacts": settings.artifacts,

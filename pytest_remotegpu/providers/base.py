@@ -86,6 +86,8 @@ class Provider(abc.ABC):
     in_place: ClassVar[bool] = False
     # The agent outlives its connection, which can then be made again.
     reconnects: ClassVar[bool] = True
+    # A machine serves other runs afterwards, so the project gets an environment of its own.
+    reuses_machines: ClassVar[bool] = False
     worker_per_gpu: ClassVar[bool] = False
     # By name: the settings that it cannot honour, and what to do instead.
     unsupported: ClassVar[Mapping[str, str]] = {}
@@ -144,6 +146,11 @@ class Provider(abc.ABC):
     def usual_machines(self) -> int | None:
         """What `shards=auto` means, where there is nothing to weigh."""
         return None
+
+    @property
+    def when_released(self) -> str:
+        """The last words of a run whose machines are all gone."""
+        return "all destroyed"
 
     @property
     def login_patience(self) -> float:
