@@ -39,10 +39,11 @@ def _for_this_side(args: Sequence[str]) -> Iterator[str]:
             yield arg
 
 
-def _addopts(args: list[str]) -> list[str]:
-    """The project's `addopts`, from the config file that pytest finds for these arguments."""
+def local_arguments(given: Sequence[str]) -> tuple[pytest.Config, list[str]]:
+    """The config that pytest finds, and what it gets here of its `addopts` and of `given`."""
     from _pytest.config import get_config
 
+    args = list(_for_this_side(given))
     config = get_config()
     blanks = [f"--override-ini={each}" for each in _BLANKED if each != "addopts="]
     try:
@@ -54,9 +55,10 @@ def _addopts(args: list[str]) -> list[str]:
     finally:
         config._ensure_unconfigure()
     try:
-        return list(config.getini("addopts"))
+        addopts = list(config.getini("addopts"))
     except (pytest.UsageError, ValueError, AttributeError, AssertionError) as error:
         raise UsageProblem(f"pytest's config or its `addopts` cannot be read: {error}") from None
+    return config, [*_for_this_side(list(expand_files(addopts))), *args]
 
 
 def run_pytest(typed: list[str]) -> int:
@@ -66,8 +68,7 @@ def run_pytest(typed: list[str]) -> int:
         given = list(expand_files([*shlex.split(saved.get("PYTEST_ADDOPTS", "")), *typed]))
     except ValueError as error:
         raise UsageProblem(f"PYTEST_ADDOPTS cannot be read: {error}.") from None
-    local = list(_for_this_side(given))
-    local = [*_for_this_side(list(expand_files(_addopts(local)))), *local]
+    local = local_arguments(given)[1]
     plugins = ["-p", "pytest_remotegpu.plugin"]
     for module in dict.fromkeys(
         module

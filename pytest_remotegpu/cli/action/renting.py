@@ -1,0 +1,83 @@
+"""The two steps that hold the provider's key: the run, and the sweep after it."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+
+from ...core.text import Masker, make_safe
+from ...errors import INCOMPLETE, USAGE, RemoteGpuError
+from ...github import caches
+from ...github.commands import command
+from ...github.inputs import take_secret
+from ...github.output import GitHubOutput
+from ...github.summary import survivors_of
+from ...report.runreport import VERSION, refusal_report
+from .. import main
+from ..launcher import run_pytest
+from .plan import Plan, load_plan
+
+
+def _hand_over_key(plan: Plan) -> str:
+    key = take_secret("api-key")
+    if key and plan.key_variable:
+        os.environ[plan.key_variable] = key
+    return key
+
+
+def _refuse(plan: Plan, exit_code: int, reason: str) -> int:
+    report = {"version": VERSION, **refusal_report(exit_code, make_safe(reason))}
+    plan.report.write_text(json.dumps(report) + "\n")
+    GitHubOutput(print).finish(report, Path.cwd())
+    return exit_code
+
+
+def _test(plan: Plan) -> int:
+    mask = Masker([_hand_over_key(plan)])
+    if plan.refusal:
+        return _refuse(plan, USAGE, mask(plan.refusal))
+    os.chdir(plan.directory)
+    os.environ.update(plan.variables)
+    try:
+        caches.unpack_history(plan.history, plan.pytest_cache)
+    except OSError as error:
+        print(command("warning", f"Earlier durations are not used: {error}"))
+    try:
+        # In this very process, since the runner signals no other when the job is cancelled.
+        return run_pytest(plan.args)
+    except RemoteGpuError as error:
+        return _refuse(plan, error.exit_code, mask(str(error)))
+
+
+def run() -> int:
+    plan = load_plan()
+    if plan.skipped:
+        return 0
+    plan.exit_code = _test(plan)
+    plan.save()
+    report = plan.read_report()
+    if plan.accepts_regressions and report and caches.is_complete(report):
+        return INCOMPLETE if survivors_of(report) else 0
+    return plan.exit_code
+
+
+def sweep() -> int:
+    plan = load_plan()
+    if plan.refusal:
+        return 0
+    _hand_over_key(plan)
+    os.environ.update(plan.account)
+    os.chdir(plan.rootdir)
+    code = main(["reap", f"--label={plan.label}"])
+    if not code:
+        return 0
+    report = plan.read_report()
+    if report and plan.exit_code is not None and all(each["gone"] for each in report["machines"]):
+        print(command("warning", "The sweep failed, but the run had left no machine for it."))
+        return 0
+    text = f"Machines may still be billing. Run: remotegpu reap --label={plan.label}"
+    if provider := plan.account.get("REMOTE_GPU_PROVIDER"):
+        text += f" --provider={provider}"
+    print(command("error", text, title="GPU tests"))
+    return code
