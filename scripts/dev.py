@@ -3,6 +3,8 @@
 python3 scripts/dev.py example    run examples/ through the local provider
 python3 scripts/dev.py test       run the tests; further arguments go to pytest
 python3 scripts/dev.py lint       run ruff and mypy
+
+DEV_REQUIREMENT adds a requirement to the install, such as 'pytest==8.0.*'.
 """
 
 import hashlib
@@ -22,10 +24,16 @@ COMMANDS = {
     "test": [f"pytest -n {TEST_WORKERS} --dist worksteal"],
     "lint": ["ruff check .", "ruff format --check .", "mypy --strict"],
 }
+# By marker: the programs that its tests need.
+TOOLS = {
+    "machines": ("cc", "ssh", "sshd"),
+    "slurm": ("sbatch", "slurmctld", "slurmd", "munged"),
+}
 
 
 def install(target):
-    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes()).hexdigest()
+    added = os.environ.get("DEV_REQUIREMENT", "").split()
+    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes()).hexdigest() + " ".join(added)
     stamp = ENVIRONMENT / f"installed {target}"
     if stamp.exists() and stamp.read_text() == wanted:
         return
@@ -34,7 +42,7 @@ def install(target):
         venv.create(ENVIRONMENT, with_pip=True, symlinks=True)
     print(f"Installing {target} into {ENVIRONMENT}", flush=True)
     done = subprocess.run(
-        [python, "-m", "pip", "install", "-e", target], cwd=ROOT, capture_output=True
+        [python, "-m", "pip", "install", "-e", target, *added], cwd=ROOT, capture_output=True
     )
     if done.returncode:
         sys.exit((done.stdout + done.stderr).decode(errors="replace"))
@@ -44,14 +52,17 @@ def install(target):
 def without_missing_tools():
     """Arguments that leave out the tests whose tools are missing. In CI, that is an error."""
     path = os.environ.get("PATH", "") + ":/usr/sbin"
-    missing = [tool for tool in ("cc", "ssh", "sshd") if not shutil.which(tool, path=path)]
-    if sys.platform != "linux":
-        missing.append("Linux")
-    if missing and os.environ.get("CI"):
-        sys.exit(f"The tests need {', '.join(missing)}.")
-    if missing:
-        print(f"Leaving out the tests on simulated machines, which need {', '.join(missing)}.")
-    return ["-m", "not machines"] if missing else []
+    left_out = []
+    for marker, tools in TOOLS.items():
+        missing = [tool for tool in tools if not shutil.which(tool, path=path)]
+        if sys.platform != "linux":
+            missing.append("Linux")
+        if missing and os.environ.get("CI"):
+            sys.exit(f"The tests need {', '.join(missing)}.")
+        if missing:
+            print(f"Leaving out the tests marked `{marker}`, which need {', '.join(missing)}.")
+            left_out.append(f"not {marker}")
+    return ["-m", " and ".join(left_out)] if left_out else []
 
 
 def main(name="", *args):
