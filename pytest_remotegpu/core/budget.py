@@ -12,13 +12,16 @@ DESTROY_MARGIN_S = 5.0
 
 
 def worst_cost_of(offer: Offer, seconds: float) -> float:
-    return offer.price_per_hour * (seconds + DESTROY_MARGIN_S) / 3600 + offer.transfer_usd
+    billed = seconds + DESTROY_MARGIN_S + offer.billing_step_s
+    return offer.price_per_hour * billed / 3600 + offer.transfer_usd
 
 
 def seconds_for(offers: Sequence[Offer], dollars: float) -> float:
     """How long `dollars` can keep a new machine from each of these offers."""
     hourly = sum(offer.price_per_hour for offer in offers)
-    left = dollars - sum(offer.transfer_usd for offer in offers)
+    left = dollars - sum(
+        o.transfer_usd + o.price_per_hour * o.billing_step_s / 3600 for o in offers
+    )
     if not hourly:
         return math.inf if left >= 0 else 0.0
     return left / hourly * 3600 - DESTROY_MARGIN_S
@@ -37,7 +40,7 @@ def reserved(machines: Iterable[Machine], now: float) -> float:
         if machine.state is not State.GONE:
             total += worst_cost_of(machine.offer, max(machine.paid_until, now) - machine.created_at)
         elif machine.confirmed_at is not None:
-            seconds = machine.confirmed_at - machine.created_at
+            seconds = machine.confirmed_at - machine.created_at + machine.offer.billing_step_s
             total += machine.offer.price_per_hour * seconds / 3600 + machine.offer.transfer_usd
     return total
 
@@ -52,4 +55,6 @@ def likely_cost(machine: Machine, now: float, transfer_usd: float | None = None)
     if transfer_usd is None:
         transfer_usd = 0.0 if machine.running_at is None else offer.transfer_usd
     hourly = offer.boot_price_per_hour * booting + offer.price_per_hour * (end - running_at)
+    if offer.billing_step_s:
+        hourly += offer.price_per_hour * (-(booting + end - running_at) % offer.billing_step_s)
     return hourly / 3600 + transfer_usd

@@ -24,6 +24,8 @@ class Offer:
     vram_gb: float = 0.0
     capability: float = 0.0
     count: int = 1
+    # The provider rounds each machine's time up to a multiple of this.
+    billing_step_s: float = 0.0
 
 
 class Status(enum.Enum):
