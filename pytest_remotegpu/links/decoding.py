@@ -67,6 +67,11 @@ class FrameDecoder:
         self._lines = LineSplitter()
         self._records_seen = 0
 
+    @property
+    def has_gap(self) -> bool:
+        """Whether frames have been seen that must wait for an earlier one."""
+        return bool(self._waiting)
+
     def feed(self, snapshot: str) -> Iterator[bytes]:
         """The records that this snapshot adds, in order."""
         for found in _FRAME.finditer(snapshot):

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 
 from ..core.model import Event
 from ..core.validation import Validator
-from ..errors import ProviderError
+from ..errors import KeyRefused, ProviderError
 from ..providers.base import Provider
 from .base import Link
 from .decoding import FrameDecoder
@@ -20,10 +19,14 @@ class LogsLink(Link):
         super().__init__(machine, validator, post)
         self._provider = provider
 
-    def _run(self) -> None:
+    def _run(self) -> str | None:
         assert self._instance
         decoder = FrameDecoder()
         while not self._closed.wait(self._provider.settings.poll):
-            # Whether the machine is still there is for the listing to say.
-            with contextlib.suppress(ProviderError):
+            try:
                 self._deliver(decoder.feed(self._provider.read_log(self._instance.id)))
+            except KeyRefused as refusal:
+                return f"its results cannot be read: {refusal}"
+            except ProviderError:
+                continue  # Whether the machine is still there is for the listing to say.
+        return None

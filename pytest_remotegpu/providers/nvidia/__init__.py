@@ -1,7 +1,5 @@
-"""Provider `nvidia`."""
+"""Provider `nvidia`, experimental: NVIDIA Cloud Tasks."""
 
-from ..base import Provider
+from .provider import NvidiaProvider
 
-
-class NvidiaProvider(Provider):
-    name = "nvidia"
+__all__ = ["NvidiaProvider"]
