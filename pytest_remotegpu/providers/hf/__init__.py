@@ -1,7 +1,5 @@
-"""Provider `hf`."""
+"""Provider `hf`: Hugging Face Jobs."""
 
-from ..base import Provider
+from .provider import HuggingFaceProvider
 
-
-class HuggingFaceProvider(Provider):
-    name = "hf"
+__all__ = ["HuggingFaceProvider"]

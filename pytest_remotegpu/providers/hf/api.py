@@ -1,0 +1,143 @@
+"""The HTTP API of Hugging Face Jobs."""
+
+from __future__ import annotations
+
+import os
+import re
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode, urlsplit
+
+import requests
+
+from ...errors import KeyRefused, OfferTaken, ProviderError, RentingRefused, UsageProblem
+from ...settings import read_text
+from ..http import Answer, Http, Limiter, base_url, checked_key, key_from
+from . import logs
+
+Row = dict[str, Any]
+
+HARDWARE = "/api/jobs/hardware"
+_ENDED = ("COMPLETED", "ERROR", "CANCELED", "DELETED")
+# A free account may make 1,000 calls in each such window.
+_WINDOW_S = 300
+_MOST_PAGES = 1000
+
+
+def find_token() -> tuple[str | None, str]:
+    """The account's token, and where it was found."""
+    if token := key_from("HF_TOKEN"):
+        return token, "HF_TOKEN"
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    home = Path(os.environ.get("HF_HOME") or cache)
+    path = Path(os.path.expanduser(os.environ.get("HF_TOKEN_PATH") or home / "token"))
+    try:
+        return checked_key(read_text(path), str(path)) if path.is_file() else None, str(path)
+    except OSError as error:
+        raise UsageProblem(f"The Hugging Face token cannot be read: {error}") from None
+
+
+def status_of(job: Row) -> Row:
+    return job["status"] if isinstance(job.get("status"), dict) else {}
+
+
+def has_ended(job: Row) -> bool:
+    """A stage that we do not know counts as live."""
+    return status_of(job).get("stage") in _ENDED
+
+
+class JobsApi:
+    def __init__(self, namespace: str | None, debug: Callable[[str], None]) -> None:
+        if namespace and not re.fullmatch(r"\w[\w.-]*", namespace, re.ASCII):
+            raise UsageProblem(f"`account` is not a Hugging Face name: {namespace!r:.80}")
+        self.token, self._token_place = find_token()
+        self.http = Http(base_url("HF_ENDPOINT", "https://huggingface.co"), self.token, debug)
+        self.jobs_path = f"/api/jobs/{namespace or 'me'}"
+        self._limiter = Limiter(0.35, 140)
+
+    def _call(self, method: str, path: str, **options: Any) -> Answer:
+        if not self.token and path != HARDWARE:
+            raise KeyRefused(
+                "No Hugging Face token was found. Set HF_TOKEN, or run `hf auth login`. "
+                "The token must be allowed to start and manage Jobs"
+            )
+        answer = self.http.call(method, path, self._limiter, **options)
+        if answer.status == 429 and 0 < (answer.retry_after or 0) <= _WINDOW_S:
+            # Longer than `Http` waits, but nothing gets through before the window ends.
+            self._limiter.hold_back(time.monotonic(), answer.retry_after or 0)
+            answer = self.http.call(method, path, self._limiter, **options)
+        if answer.status in (401, 403):
+            raise KeyRefused(
+                f"Hugging Face refused the token from {self._token_place} ({answer.message}). "
+                "It must be allowed to start and manage Jobs, for `account` if that is set"
+            )
+        return answer
+
+    def hardware(self) -> list[Row]:
+        return _rows(self._call("GET", HARDWARE), "listing hardware")
+
+    def create(self, request: Row, cancelled: threading.Event) -> Row:
+        answer = self._call("POST", self.jobs_path, body=request, once=cancelled, timeout=30)
+        if answer.status == 429:
+            raise OfferTaken(f"Hugging Face is busy ({answer.message})")
+        if 300 <= answer.status < 500 and answer.status != 408:
+            advice = ". Add credit on its billing page" if answer.status == 402 else ""
+            raise RentingRefused(f"Hugging Face refused the job ({answer.message}){advice}")
+        return _job(answer, "creating the job")
+
+    def job(self, job_id: str) -> Row | None:
+        answer = self._call("GET", f"{self.jobs_path}/{job_id}")
+        return None if answer.status == 404 else _job(answer, "reading the job")
+
+    def jobs(self, *conditions: tuple[str, str]) -> list[Row]:
+        rows: list[Row] = []
+        query = urlencode(conditions)
+        for _ in range(_MOST_PAGES):
+            answer = self._call("GET", f"{self.jobs_path}?{query}")
+            if answer.status == 404:
+                raise KeyRefused(f"Hugging Face has no such `account` ({answer.message})")
+            rows += _rows(answer, "listing jobs")
+            if not all(map(_has_id, rows)):
+                raise ProviderError("listing jobs gave a row without an id")
+            links = requests.utils.parse_header_links(answer.headers.get("Link", ""))
+            following = next((link["url"] for link in links if link.get("rel") == "next"), None)
+            if not following:
+                return list({row["id"]: row for row in rows}.values())
+            # Only its query, so that the token goes to no other address.
+            query, previous = urlsplit(following).query, query
+            if query == previous:
+                break
+        raise ProviderError("listing jobs does not come to an end")
+
+    def cancel(self, job_id: str) -> None:
+        """What cancelling an ended job answers is unknown, so after any failure the stage tells."""
+        try:
+            answer = self._call("POST", f"{self.jobs_path}/{job_id}/cancel", timeout=10)
+            if not 200 <= answer.status < 300:
+                raise ProviderError(f"cancelling failed ({answer.message})")
+        except ProviderError:
+            if (job := self.job(job_id)) and not has_ended(job):
+                raise
+
+    def log(self, job_id: str, ended: bool) -> str:
+        return logs.read_log(f"{self.http.base}{self.jobs_path}/{job_id}/logs", self.token, ended)
+
+
+def _has_id(job: Row) -> bool:
+    return bool(re.fullmatch(r"[\w-]+", job["id"])) if isinstance(job.get("id"), str) else False
+
+
+def _job(answer: Answer, doing: str) -> Row:
+    if not 200 <= answer.status < 300 or not _has_id(answer.data):
+        raise ProviderError(f"{doing} failed ({answer.message})")
+    return answer.data
+
+
+def _rows(answer: Answer, doing: str) -> list[Row]:
+    rows = answer.items
+    if answer.status != 200 or rows is None or not all(isinstance(row, dict) for row in rows):
+        raise ProviderError(f"{doing} failed ({answer.message})")
+    return rows
