@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import shutil
+import sys
 import threading
 import time
 from collections import Counter
+from typing import Any
 
 import pytest
 
@@ -14,18 +17,25 @@ from ..core.model import Notice
 from ..core.run import Stop
 from ..core.text import count, dollars, span
 from ..errors import INCOMPLETE, ProviderError
-from ..project.git import git
 from ..report.console import Console
 from ..report.junit import join_split_cases
 from ..report.replay import Replay
 from ..report.runreport import machine_entry, write_report
+from ..results.tables import tables_of
+from ..results.terminal import as_text
 from ..settings import Settings
 from .history import save_history
 from .job import Job
 from .loop import Controller
+from .regressions import Regressions
+from .savedjob import describe_job, seal
 
 _WAIT_FOR_DESTROYS_S = 4.0
 _WAIT_FOR_CHARGES_S = 2.0
+_STOPPED_BY_KNOWN = (
+    "Known failures stopped the run before it could find new ones. "
+    "With a baseline, leave out -x and --maxfail, or add --maxfail=0."
+)
 
 
 class Closing:
@@ -36,7 +46,8 @@ class Closing:
         self.settings = settings
         self.console = console
         self.replay = replay
-        self.job: Job | None = None
+        self._job: Job | None = None
+        self._described: dict[str, Any] = {"settings": settings.for_report()}
         self.controller: Controller | None = None
         # A code that pytest on a machine has ended with.
         self.exit_code: int | None = None
@@ -44,7 +55,22 @@ class Closing:
         self._transfer: dict[str, float] = {}
         self._core_works = True
         self._finished = False
-        self._report: dict[str, object] = {}
+        self._stopped_early = self._failed_otherwise = False
+        self._report: dict[str, Any] = {}
+        self._regressions = Regressions(config, replay)
+        config.pluginmanager.register(self._regressions, "remotegpu-regressions")
+
+    @property
+    def job(self) -> Job | None:
+        return self._job
+
+    @job.setter
+    def job(self, job: Job) -> None:
+        self._job = job
+        # Now, since the user may go on editing while the tests run.
+        self._described.update(describe_job(job))
+        if job.baseline:
+            self._regressions.use(job.baseline)
 
     def send_destroys(self) -> None:
         """Before JUnit and the summary, which may be slow, and which a kill may cut short."""
@@ -82,6 +108,8 @@ class Closing:
         controller, survivors = self.controller, []
         try:
             self.console.hide_fleet()
+            self._stopped_early = bool(stop or session.shouldfail)
+            self._failed_otherwise = self._regressions.failed_otherwise(session)
             session.exitstatus = self._exit_code(int(session.exitstatus), stop)
             if controller:
                 self.send_destroys()
@@ -103,6 +131,7 @@ class Closing:
         self._save_history()
         if not self._write_report(int(session.exitstatus)):
             session.exitstatus = session.exitstatus or INCOMPLETE
+        self._show_tables(int(session.exitstatus))
         if self.console.github:
             self.console.github.finish(self._report, self.config.rootpath)
         self._last_line(bool(survivors))
@@ -115,7 +144,14 @@ class Closing:
             return stop.exit_code
         if stop and stop.aborted and stop.aborted.reason == "internal":
             return pytest.ExitCode.INTERNAL_ERROR
-        if code in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED) and not replay.has_failures:
+        ran = code in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
+        if ran and self._regressions.all_failures_are_known():
+            if self._stopped_early and not (replay.incomplete or (stop and stop.aborted)):
+                replay.problems.append(_STOPPED_BY_KNOWN)
+                self.console.alert(_STOPPED_BY_KNOWN)
+                return INCOMPLETE
+            return INCOMPLETE if replay.incomplete else code
+        if ran and not replay.has_failures:
             if replay.incomplete:
                 return INCOMPLETE
             return replay.bad_exit_code or code
@@ -152,41 +188,33 @@ class Closing:
         machines = self.controller.run.fleet.machines
         return [likely_cost(each, now, self._transfer.get(each.id or "")) for each in machines]
 
-    def _save_history(self) -> None:
-        cache, job = getattr(self.config, "cache", None), self.job
-        if not (cache and job and self.controller and self.replay.durations):
-            return
-        run = self.controller.run
+    def _whole_files(self) -> set[str]:
+        """The files of which every test was selected and has run."""
+        if not (self.job and self.controller):
+            return set()
         picked = getattr(self.config.option, "lf", False) or any(
-            "::" in arg for arg in job.layout.args
+            "::" in arg for arg in self.job.layout.args
         )
-        whole_files = {
+        return {
             case.nodeid.partition("::")[0]
-            for file in run.suite.collected_files()
+            for file in self.controller.run.suite.collected_files()
             if not (picked or file.listing.deselected or file.unfinished())
             for case in file.cases
         }
-        gpus = Counter(m.offer.gpu for m in run.fleet.machines if "testing" in m.phases)
-        job.history.gpu = gpus.most_common(1)[0][0] if gpus else job.history.gpu
-        save_history(cache, job.provider.name, job.history, self.replay.durations, whole_files)
+
+    def _save_history(self) -> None:
+        if self.job and (cache := getattr(self.config, "cache", None)):
+            save_history(cache, self.job.provider.name, self.replay.entries, self._whole_files())
 
     def _write_report(self, exit_code: int) -> bool:
         job, controller, costs = self.job, self.controller, self._costs()
-        described: dict[str, object] = {"settings": self.settings.for_report()}
+        described = dict(self._described)
         if job:
-            described.update(
-                args=job.arguments.forwarded,
-                folder=job.layout.here.relative_to(job.layout.root).as_posix()
-                if job.layout.here.is_relative_to(job.layout.root)
-                else str(job.layout.here),
-                commit=job.source.commit.sha
-                if job.source.commit
-                else git(job.layout.root, "rev-parse", "-q", "--verify", "HEAD"),
-                repo=job.source.commit and job.source.commit.repo,
-                link="logs" if controller and controller.run.fleet.share_for else "live",
-                image=job.provider.image,
-                install=job.recipe.install,
-            )
+            # A live link may have fallen back to the logs link since the start.
+            if job.source.commit:
+                described.update(commit=job.source.commit.sha, repo=job.source.commit.repo)
+            described["link"] = "logs" if controller and controller.run.fleet.share_for else "live"
+        described = self.console.masked(described)
         machines = []
         if controller:
             name, now = controller.provider.name, controller.provider.now()
@@ -196,17 +224,28 @@ class Closing:
             "exit_code": exit_code,
             "cost_usd": round(sum(costs), 6),
             "duration_s": round(time.monotonic() - self._began, 3),
-            "job": self.console.masked(described),
+            "job": {**described, "seal": seal(described)} if job else described,
             "problems": self.console.masked(self.replay.problems),
+            "stopped_early": self._stopped_early,
+            "failed_otherwise": self._failed_otherwise,
             "tests": self.replay.entries,
             "machines": self.console.masked(machines),
         }
+        if job:
+            self._regressions.add_to(report, job, self._whole_files)
         try:
             write_report(report, self.config, self.settings.report)
         except OSError as error:
             self.console.alert(f"The run report could not be written: {error}")
             return False
         return True
+
+    def _show_tables(self, exit_code: int) -> None:
+        if tables := tables_of(self._report):
+            width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+            self.console.plain(f"\n{as_text(tables, width)}\n")
+        if exit_code == pytest.ExitCode.OK and self._regressions.all_failures_are_known():
+            self.console.last_line("Every failure is in the baseline too, so the run passes.")
 
     def _last_line(self, any_survivor: bool) -> None:
         if not self.controller:
@@ -224,7 +263,9 @@ class Closing:
             f"{count(len(used), 'machine')} on {provider.name}"
             + (f" ({models})" if models else ""),
             span(time.monotonic() - self._began),
-            dollars(sum(self._costs())),
+            dollars(sum(self._costs()))
+            if getattr(provider, "priced", True)
+            else "cost unknown (set `rate`)",
         ]
         if provider.rents and used:
             parts.append("SOME NOT DESTROYED" if any_survivor else provider.when_released)

@@ -1,13 +1,21 @@
-"""What earlier runs took, kept in pytest's cache for each provider."""
+"""What earlier runs took, kept in pytest's cache for each provider and GPU model."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 import pytest
 
+from ..results.entries import Entry, card, is_own_result
+from ..values import gpu_matches
+
 _VERSION = 1
+_MOST_MODELS = 8
+
+# Seconds by node id, by GPU model (empty for none), the latest model first.
+_Models = dict[str, dict[str, float]]
 
 
 @dataclass
@@ -20,34 +28,59 @@ def _key(provider: str) -> str:
     return f"remotegpu/history-{provider}"
 
 
-def load_history(cache: pytest.Cache | None, provider: str) -> History:
+def _read(cache: pytest.Cache | None, provider: str) -> _Models:
     """It only guides the plan, so whatever is wrong in it is passed over."""
     stored = cache.get(_key(provider), None) if cache else None
     if not isinstance(stored, dict) or stored.get("version") != _VERSION:
-        return History()
-    durations, gpu = stored.get("durations"), stored.get("gpu")
-    return History(
-        {
+        return {}
+    gpu, others = stored.get("gpu"), stored.get("others")
+    models = {gpu if isinstance(gpu, str) else "": stored.get("durations")}
+    for name, durations in others.items() if isinstance(others, dict) else ():
+        models.setdefault(name, durations)
+    return {
+        name: {
             nodeid: seconds
             for nodeid, seconds in (durations.items() if isinstance(durations, dict) else ())
             if isinstance(seconds, (int, float)) and 0 <= seconds < 1e7
-        },
-        gpu if isinstance(gpu, str) else None,
-    )
+        }
+        for name, durations in models.items()
+    }
+
+
+def load_history(cache: pytest.Cache | None, provider: str, model: str | None = None) -> History:
+    """The durations on `model`, or on the latest one. Other models fill in what it never ran."""
+    models = _read(cache, provider)
+    names = sorted(models, key=lambda name: not (model and gpu_matches(model, name)))
+    durations: dict[str, float] = {}
+    for name in reversed(names):
+        durations.update(models[name])
+    return History(durations, (names[0] or None) if names else None)
 
 
 def save_history(
-    cache: pytest.Cache,
-    provider: str,
-    history: History,
-    measured: Mapping[str, float],
-    whole_files: Collection[str],
+    cache: pytest.Cache, provider: str, entries: Iterable[Entry], whole_files: Collection[str]
 ) -> None:
     """Tests of `whole_files` that were not measured no longer exist."""
-    kept = {
-        nodeid: seconds
-        for nodeid, seconds in history.durations.items()
-        if nodeid.partition("::")[0] not in whole_files
+    measured: _Models = defaultdict(dict)
+    for entry in filter(is_own_result, entries):
+        measured[entry.get("gpu") or ""][entry["nodeid"]] = entry["duration_s"]
+    if not measured:
+        return
+    existing = {nodeid for durations in measured.values() for nodeid in durations}
+    models = {
+        card(name): (
+            name,
+            {
+                nodeid: seconds
+                for nodeid, seconds in durations.items()
+                if nodeid in existing or nodeid.partition("::")[0] not in whole_files
+            },
+        )
+        for name, durations in _read(cache, provider).items()
     }
-    durations = {**kept, **measured}
-    cache.set(_key(provider), {"version": _VERSION, "gpu": history.gpu, "durations": durations})
+    for name in sorted(measured, key=lambda name: len(measured[name])):
+        _, kept = models.pop(card(name), (name, {}))
+        models = {card(name): (name, {**kept, **measured[name]}), **models}
+    (gpu, durations), *others = list(models.values())[:_MOST_MODELS]
+    latest = {"version": _VERSION, "gpu": gpu or None, "durations": durations}
+    cache.set(_key(provider), {**latest, "others": dict(others)})

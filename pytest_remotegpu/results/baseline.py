@@ -2,14 +2,70 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection
 from pathlib import Path
+
+from ..errors import UsageProblem
+from ..values import gpu_matches
+from .comparison import Comparison
+from .entries import Report, dotted, is_own_result, parents
+from .reading import read_results
 
 
 class Baseline:
     def __init__(self, path: Path) -> None:
+        self.path = path = Path(os.path.expanduser(path))
         self.notices: list[str] = []
+        self.report: Report = {"tests": []}
+        try:
+            path.lstat()
+        except FileNotFoundError:
+            self.notices.append(f"The baseline {path} does not exist, so every failure is new.")
+            return
+        except OSError:
+            pass  # Reading it gives the reason.
+        try:
+            self.report = read_results(path)
+        except UsageProblem as problem:
+            raise UsageProblem(f"{problem} Mend or delete it, or leave out `baseline`.") from None
+        if not self.report["tests"]:
+            self.notices.append(f"The baseline {path} has no tests, so every failure is new.")
 
-    def durations(self, files: Collection[str]) -> dict[str, float]:
-        """Seconds by node id, for the tests of these files."""
-        return {}
+    @property
+    def is_junit(self) -> bool:
+        return "version" not in self.report
+
+    def comparison(self, junit_prefix: str | None) -> Comparison:
+        tests = self.report["tests"]
+        if junit_prefix and self.is_junit:
+            cut = (each["nodeid"].removeprefix(f"{junit_prefix}.") for each in tests)
+            tests = [{**each, "nodeid": name} for each, name in zip(tests, cut, strict=True)]
+        return Comparison({"tests": tests}, by_nodeid=not self.is_junit)
+
+    def durations(self, files: Collection[str], model: str | None = None) -> dict[str, float]:
+        """Seconds by node id, for the tests of these files; on `model` where it ran them."""
+        by_module = {dotted(name): name for name in files}
+        ran = [each for each in self.report["tests"] if is_own_result(each)]
+        if model:
+            same = {
+                gpu for gpu in {each.get("gpu") for each in ran} if gpu and gpu_matches(model, gpu)
+            }
+            ran.sort(key=lambda each: each.get("gpu") in same)
+        durations = {}
+        for entry in ran:
+            nodeid = _nodeid(entry["nodeid"], by_module) if self.is_junit else entry["nodeid"]
+            seconds = entry.get("duration_s")
+            if nodeid.partition("::")[0] in files and seconds is not None and 0 <= seconds < 1e7:
+                durations[nodeid] = seconds
+        return durations
+
+
+def _nodeid(junit_name: str, by_module: dict[str, str]) -> str:
+    """Only the files tell which dots of a class name part folders, and which part classes."""
+    classname, _, name = junit_name.partition("::")
+    for module in (classname, *reversed(parents(classname))):
+        if module in by_module:
+            classes = classname[len(module) :].replace(".", "::")
+            return f"{by_module[module]}{classes}::{name}"
+    return ""

@@ -1,19 +1,51 @@
-"""The tables that close a run, as plain text cells that each medium renders its own way."""
+"""The tables that close a run."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+
+from .entries import Entry, Report, label
+from .matrix import matrix_tables
+from .table import Table, make_table, memory, seconds
+
+__all__ = ["Table", "regression_tables", "tables_of"]
+
+_TITLES = {
+    "new_failures": "New failures",
+    "unexcused": "Errors outside any test, which a baseline never excuses",
+    "fixed": "Fixed",
+    "still_failing": "Still failing",
+    "newly_skipped": "Newly skipped",
+    "gone": "Gone",
+    "slower": "Slower",
+    "hungrier": "Hungrier for memory",
+}
+_MEASURES = {"slower": (seconds, "allowing for the host"), "hungrier": (memory, "ratio")}
 
 
-@dataclass(frozen=True)
-class Table:
-    title: str
-    headings: list[str]
-    rows: list[list[str]]
-
-
-def tables_of(report: Mapping[str, Any]) -> list[Table]:
+def tables_of(report: Report) -> list[Table]:
     """The matrix and regression tables of a run report."""
-    return []
+    regressions = report.get("regressions")
+    return [*matrix_tables(report), *(regression_tables(regressions) if regressions else ())]
+
+
+def regression_tables(regressions: Entry) -> Iterator[Table]:
+    listed = {name: regressions[name] for name in _TITLES if regressions.get(name)}
+    for name, changes in listed.items():
+        headings = ["test", "before", "now"]
+        if name in _MEASURES:
+            show, heading = _MEASURES[name]
+            headings.append(heading)
+            rows = [
+                [label(each), show(each["before"]), show(each["after"]), f"{each['ratio']:.1f}x"]
+                for each in changes
+            ]
+        else:
+            rows = [
+                [label(each), *(str(each.get(run) or "absent") for run in ("before", "after"))]
+                for each in changes
+            ]
+        yield make_table(f"{_TITLES[name]} ({len(changes)})", headings, rows)
+    if not listed:
+        yield make_table(f"No changes against {regressions.get('baseline') or 'the baseline'}.")
+    yield from map(make_table, regressions.get("notes") or ())

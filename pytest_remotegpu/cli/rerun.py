@@ -1,0 +1,206 @@
+"""`remotegpu rerun`: turns a run report back into a command line, shows it, and runs it."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import shlex
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..controller.savedjob import ran_here
+from ..core.text import MASK, count, dollars, make_safe, some
+from ..errors import UsageProblem
+from ..options import FLAGS, REPEATABLE, SETTINGS, destination
+from ..project.changes import digest_of_changes
+from ..project.git import git
+from ..providers import Provider, load_provider
+from ..results.entries import FAILING, Entry, Report, card
+from ..results.reading import read_results
+from ..settings import load_settings
+from .launcher import run_pytest
+from .selection import only_failed
+
+# These belong to one run or one computer, and not to the job. A profile is in the saved values.
+_NOT_REPEATED = (
+    *("profile", "report", "baseline", "root", "label", "keep"),
+    *("debug", "dry-run", "image-login"),
+)
+_PATHS = ("report", "baseline", "root")
+
+
+def _say(text: str) -> None:
+    print(make_safe(text).replace("\x1b", "\\x1b"), flush=True)
+
+
+def rerun(options: argparse.Namespace) -> int:
+    report = read_results(options.saved)
+    job = report.get("job") or {}
+    if job.get("args") is None or not job.get("settings"):
+        why = "its run was refused at the start" if "version" in report else "it is a JUnit file"
+        raise UsageProblem(f"{options.saved} has no job to run again: {why}. Name a run report.")
+    entries = [e for e in report["tests"] if e["outcome"] in FAILING or not options.failed]
+    if options.failed and not entries:
+        if report.get("exit_code"):
+            raise UsageProblem("No test failed, yet the run did. Leave out --failed.")
+        _say("No test failed in that run, so there is nothing to run again.")
+        return 0
+    is_own = ran_here(job)
+    root, folder = _find_folder(job, is_own)
+    args = list(job["args"])
+    if options.failed:
+        args = only_failed(report, entries, root, folder, _say)
+    given = _given(options)
+    chosen = {**_saved_settings(report, entries, root, folder, given, is_own), **given}
+    command = [arg for name, value in chosen.items() for arg in _options(name, value)]
+    command += [f"--junitxml={_absolute(options.junitxml)}"] if options.junitxml else []
+    values = {destination(name): value for name, value in chosen.items()}
+    provider = load_provider(load_settings(argparse.Namespace(**values), os.environ, folder))
+
+    _say(f"In {folder}:\n  remotegpu run {shlex.join([*command, *args])}")
+    _say(_about_the_code(job, root, provider))
+    if not (is_own or options.yes):
+        _confirm(provider)
+    os.chdir(folder)
+    return run_pytest([*command, *args])
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _given(options: argparse.Namespace) -> dict[str, Any]:
+    given = {name: getattr(options, destination(name)) for name in SETTINGS}
+    given.update({name: _absolute(given[name]) for name in _PATHS if given[name]})
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _find_folder(job: Entry, is_own: bool) -> tuple[Path, Path]:
+    """The project that the current folder is in, and the job's folder in that."""
+    here, saved = Path.cwd().resolve(), job.get("folder") or "."
+    top = git(here, "rev-parse", "--show-toplevel")
+    own = Path(job["root"]) if is_own and job.get("root") else None
+    if own and (own / saved).is_dir():
+        # Another checkout may lie inside the first, as a worktree does.
+        inside = here.is_relative_to(own) and git(own, "rev-parse", "--show-toplevel") == top
+        if inside or here == own / saved:
+            return own, own / saved
+    for root in [Path(top).resolve()] if top else [here, *here.parents]:
+        if os.path.isdir(root / saved) and (folder := (root / saved).resolve()).is_relative_to(
+            root
+        ):
+            return root, folder
+    raise UsageProblem(
+        f"The job ran in the folder {saved!r:.200}, which this project lacks. "
+        "Run this inside a checkout of the job's project."
+    )
+
+
+def _saved_settings(
+    report: Report,
+    entries: list[Entry],
+    root: Path,
+    folder: Path,
+    given: dict[str, Any],
+    is_own: bool,
+) -> dict[str, Any]:
+    """Those that the project and the environment would not give anyway."""
+    job = report["job"]
+    profile = argparse.Namespace(remote_gpu_profile=given.get("profile"))
+    today = load_settings(profile, os.environ, folder)
+    current = json.loads(json.dumps(today.for_report()))
+    saved = {name: job["settings"][name] for name in SETTINGS if name in job["settings"]}
+    if unknown := [name for name, value in job["settings"].items() if value and name not in saved]:
+        _say(f"This version has no such settings, and leaves them out: {some(unknown)}.")
+    if is_own and saved.get("root"):
+        given.setdefault("root", str(root))
+    saved["shards"] = saved.get("shards") or "auto"
+    current["shards"] = current["shards"] or "auto"
+    name = str(given.get("provider") or saved.get("provider") or today.provider).lower()
+    provider = load_provider(replace(today, provider=name))
+    saved.update(_pins(report, entries, provider))
+    if "type" in given or "matrix" in given:
+        saved.update(type=current["type"], matrix=current["matrix"])
+    differing = {}
+    for name, value in saved.items():
+        if name in _NOT_REPEATED or name in provider.unsupported or value == current[name]:
+            continue
+        if value in (None, [], False) or (value == "" and name not in ("install", "check")):
+            _say(f"The job had no `{name}`, but it is set now, and that applies.")
+        elif MASK in json.dumps(value) and name not in given:
+            raise UsageProblem(f"The saved `{name}` has a masked secret. Give it with --{name}.")
+        else:
+            differing[name] = value
+    return differing
+
+
+def _pins(report: Report, entries: list[Entry], provider: Provider) -> dict[str, Any]:
+    """The GPU model and image that the job had, where its settings left them open."""
+    job, pins = report["job"], {}
+    if job.get("image") and not provider.in_place:
+        pins["image"] = job["image"]
+    if matrix := job["settings"].get("matrix"):
+        wanted = {card(entry.get("model")) for entry in entries}
+        failed_on = [model for model in matrix if card(model) in wanted]
+        every = len(entries) == len(report["tests"]) or "" in wanted
+        pins["matrix"] = matrix if every or not failed_on else failed_on
+    elif provider.rents:
+        gpus = Counter(entry["gpu"] for entry in entries if entry.get("gpu"))
+        gpus = gpus or Counter(entry["gpu"] for entry in report["tests"] if entry.get("gpu"))
+        if gpus:
+            pins["type"] = [name for name, _ in gpus.most_common()]
+    return pins
+
+
+def _options(name: str, value: Any) -> Iterator[str]:
+    option = f"--remote-gpu-{name}"
+    if name in FLAGS:
+        yield option
+    elif isinstance(value, list):
+        parts = list(map(str, value))
+        yield from (f"{option}={v}" for v in (parts if name in REPEATABLE else [",".join(parts)]))
+    else:
+        yield f"{option}={int(value) if isinstance(value, float) and value.is_integer() else value}"
+
+
+def _about_the_code(job: Entry, root: Path, provider: Provider) -> str:
+    then, settings = job.get("commit"), provider.settings
+    if settings.ref or settings.repo:
+        source = settings.ref or settings.repo
+        return f"It tests {source} as that is now. The saved run tested commit {str(then)[:12]}."
+    now = git(root, "rev-parse", "-q", "--verify", "HEAD")
+    if then != now:
+        was, has = (f"commit {sha[:12]}" if sha else "no commit" for sha in (then, now))
+        return f"The code has changed since that run: it tested {was}, and this tree has {has}."
+    changes = digest_of_changes(root)
+    if job.get("changes") is None or changes is None:
+        return "It is not known whether uncommitted edits differ from that run's."
+    if job["changes"] != changes:
+        return "The code has changed since that run: its uncommitted files were different."
+    return "The code is the same as in that run."
+
+
+def _confirm(provider: Provider) -> None:
+    settings = provider.settings
+    where = "on THIS computer" if provider.in_place else f"on {provider.name}"
+    _say(f"This report was not made here, and whoever made it chose the command. It runs {where}.")
+    for name in ("python", "install", "build", "check"):
+        if command := getattr(settings, name):
+            _say(f"  {name}: {command!r}")
+    if names := [each for each in (*settings.env, *settings.secret) if "=" not in each]:
+        _say(f"  It sends {count(len(names), 'variable')} of yours: {', '.join(names)}")
+    if provider.rents:
+        _say(f"  It may spend {dollars(settings.budget)}.")
+    if not sys.stdin.isatty():
+        raise UsageProblem("Nothing was run. Read the command above, and add --yes to run it.")
+    try:
+        answer = input("Run it? [y/N] ")
+    except EOFError:
+        answer = ""
+    if answer.strip().lower() not in ("y", "yes"):
+        raise UsageProblem("Nothing was run.")

@@ -1,0 +1,246 @@
+"""What changed between two runs."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from ..core.text import count
+from .entries import (
+    FAILING,
+    Entry,
+    Report,
+    card,
+    did_not_run,
+    dotted,
+    is_own_result,
+    is_whole_file,
+    outcome_word,
+    parents,
+)
+from .speed import HostSpeed, Timing, host_speeds
+
+LISTS = (
+    *("new_failures", "unexcused", "fixed", "still_failing", "newly_skipped", "gone"),
+    *("slower", "hungrier"),
+)
+_PASSING = ("passed", "xpassed")
+_SKIPPING = ("skipped", "xfailed")
+_BEST_FIRST = (*_PASSING, *_SKIPPING, *FAILING)
+_LEAST_MEMORY_RATIO = 1.25
+_LEAST_MEMORY_GAIN_MB = 64
+_NOTABLE_HOST_FACTOR = 1.3
+
+Pair = tuple[Entry, Entry]
+
+
+def _badness(entry: Entry) -> int:
+    return _BEST_FIRST.index(entry["outcome"])
+
+
+def _worst_per_gpu(entries: Iterable[Entry], key: Callable[[str], str]) -> dict[str, list[Entry]]:
+    """JUnit may have several cases for one test: for its teardown, or for each attempt."""
+    worst: dict[tuple[str, str, str], Entry] = {}
+    for entry in entries:
+        where = (key(entry["nodeid"]), card(entry.get("model")), card(entry.get("gpu")))
+        if where not in worst or _badness(entry) > _badness(worst[where]):
+            worst[where] = entry
+    by_test = defaultdict(list)
+    for (name, _, _), entry in worst.items():
+        by_test[name].append(entry)
+    return dict(by_test)
+
+
+def _change(entry: Entry, before: object, after: object) -> dict[str, Any]:
+    return {
+        "nodeid": entry["nodeid"],
+        "model": entry.get("model"),
+        "before": before,
+        "after": after,
+    }
+
+
+class Comparison:
+    def __init__(self, before: Report, by_nodeid: bool) -> None:
+        """Node ids are exact, but JUnit has none, so with it tests go by their dotted names."""
+        self._key: Callable[[str], str] = str if by_nodeid else dotted
+        self._entries = before["tests"]
+        self._before = _worst_per_gpu(self._entries, self._key)
+
+    def _counterpart(self, entry: Entry) -> Entry | None:
+        """The earlier result on the same GPU model, or else the best on any."""
+        candidates = self._before.get(self._key(entry["nodeid"]), [])
+        if len(candidates) > 1:
+            for field in ("gpu", "model"):
+                wanted = card(entry.get(field))
+                if same := [
+                    each for each in candidates if wanted and card(each.get(field)) == wanted
+                ]:
+                    candidates = same
+                    break
+        return min(candidates, key=lambda each: (_badness(each), is_own_result(each)), default=None)
+
+    def is_known(self, entry: Entry) -> bool:
+        """Whether the test itself failed in both runs. What did not run is never known."""
+        if entry["outcome"] not in FAILING or not is_own_result(entry):
+            return False
+        old = self._counterpart(entry)
+        return bool(old and old["outcome"] in FAILING and is_own_result(old))
+
+    def changes(
+        self, after: Report, was_left_out: Callable[[Entry], bool] = lambda entry: False
+    ) -> dict[str, Any]:
+        """The report's `regressions`. `was_left_out` tells a deselected test from a deleted one."""
+        found: dict[str, Any] = {name: [] for name in (*LISTS, "notes")}
+        now = _worst_per_gpu(after["tests"], self._key)
+        passed_twice = []
+        for entry in (each for entries in now.values() for each in entries):
+            old = self._counterpart(entry)
+            if kind := self._kind(old, entry):
+                found[kind].append(_change(entry, old and outcome_word(old), entry["outcome"]))
+            if old and old["outcome"] in _PASSING and entry["outcome"] in _PASSING:
+                passed_twice.append((old, entry))
+        self._add_absent(found, after, now, was_left_out)
+        self._add_measures(found, after["tests"], passed_twice)
+        if self._before and now and self._before.keys().isdisjoint(now):
+            found["notes"].append(
+                "No test is in both runs. Were they made with another rootdir or --junit-prefix?"
+            )
+        return found
+
+    def _kind(self, old: Entry | None, entry: Entry) -> str | None:
+        outcome, was = entry["outcome"], old["outcome"] if old and not did_not_run(old) else None
+        if did_not_run(entry):
+            return None
+        if outcome in FAILING and not is_own_result(entry):
+            return "unexcused" if was in FAILING else "new_failures"
+        if outcome in FAILING:
+            return "still_failing" if self.is_known(entry) else "new_failures"
+        if outcome in _SKIPPING:
+            return "newly_skipped" if was and was not in _SKIPPING else None
+        return "fixed" if was in FAILING else None
+
+    def _add_absent(
+        self,
+        found: dict[str, Any],
+        after: Report,
+        now: dict[str, list[Entry]],
+        was_left_out: Callable[[Entry], bool],
+    ) -> None:
+        absent = [entries[0] for name, entries in self._before.items() if name not in now]
+        if not absent:
+            return
+        files = {dotted(each["nodeid"]): each for each in after["tests"] if is_whole_file(each)}
+        with_tests: set[str] = set()
+        if any(map(is_whole_file, absent)):
+            with_tests = {
+                name for each in after["tests"] for name in parents(dotted(each["nodeid"]))
+            }
+        unjudged = 0
+        for old in absent:
+            name, was = dotted(old["nodeid"]), outcome_word(old)
+            file = next((files[parent] for parent in parents(name) if parent in files), None)
+            if file and file["outcome"] == "skipped":
+                if old["outcome"] not in _SKIPPING:
+                    found["newly_skipped"].append(_change(old, was, "skipped"))
+            elif is_whole_file(old) and name in with_tests:
+                if was in FAILING:
+                    found["fixed"].append(_change(old, was, "collected"))
+            elif file or after.get("stopped_early") or was_left_out(old):
+                unjudged += 1
+            else:
+                found["gone"].append(_change({"nodeid": old["nodeid"]}, was, None))
+        if unjudged:
+            found["notes"].append(
+                f"Not selected or not reached: {count(unjudged, 'earlier test')}."
+            )
+
+    def _add_measures(
+        self, found: dict[str, Any], entries: Sequence[Entry], pairs: Sequence[Pair]
+    ) -> None:
+        by_gpu = defaultdict(list)
+        for old, new in pairs:
+            if card(old.get("gpu")) == card(new.get("gpu")):
+                by_gpu[card(new.get("gpu"))].append((old, new))
+        if others := len(pairs) - sum(map(len, by_gpu.values())):
+            found["notes"].append(
+                f"Time and memory are not compared for {count(others, 'result')}: "
+                "the earlier run had another GPU model, or names none."
+            )
+        warm_ups = _warm_ups(self._entries, entries, pairs)
+        for same in by_gpu.values():
+            timings = [_timing(old, new, warm_ups.get(id(new), 0.0)) for old, new in same]
+            speeds = host_speeds(timings)
+            for (old, new), timing in zip(same, timings, strict=True):
+                if ratio := speeds[timing.waits].slowdown(timing):
+                    change = _change(new, timing.before, timing.after)
+                    found["slower"].append({**change, "ratio": round(ratio, 2)})
+                found["hungrier"] += _hunger(old, new)
+            found["notes"] += _about_the_host(max(speeds.values(), key=len), same[0][1].get("gpu"))
+        for name in ("slower", "hungrier"):
+            found[name].sort(key=lambda change: change["before"] - change["after"])
+
+
+def _timing(old: Entry, new: Entry, warm_up: float) -> Timing:
+    # Shared fixtures are set up by whichever test comes first, so the call alone is steadier.
+    field = "duration_s" if None in (old.get("call_s"), new.get("call_s")) else "call_s"
+    function = new["nodeid"].partition("[")[0]
+    machines = (old.get("machine"), new.get("machine"))
+    cpu = old.get("cpu_s")
+    waits = cpu is not None and cpu < (old.get("duration_s") or 0.0) / 4
+    return Timing(function, old.get(field) or 0.0, new.get(field) or 0.0, machines, warm_up, waits)
+
+
+def _openers(entries: Sequence[Entry]) -> set[int]:
+    """The entries that were the first of their process, or else of their file on a machine."""
+    if any(entry.get("cold") for entry in entries):
+        return {id(entry) for entry in entries if entry.get("cold")}
+    firsts: dict[object, Entry] = {}
+    for entry in entries:
+        if entry["outcome"] != "skipped":
+            firsts.setdefault((entry["nodeid"].partition("::")[0], entry.get("machine")), entry)
+    return set(map(id, firsts.values()))
+
+
+def _warm_ups(
+    before: Sequence[Entry], after: Sequence[Entry], pairs: Sequence[Pair]
+) -> dict[int, float]:
+    """For a test that newly opened a process: the time of the test that opened its file before.
+
+    The first test pays for starting CUDA and for compiling, and a split file has several firsts.
+    """
+    old_openers, new_openers = _openers(before), _openers(after)
+    longest: defaultdict[str, float] = defaultdict(float)
+    for entry in before:
+        if id(entry) in old_openers:
+            file = entry["nodeid"].partition("::")[0]
+            longest[file] = max(longest[file], entry.get("duration_s") or 0.0)
+    # A plain pytest run pays once, in its very first test.
+    at_least = (
+        0.0 if any(each.get("machine") for each in before) else next(iter(longest.values()), 0)
+    )
+    return {
+        id(new): max(at_least, longest[old["nodeid"].partition("::")[0]])
+        for old, new in pairs
+        if id(new) in new_openers and id(old) not in old_openers
+    }
+
+
+def _hunger(old: Entry, new: Entry) -> Iterator[dict[str, Any]]:
+    before, after = old.get("peak_memory_mb"), new.get("peak_memory_mb")
+    if before is None or after is None:
+        return
+    if after >= max(before * _LEAST_MEMORY_RATIO, before + _LEAST_MEMORY_GAIN_MB):
+        yield {**_change(new, before, after), "ratio": round(after / max(before, 1), 2)}
+
+
+def _about_the_host(speed: HostSpeed, gpu: str | None) -> Iterator[str]:
+    where = f" on {gpu}" if gpu else ""
+    if not 1 / _NOTABLE_HOST_FACTOR < speed.factor < _NOTABLE_HOST_FACTOR:
+        yield (
+            f"The typical test{where} took {speed.factor:.2g} times as long as before. "
+            "That is put down to the host."
+        )
+    if (ratio := speed.usual_least_ratio) >= 1.9:
+        yield f"Times{where} vary so much that only a test {ratio:.1f} times as slow is listed."

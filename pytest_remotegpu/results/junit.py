@@ -1,0 +1,147 @@
+"""Reads and merges JUnit XML files, whoever wrote them."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from junitparser import Error, Failure, JUnitXml, Properties, Skipped, TestCase
+
+from ..errors import UsageProblem
+from .entries import NOT_RUN
+
+_DECLARATION = re.compile(r"\A\s*<\?xml\s[^>]*>")
+# Some writers leave in the control characters that a test printed.
+_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+_OUR_CAUSE = re.compile(rf'(?:failed on setup with ")?({NOT_RUN}: .*?)"?\Z', re.DOTALL)
+_DEEPEST = 100
+_NO_TEST = ("collection failure", "collection skipped", "internal error")
+
+
+class _Builder(ElementTree.TreeBuilder):
+    """Drops namespaces, and refuses what would exhaust the stack or the memory."""
+
+    def __init__(self, path: Path, text: str) -> None:
+        super().__init__()
+        self._declares_entities = "<!ENTITY" in text
+        self._path = path
+        self._depth = 0
+
+    def doctype(self, *_: object) -> None:
+        if self._declares_entities:
+            raise UsageProblem(f"{self._path} declares XML entities, which no JUnit file needs.")
+
+    def start(self, tag: Any, attributes: Any, /) -> ElementTree.Element:
+        self._depth += 1
+        if self._depth > _DEEPEST:
+            raise UsageProblem(f"{self._path} is nested more than {_DEEPEST} deep.")
+        return super().start(tag.rpartition("}")[2], attributes)
+
+    def end(self, tag: str, /) -> ElementTree.Element:
+        self._depth -= 1
+        return super().end(tag.rpartition("}")[2])
+
+
+def parse_junit(text: str, path: Path) -> ElementTree.Element:
+    """The `<testsuites>` element.
+
+    junitparser's own parser is lxml wherever that is installed, which has other limits.
+    """
+    parser = ElementTree.XMLParser(target=_Builder(path, text))
+    try:
+        root = ElementTree.fromstring(_NOT_XML.sub("\ufffd", _DECLARATION.sub("", text)), parser)
+    except ElementTree.ParseError as error:
+        raise UsageProblem(f"{path} is not well-formed XML ({error}). Was it cut short?") from None
+    if root.tag not in ("testsuites", "testsuite"):
+        raise UsageProblem(f"{path} is not JUnit XML: it holds <{root.tag:.40}>, not <testsuites>.")
+    if root.tag == "testsuite" or root.find("testcase") is not None:
+        suite, root = root, ElementTree.Element("testsuites")
+        suite.tag = "testsuite"
+        root.append(suite)
+    for element in root.iter("testcase"):
+        if "time" in element.attrib:
+            element.set("time", repr(_seconds(element.attrib["time"])))
+    return root
+
+
+def _seconds(spelled: str) -> float:
+    """Java's writers follow the locale. They give three decimals, so the last mark is the point."""
+    whole, point, decimals = spelled.replace(",", ".").rpartition(".")
+    try:
+        seconds = float(whole.replace(".", "") + point + decimals)
+    except ValueError:
+        return 0.0
+    return seconds if math.isfinite(seconds) and seconds >= 0 else 0.0
+
+
+def _outcome(case: TestCase, element: ElementTree.Element) -> tuple[str, Any]:
+    results = case.result if len(element) else []
+    for kind, outcome in ((Failure, "failed"), (Error, "error"), (Skipped, "skipped")):
+        for result in results:
+            if isinstance(result, kind):
+                return "xfailed" if result.type == "pytest.xfail" else outcome, result
+    status = element.get("status", "").lower()
+    if status in ("fail", "failed", "failure", "error"):
+        return "failed", None
+    return "skipped" if status in ("notrun", "skipped", "disabled") else "passed", None
+
+
+def _entry(element: ElementTree.Element) -> dict[str, Any]:
+    case = TestCase.fromelem(element)  # type: ignore[no-untyped-call]
+    listed = case.child(Properties) if len(element) else None
+    properties = {each.name: each.value for each in (listed if listed is not None else ())}
+    outcome, result = _outcome(case, element)
+    message = (result.message if result is not None else None) or ""
+    classname, name = (case.classname or "").strip(), (case.name or "").strip()
+    model, gpu = properties.get("model"), properties.get("gpu")
+    name = name.removesuffix(f" [{model}]") if model else name
+    entry = {
+        "nodeid": f"{classname}::{name}" if classname else name,
+        "outcome": outcome,
+        "duration_s": case.time or 0.0,
+        "machine": properties.get("machine"),
+        "gpu": None if gpu == "none" else gpu,
+        "model": model,
+        "whole_file": message in _NO_TEST
+        or (not classname and message.startswith("failed on setup with")),
+    }
+    if outcome == "error" and (ours := _OUR_CAUSE.match(message)):
+        entry["cause"] = ours[1]
+    if result is not None:
+        entry.update(message=message, details=result.text or "")
+    return entry
+
+
+def entries_of(root: ElementTree.Element) -> list[dict[str, Any]]:
+    entries = []
+    for element in root.iter("testcase"):
+        entry = _entry(element)
+        # An interrupted pytest leaves an empty case without a name.
+        if entry["nodeid"] or entry["outcome"] != "passed":
+            entries.append(entry)
+    for suite in root.iter("testsuite"):
+        for error in (*suite.findall("error"), *suite.findall("failure")):
+            said = {"message": error.get("message", ""), "details": error.text or ""}
+            name = suite.get("name", "")
+            entries.append({"nodeid": name, "outcome": "error", "whole_file": True, **said})
+    return entries
+
+
+def merge(roots: Iterable[ElementTree.Element]) -> ElementTree.Element:
+    """Each suite stays one, with its own name, host and properties. Totals are counted anew."""
+    merged = ElementTree.Element("testsuites")
+    for root in roots:
+        merged.extend(root.findall("testsuite"))
+    JUnitXml.fromroot(merged).update_statistics()  # type: ignore[no-untyped-call, arg-type]
+    return merged
+
+
+def repeated(entries: Iterable[dict[str, Any]]) -> list[str]:
+    """The tests that have several results on one GPU model."""
+    counts = Counter((each["nodeid"], each.get("model"), each.get("gpu")) for each in entries)
+    return [key[0] for key, number in counts.items() if number > 1]

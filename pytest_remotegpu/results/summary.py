@@ -1,0 +1,181 @@
+"""A finished run in brief: its verdict, where the time and the dollars went, and what failed."""
+
+from __future__ import annotations
+
+import heapq
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ..core.text import count, dollars, one_line, span
+from .entries import FAILING, NOT_RUN, OUTCOMES, Entry, Report, label, outcome_word
+from .table import Table, make_table, seconds
+from .tables import tables_of
+
+KINDS = ("boot", "install", "tests", "idle", "lost")
+_INSTALLING = ("uploading", "cloning", "installing", "building", "checking")
+_BOOTING = ("renting", "queued", "pulling", "connecting", "starting")
+_VERDICTS = {
+    0: "Passed",
+    1: "Failed",
+    2: "Interrupted",
+    3: "Incomplete",
+    4: "Refused",
+    5: "No tests",
+}
+_SLOWEST = 10
+
+
+@dataclass(frozen=True)
+class Stretch:
+    kind: str
+    phase: str
+    seconds: float
+
+
+def verdict(report: Report) -> str:
+    code = report.get("exit_code")
+    if code is None:
+        return "Failed" if any(each["outcome"] in FAILING for each in report["tests"]) else "Passed"
+    return _VERDICTS.get(code, "Failed")
+
+
+def outcome_counts(report: Report) -> dict[str, int]:
+    counts = Counter(map(outcome_word, report["tests"]))
+    return {word: counts[word] for word in (*OUTCOMES, NOT_RUN) if counts[word]}
+
+
+def _stretches(machine: Entry, test_s: float, gave_results: bool) -> Iterator[Stretch]:
+    """Only the sum of a machine's test time is known, so its idle time is put after that."""
+    lost = (machine.get("fate") or "").startswith(("lost", "not rented"))
+    for phase, length in (machine.get("phases") or {}).items():
+        if lost and (phase == "ending" or not gave_results):
+            yield Stretch("lost", phase, length)
+        elif phase == "testing":
+            busy = min(length, test_s / max(1, machine.get("workers") or 1))
+            yield Stretch("tests", phase, busy)
+            yield Stretch("lost" if lost else "idle", "no test running", length - busy)
+        elif phase == "collecting":
+            yield Stretch("tests", phase, length)
+        else:
+            kind = "boot" if phase in _BOOTING else "install" if phase in _INSTALLING else "idle"
+            yield Stretch(kind, phase, length)
+
+
+def timelines(report: Report) -> list[tuple[Entry, int, list[Stretch]]]:
+    """Each machine, the number of its results, and how it spent its life."""
+    results: Counter[str | None] = Counter()
+    time: dict[str | None, float] = {}
+    for entry in report["tests"]:
+        name = entry.get("machine")
+        results[name] += 1
+        time[name] = time.get(name, 0.0) + (entry.get("duration_s") or 0.0)
+    found = []
+    for machine in report.get("machines") or ():
+        name = machine["id"]
+        stretches = _stretches(machine, machine.get("test_s") or time.get(name, 0.0), name in time)
+        found.append((machine, results[name], [each for each in stretches if each.seconds > 0]))
+    return found
+
+
+def spending(report: Report) -> dict[str, dict[str, float]]:
+    """Machine-seconds and dollars by kind. A machine's cost is spread evenly over its life."""
+    spent = {kind: {"seconds": 0.0, "cost_usd": 0.0} for kind in KINDS}
+    for machine, _, stretches in timelines(report):
+        cost, life = machine.get("cost_usd") or 0.0, sum(each.seconds for each in stretches)
+        for stretch in stretches:
+            spent[stretch.kind]["seconds"] += stretch.seconds
+            spent[stretch.kind]["cost_usd"] += cost * stretch.seconds / life
+        spent["idle"]["cost_usd"] += 0.0 if life else cost
+    return spent
+
+
+def message_of(entry: Entry) -> str:
+    return str(entry.get("message") or entry.get("cause") or "")
+
+
+def summarise(report: Report) -> dict[str, Any]:
+    """What `remotegpu report --json` prints: the report, and what follows from it."""
+    spent = {
+        kind: {name: round(amount, 6) for name, amount in amounts.items()}
+        for kind, amounts in spending(report).items()
+    }
+    return {"version": 1, **report, "outcomes": outcome_counts(report), "spent": spent}
+
+
+def headline(report: Report) -> str:
+    counts = outcome_counts(report)
+    parts = [", ".join(f"{number} {word}" for word, number in counts.items()) or "no results"]
+    if report.get("exit_code") is not None:
+        machines = count(len(report.get("machines") or ()), "machine")
+        took, cost = span(report.get("duration_s") or 0), dollars(report.get("cost_usd") or 0)
+        parts += [f"{machines}, {took}, {cost}", f"exit code {report['exit_code']}"]
+    return f"{verdict(report)}: {'; '.join(parts)}"
+
+
+def _machine_table(report: Report) -> Table:
+    rows = []
+    for machine, results, stretches in timelines(report):
+        times = [sum(each.seconds for each in stretches if each.kind == kind) for kind in KINDS]
+        rows.append(
+            [
+                machine["id"],
+                machine.get("gpu") or "",
+                str(results),
+                *(span(time) if time else "" for time in times),
+                dollars(machine.get("cost_usd") or 0),
+                one_line(machine.get("fate") or ""),
+            ]
+        )
+    spent = spending(report).values()
+    if len(rows) > 1:
+        rows.append(["all", "", "", *(span(each["seconds"]) for each in spent), "", ""])
+    if report.get("cost_usd"):
+        costs = (dollars(each["cost_usd"]) for each in spent)
+        rows.append(["cost", "", "", *costs, dollars(report["cost_usd"]), ""])
+    return make_table("Machines", ["machine", "GPU", "results", *KINDS, "cost", "fate"], rows)
+
+
+def flaky_table(report: Report) -> Table:
+    rows = [
+        [
+            label(entry),
+            " ".join(filter(None, (attempt.get("machine"), attempt.get("gpu")))),
+            one_line(attempt.get("message") or ""),
+        ]
+        for entry in report["tests"]
+        for attempt in entry.get("flaky") or ()
+    ]
+    return make_table("Flaky: passed on a rerun", ["test", "failed on", "message"], rows)
+
+
+def summary_tables(report: Report) -> Iterator[Table]:
+    tests = report["tests"]
+    yield make_table(headline(report))
+    yield from map(make_table, report.get("problems") or ())
+    failures = [
+        [
+            label(each),
+            outcome_word(each),
+            each.get("machine") or "",
+            one_line(message_of(each), 120),
+        ]
+        for each in tests
+        if each["outcome"] in FAILING
+    ]
+    slowest = [
+        [label(each), seconds(each["duration_s"]), each.get("machine") or ""]
+        for each in heapq.nlargest(_SLOWEST, tests, key=lambda each: each.get("duration_s") or 0)
+        if each.get("duration_s")
+    ]
+    tables = (
+        _machine_table(report),
+        make_table("Slowest tests", ["test", "time", "machine"], slowest),
+        make_table(
+            f"Failures ({len(failures)})", ["test", "outcome", "machine", "message"], failures
+        ),
+        flaky_table(report),
+    )
+    yield from (table for table in tables if table.rows)
+    yield from tables_of(report)

@@ -1,0 +1,114 @@
+"""Runs with a baseline, and saved jobs run again."""
+
+import json
+
+import pytest
+
+from tests.results.samples import entry, report, save
+
+SUITE = """
+    import pytest
+
+    @pytest.fixture
+    def spoiled():
+        yield
+        raise OSError
+
+    def test_known(spoiled): assert False
+    def test_fixed(): pass
+    def test_fine(): pass
+"""
+BASELINE = "--remote-gpu-baseline=../baseline"
+
+
+@pytest.fixture
+def known(project):
+    project.write(test_a=SUITE)
+    outcomes = {"known": "failed", "fixed": "failed", "fine": "passed", "deleted": "passed"}
+    tests = (entry(f"test_a.py::test_{name}", word) for name, word in outcomes.items())
+    save(project.base / "baseline", report(*tests, entry("test_b.py", "error")))
+    return project
+
+
+def listed(result, name):
+    return [each["nodeid"] for each in result.report["regressions"][name]]
+
+
+def test_known_failures_stay_failures_and_the_run_passes(known):
+    result = known.local(BASELINE)
+    assert result.code == result.report["exit_code"] == 0, result
+    assert result.suite.failures == 1
+    assert "FAILED test_a.py::test_known" in result.output
+    assert "Still failing (1)" in result.output
+    assert listed(result, "fixed") == ["test_a.py::test_fixed"]
+    assert listed(result, "gone") == ["test_a.py::test_deleted", "test_b.py"]
+    assert [each["nodeid"] for each in result.report["tests"] if each.get("known")] == listed(
+        result, "still_failing"
+    )
+
+
+def test_a_new_failure_against_plain_junit(project):
+    project.write(test_a=SUITE)
+    junit = project.pytest().folder / "junit.xml"
+    project.write(test_a=SUITE.replace("fine(): pass", "fine(): 1 / 0"))
+    result = project.local(f"--remote-gpu-baseline={junit}", "-k", "not fixed")
+    assert result.code == 1, result
+    assert listed(result, "new_failures") == ["test_a.py::test_fine"]
+    assert listed(result, "still_failing") == ["test_a.py::test_known"]
+    assert not listed(result, "gone")
+
+
+CRASH_AT_EXIT = "import atexit, os\ndef test_b(): atexit.register(os.abort)"
+COVERAGE = ("-p", "pytest_cov.plugin", "--cov=.", "--cov-fail-under=100", "--no-cov-on-fail")
+WARNS = "import warnings\ndef test_b(): warnings.warn('old')"
+TOO_MANY_WARNINGS = getattr(pytest.ExitCode, "MAX_WARNINGS_ERROR", 4)
+
+
+@pytest.mark.parametrize(
+    ("other_file", "args", "code", "says"),
+    [
+        ("", ["-x"], 3, "Known failures stopped the run"),
+        ("import absent", [], 2, "never excuses"),
+        ("import absent", ["--continue-on-collection-errors"], 1, "never excuses"),
+        (CRASH_AT_EXIT, [], 1, "after its last test"),
+        ("def unused():\n    pass", COVERAGE, 1, "Coverage failure"),
+        (WARNS, ["--max-warnings=0"], TOO_MANY_WARNINGS, "warnings"),
+    ],
+    ids=["-x", "collection", "continued", "crash at exit", "coverage", "warnings"],
+)
+def test_a_baseline_excuses_nothing_else(known, other_file, args, code, says):
+    known.write(test_b=other_file)
+    result = known.local(BASELINE, *args)
+    assert result.code == code, result
+    assert says in result.output
+
+
+def test_a_missing_baseline_is_a_notice_and_a_damaged_one_is_refused(project):
+    project.write(test_a=SUITE)
+    result = project.local(BASELINE)
+    assert result.code == 1, result
+    assert "does not exist, so every failure is new" in result.output
+    save(project.base / "baseline", "<testsuites>")
+    result = project.local(BASELINE)
+    assert (result.code, result.report["machines"]) == (4, []), result
+
+
+def test_rerunning_the_failed_tests_of_a_saved_job(project):
+    needs = "import os\ndef test_env(): assert os.environ['A'] == 'b, c' and {}"
+    project.write({"sub/tests/test_a.py": SUITE, "sub/tests/test_b.py": needs.format(False)})
+    project.commit()
+    first = project.local("tests", "-k", "not known", "--remote-gpu-env=A=b, c", cwd="sub")
+    saved = first.folder / "report.json"
+    project.write({"sub/tests/test_b.py": needs.format(True)})
+    again = project.remotegpu("rerun", saved, "--failed")
+    assert (again.code, again.outcomes) == (0, {"tests/test_b.py::test_env": "passed"}), again
+    assert "The code has changed" in again.output
+
+    # The same job, as anyone could have edited it.
+    foreign = json.loads(saved.read_text())
+    foreign["job"]["settings"]["install"] = "touch installed"
+    refused = project.remotegpu("rerun", save(saved, foreign))
+    assert refused.code == 4, refused
+    assert "THIS computer" in refused.output
+    assert "install: 'touch installed'" in refused.output
+    assert not list(project.path.rglob("installed"))
