@@ -12,6 +12,7 @@ from pathlib import Path
 import yaml
 
 from pytest_remotegpu.providers import Launch
+from pytest_remotegpu.providers.boot import python_script
 from pytest_remotegpu.providers.vast.onstart import onstart_script
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -20,6 +21,7 @@ ROOT = Path(__file__).resolve().parents[1]
 def embedded():
     """Yields the name and text of each script."""
     yield "onstart", onstart_script(Launch("label", 0, 0), "https://example.invalid", 180)
+    yield "boot", "#!/bin/sh\n" + python_script("", "pass")
     for step in yaml.safe_load((ROOT / "action.yml").read_text())["runs"]["steps"]:
         if "run" in step:
             yield f"action-{step['id']}", f"#!/bin/bash -e\n{step['run']}"

@@ -30,7 +30,8 @@ _VERDICTS = {
 }
 # Rows per table, failures, and characters per failure. The first that fits is used.
 _SIZES = ((200, 100, 6000), (100, 50, 3000), (30, 15, 2000), (10, 5, 1000), (3, 2, 300))
-_HARMLESS = re.compile(r"(?!.*(www\.|[0-9a-f]{7}))([+-](?=\d))?[\w $%.,()+]*", re.I | re.ASCII)
+# Text in which GitHub finds no address, commit, issue, mention or emoji.
+_HARMLESS = re.compile(r"(?!.*(www\.|[0-9a-f]{7}|gh-))([\w $%.,()/+-]|: )*", re.I | re.ASCII)
 
 
 def name_of(test: Entry) -> str:

@@ -29,8 +29,9 @@ class Plan:
     directory: str = ""
     args: list[str] = field(default_factory=list)
     variables: dict[str, str] = field(default_factory=dict)
-    # The settings that find the account, as variables.
-    account: dict[str, str] = field(default_factory=dict)
+    # The arguments of the command that destroys this leg's machines.
+    sweep: list[str] = field(default_factory=list)
+    poll: float = 0.0
     rootdir: str = ""
     key_variable: str = ""
     pytest_cache: str = ""

@@ -11,6 +11,7 @@ import os
 import secrets
 import shlex
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
@@ -21,7 +22,7 @@ from ...errors import RemoteGpuError, UsageProblem
 from ...github import inputs
 from ...github.commands import command, set_outputs
 from ...github.event import Event, read_event
-from ...options import SETTINGS, argument_spec, destination
+from ...options import SETTINGS, argument_spec
 from ...providers import load_provider
 from ...settings import Settings, load_settings
 from ..commands import FOR_ACCOUNTS
@@ -90,6 +91,24 @@ def _why_no_key(provider: str, event: Event) -> str:
     return f"Nothing ran: provider {provider} needs a key, and `api-key` is empty. {reason}"
 
 
+def _account_options(settings: Settings) -> Iterator[str]:
+    table = settings.for_report()
+    for name in FOR_ACCOUNTS:
+        value = table[name]
+        if value and isinstance(value, (str, tuple)):
+            yield f"--{name}={value if isinstance(value, str) else ','.join(value)}"
+
+
+def _choose_paths(plan: Plan, config: pytest.Config, junit: str, report: str | None) -> None:
+    here = Path(plan.directory)
+    plan.rootdir = str(config.rootpath)
+    plan.junit_copy = str(here / Path(junit).expanduser()) if junit else ""
+    plan.report_copy = str(here / Path(report).expanduser()) if report else ""
+    with contextlib.suppress(ValueError):  # `-p no:cacheprovider`
+        cache = os.path.expandvars(os.path.expanduser(config.getini("cache_dir")))
+        plan.pytest_cache = str(config.rootpath / cache)
+
+
 def _settle(plan: Plan, event: Event) -> Settings:
     has_key = bool(inputs.take_secret("api-key"))
     plan.comments = inputs.wants_comment() and event.pull_request is not None
@@ -104,8 +123,7 @@ def _settle(plan: Plan, event: Event) -> Settings:
     if given.keeps_baseline:
         plan.variables["REMOTE_GPU_BASELINE"] = str(plan.baseline)
     config, options = _read_arguments(given.args)
-    environment = {**os.environ, **plan.variables}
-    settings = load_settings(options, environment, config.rootpath)
+    settings = load_settings(options, {**os.environ, **plan.variables}, config.rootpath)
 
     plan.key_variable = inputs.KEY_VARIABLE.get(settings.provider, "")
     lacks_key = plan.key_variable and not (has_key or _has_key_already(settings, plan.key_variable))
@@ -124,16 +142,9 @@ def _settle(plan: Plan, event: Event) -> Settings:
     }
     added = [f"--{name}={value}" for name, value in ours.items()]
     plan.args = [*given.args[:end], *added, *given.args[end:]]
-    plan.rootdir = str(config.rootpath)
-    for name in map(destination, FOR_ACCOUNTS):
-        if value := getattr(options, name) or environment.get(name.upper()):
-            plan.account[name.upper()] = str(value)
-    junit, report = inputs.given("junit") or options.junitxml, settings.report
-    plan.junit_copy = junit and str(given.folder / Path(junit).expanduser())
-    plan.report_copy = str(given.folder / Path(report).expanduser()) if report else ""
-    with contextlib.suppress(ValueError):  # `-p no:cacheprovider`
-        cache = os.path.expandvars(os.path.expanduser(config.getini("cache_dir")))
-        plan.pytest_cache = str(config.rootpath / cache)
+    plan.sweep = ["reap", f"--label={plan.label}", *_account_options(settings)]
+    plan.poll = settings.poll
+    _choose_paths(plan, config, inputs.given("junit") or options.junitxml, settings.report)
 
     plan.advances_baseline = settings.baseline == str(plan.baseline) and event.on_default_branch
     plan.accepts_regressions = given.accepts_regressions and plan.advances_baseline

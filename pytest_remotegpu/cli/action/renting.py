@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import os
+import shlex
+import time
 from pathlib import Path
 
 from ...core.text import Masker, make_safe
@@ -17,6 +19,9 @@ from ...report.runreport import VERSION, refusal_report
 from .. import main
 from ..launcher import run_pytest
 from .plan import Plan, load_plan
+
+_POLLS_OF_LAG = 4
+_LONGEST_LAG_S = 60.0
 
 
 def _hand_over_key(plan: Plan) -> str:
@@ -67,17 +72,18 @@ def sweep() -> int:
     if plan.refusal:
         return 0
     _hand_over_key(plan)
-    os.environ.update(plan.account)
     os.chdir(plan.rootdir)
-    code = main(["reap", f"--label={plan.label}"])
+    code = main(plan.sweep)
+    if plan.exit_code is None:
+        # The run was killed, and a machine that it had just asked for may not be listed yet.
+        time.sleep(min(_POLLS_OF_LAG * plan.poll, _LONGEST_LAG_S))
+        code = main(plan.sweep)
     if not code:
         return 0
     report = plan.read_report()
     if report and plan.exit_code is not None and all(each["gone"] for each in report["machines"]):
         print(command("warning", "The sweep failed, but the run had left no machine for it."))
         return 0
-    text = f"Machines may still be billing. Run: remotegpu reap --label={plan.label}"
-    if provider := plan.account.get("REMOTE_GPU_PROVIDER"):
-        text += f" --provider={provider}"
+    text = f"Machines may still be billing. Run: remotegpu {shlex.join(plan.sweep)}"
     print(command("error", text, title="GPU tests"))
     return code
