@@ -1,7 +1,5 @@
-"""Provider `slurm`."""
+"""Provider `slurm`: jobs on a cluster, submitted here or through a login node."""
 
-from ..base import Provider
+from .provider import SlurmProvider
 
-
-class SlurmProvider(Provider):
-    name = "slurm"
+__all__ = ["SlurmProvider"]

@@ -1,0 +1,101 @@
+"""Runs Slurm's programs, here or on a login node, in an environment that we control."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import subprocess
+from collections.abc import Callable, Sequence
+
+from ...core.text import one_line
+from ...errors import KeyRefused, ProviderError, UsageProblem
+from ..ssh import SSH, ssh_arguments
+
+# Slurm's programs see no other variable. One could hold a secret, which would reach the job, or
+# hide our jobs from a listing, as SQUEUE_PARTITION does.
+_KEPT = (
+    *("PATH", "LD_LIBRARY_PATH", "SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS"),
+    *("SBATCH_ACCOUNT", "SBATCH_PARTITION", "SBATCH_QOS", "SBATCH_RESERVATION"),
+)
+_CLEAN = "env -i SLURM_TIME_FORMAT=%s " + " ".join(f'${{{v}+"{v}=${v}"}}' for v in _KEPT)
+# Many sites put Slurm on the PATH of login shells only.
+_FIND_SLURM = "command -v squeue >/dev/null || . /etc/profile </dev/null >/dev/null 2>&1"
+# Start-up files may print anything before it.
+_MARKER = "REMOTEGPU-SLURM"
+_NOT_FOUND = 127
+_PATIENCE_S = 120
+_NO_LOGIN = re.compile("Permission denied|Host key verification failed")
+_NO_ANSWER = re.compile(
+    "Unable to contact|timed out|Zero Bytes|Connection (reset|refused|closed)|Communication"
+    "|Unexpected (missing socket|message)|standby mode|temporarily",
+    re.IGNORECASE,
+)
+# Stands for the user's id on the computer where the command runs.
+OWN_JOBS = "--user=$(id -u)"
+
+
+class Refused(ProviderError):
+    """Slurm has answered, and the answer is no."""
+
+
+def _word(word: str) -> str:
+    return word if word is OWN_JOBS else shlex.quote(word)
+
+
+class Commands:
+    def __init__(self, login: str | None, debug: Callable[[str], None]) -> None:
+        self._login = login
+        self._ssh = [*SSH, *ssh_arguments(login)] if login else []
+        self._debug = debug
+
+    def _shell(self, script: str) -> list[str]:
+        if self._login:
+            return [*self._ssh, shlex.join(["/bin/bash", "-c", f"{_FIND_SLURM}; {script}"])]
+        return ["/bin/sh", "-c", script]
+
+    def pipe(self, command: Sequence[str]) -> list[str]:
+        """For the caller to start, with its stdin and stdout passed through."""
+        return self._shell(f"exec {_CLEAN} {shlex.join(command)}")
+
+    def run(self, *commands: Sequence[str], stdin: str = "") -> list[str]:
+        """The lines that they print. The first failure ends it."""
+        lines = [" ".join(map(_word, command)) for command in commands]
+        script = " && ".join([f"echo {_MARKER}", *(f"{_CLEAN} {line}" for line in lines)])
+        program = commands[0][0]
+        try:
+            # A session of its own: Ctrl-C must not end the command that cleans up after it.
+            done = subprocess.run(
+                self._shell(script),
+                input=stdin.encode(),
+                capture_output=True,
+                timeout=_PATIENCE_S,
+                start_new_session=True,
+            )
+        except subprocess.TimeoutExpired:
+            raise ProviderError(f"{program} gave no answer in {_PATIENCE_S} s") from None
+        except FileNotFoundError:
+            needed = "the OpenSSH client. Install it" if self._login else "a login node in `hosts`"
+            raise UsageProblem(f"Provider slurm needs {needed}.") from None
+        _, began, output = done.stdout.decode(errors="replace").partition(f"{_MARKER}\n")
+        errors = one_line(" ".join(done.stderr.decode(errors="replace").splitlines()[-4:]))
+        self._debug(one_line(f"{' && '.join(lines)} -> {done.returncode} {output} {errors}", 2000))
+        if done.returncode or not began:
+            raise self._failure(program, done.returncode, bool(began), errors)
+        return output.splitlines()
+
+    def _failure(self, program: str, code: int, began: bool, errors: str) -> Exception:
+        if not began and self._login:
+            kind = KeyRefused if _NO_LOGIN.search(errors) else ProviderError
+            advice = f"Make `ssh {self._login} sinfo` work without a question"
+            return kind(f"no login at {self._login} ({errors or f'exit code {code}'}). {advice}")
+        if code == _NOT_FOUND:
+            where = f"on {self._login}" if self._login else "here"
+            return UsageProblem(
+                f"Provider slurm needs Slurm's programs, and there is no {program} {where}. "
+                "Name the cluster's login node: --remote-gpu-hosts=me@login"
+            )
+        answered = code > 0 and errors and not _NO_ANSWER.search(errors)
+        # 255 is also what ssh says when it loses the connection.
+        if answered and (code < 128 or f"{program}:" in errors):
+            return Refused(errors)
+        return ProviderError(f"{program} failed: {errors or f'exit code {code}'}")

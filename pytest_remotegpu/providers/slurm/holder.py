@@ -1,0 +1,107 @@
+"""What a job runs on its node, with only the standard library of Python 3.9.
+
+Slurm kills all that a step started when its `srun` goes away, and the agent must outlive a
+connection. So a step only hands its stdin and stdout to this process, which starts the program.
+It gives the GPUs back once the controller has stopped renewing the agent's lease.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import glob
+import os
+import shlex
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+import time
+
+_PR_SET_CHILD_SUBREAPER = 36
+_LONGEST_SOURCE = 1 << 17
+_HAND_OVER = """import os, socket, sys
+door = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+door.connect(sys.argv[1])
+socket.send_fds(door, [os.fsencode(sys.argv[2])], [0, 1, 2])
+door.recv(1)"""
+
+
+def open_door(door: str) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    listener.bind(f"{door}/socket")
+    listener.listen()
+    listener.settimeout(0.2)
+    # A Python from a module may not start without its libraries.
+    libraries = shlex.quote(os.environ.get("LD_LIBRARY_PATH", ""))
+    command = shlex.join([sys.executable, "-I", "-S", "-c", _HAND_OVER, f"{door}/socket"])
+    with open(f"{door}/draft", "w") as file:
+        file.write(f'LD_LIBRARY_PATH={libraries} exec {command} "$1"\n')
+    os.replace(file.name, f"{door}/enter")
+    return listener
+
+
+def start(step: socket.socket) -> int:
+    """Run the Python source that a step sends, on that step's streams."""
+    step.settimeout(10)
+    source, streams, _, _ = socket.recv_fds(step, _LONGEST_SOURCE, 3)
+    actions = [(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)]
+    try:
+        for stream in streams:
+            os.set_inheritable(stream, False)
+        command = [sys.executable, "-I", "-c", os.fsdecode(source)]
+        return os.posix_spawn(command[0], command, os.environ, file_actions=actions, setsid=True)
+    finally:
+        for stream in streams:
+            os.close(stream)
+
+
+def serve(listener: socket.socket, lease: str, patience: float) -> None:
+    steps: dict[int, socket.socket] = {}
+    renewal, expires = None, time.monotonic() + patience
+    while time.monotonic() < expires:
+        with contextlib.suppress(OSError):
+            step, _ = listener.accept()
+            steps[start(step)] = step
+        with contextlib.suppress(ChildProcessError):
+            while pid := os.waitpid(-1, os.WNOHANG)[0]:
+                if pid in steps:
+                    steps.pop(pid).close()
+        with contextlib.suppress(OSError):
+            if (changed := os.stat(lease).st_mtime_ns) != renewal:
+                renewal, expires = changed, time.monotonic() + patience
+
+
+def kill_descendants() -> None:
+    """The children of each one that dies become ours, until there are none."""
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            for path in glob.glob("/proc/[0-9]*/stat"):
+                with contextlib.suppress(OSError, IndexError), open(path, "rb") as stat:
+                    if int(stat.read().rpartition(b")")[2].split()[1]) == os.getpid():
+                        os.kill(int(path.split("/")[2]), signal.SIGKILL)
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+            time.sleep(0.02)
+
+
+def end(number: int, frame: object) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    sys.exit(128 + number)
+
+
+def main(door: str, home: str, patience: float) -> None:
+    signal.signal(signal.SIGTERM, end)
+    # Orphans stay ours, so they end with the job also where Slurm has no cgroup to find them by.
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    with contextlib.ExitStack() as at_the_end:
+        os.mkdir(door, 0o700)
+        at_the_end.callback(shutil.rmtree, door, ignore_errors=True)
+        scratch = tempfile.mkdtemp(prefix="remotegpu-", dir=os.environ.get("SLURM_TMPDIR"))
+        at_the_end.callback(shutil.rmtree, scratch, ignore_errors=True)
+        at_the_end.callback(kill_descendants)
+        at_the_end.callback(signal.signal, signal.SIGTERM, signal.SIG_IGN)
+        os.symlink(scratch, os.path.dirname(home))
+        os.chdir(scratch)
+        serve(open_door(door), f"{home}/lease", patience)
