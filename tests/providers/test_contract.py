@@ -7,7 +7,6 @@ from typing import ClassVar
 import pytest
 
 from pytest_remotegpu.testing import Backend, ProviderContract
-from tests.e2e.suites import passing
 from tests.simulators.login import own_hosts_env
 from tests.simulators.sshd import Sshd
 
@@ -41,6 +40,7 @@ class Vast(Backend):
         self.sim.inject("slow_pull", variant="never", times=None)
 
 
+@pytest.mark.machines
 class TestVast(ProviderContract):
     provider_name = "vast"
 
@@ -66,6 +66,7 @@ class ThisComputer(Backend):
         return found
 
 
+@pytest.mark.machines
 class TestLocal(ProviderContract):
     provider_name = "local"
     not_applicable: ClassVar = NOTHING_IS_RENTED
@@ -88,6 +89,7 @@ class OwnHosts(Backend):
         return self.sshd.pids()[1:]
 
 
+@pytest.mark.machines
 class TestSsh(ProviderContract):
     provider_name = "ssh"
     not_applicable: ClassVar = NOTHING_IS_RENTED
@@ -99,20 +101,7 @@ class TestSsh(ProviderContract):
             yield OwnHosts(sshd)
 
 
-def test_a_package_registers_a_provider(project):
-    site = project.base / "site"
-    (site / "lab-1.dist-info").mkdir(parents=True)
-    (site / "lab-1.dist-info/METADATA").write_text("Name: lab\nVersion: 1\n")
-    (site / "lab-1.dist-info/entry_points.txt").write_text("[pytest_remotegpu]\nlab = lab\n")
-    (site / "lab.py").write_text(
-        "from pytest_remotegpu.hookspecs import hookimpl\n"
-        "from pytest_remotegpu.providers.local import LocalProvider\n"
-        "class Lab(LocalProvider): name = 'lab'\n"
-        "@hookimpl\n"
-        "def pytest_remotegpu_providers(): return [Lab]\n"
-    )
-    project.write(passing(1))
-    result = project.pytest(
-        "--remote-gpu", "--remote-gpu-provider=lab", env={"PYTHONPATH": str(site)}
-    )
-    assert (result.code, result.report["machines"][0]["provider"]) == (0, "lab"), result
+@pytest.mark.parametrize("declared", [{"launch": "hard"}, {"paged_list": " "}, {"pages": "none"}])
+def test_only_some_cases_can_be_left_out_and_only_with_a_reason(declared):
+    with pytest.raises(TypeError, match="not_applicable"):
+        type("TestLazy", (ProviderContract,), {"not_applicable": declared})

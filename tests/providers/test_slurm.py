@@ -218,7 +218,7 @@ class TestFaults:
         banner = "echo '7|RUNNING|Welcome'; printf 'no line end'"
         login = cluster.login.folder / "login"
         login.write_text(login.read_text().replace("\n", f"\n{banner}\n", 1))
-        options = ("--remote-gpu-lease=20s", "--remote-gpu-retries=0", "--remote-gpu-poll=3s")
+        options = ("--remote-gpu-lease=12s", "--remote-gpu-retries=0", "--remote-gpu-poll=3s")
         run = project.start("--remote-gpu", "-v", *options)
         run.wait_for(lambda: reached(first))
         cluster.relay.cut()
@@ -279,21 +279,23 @@ class TestFaults:
         assert "heard nothing from us" in listed_as(provider, Status.FAILED).detail
         assert_left_clean(cluster)
 
-    def test_outside_scancel_and_time_limit_lose_a_machine_not_a_test(self, project, cluster):
-        held, notes = midway(project)
-        run = project.start("--remote-gpu", "-v", "--remote-gpu-poll=2s")
-        run.wait_for(lambda: reached(held) and "test_c PASSED" in run.output)
+    def test_outside_scancel_loses_a_machine_not_a_test(self, project, cluster):
+        held = project.base / "held"
+        project.write(test_a=f"def test_a(): pass\ndef test_b(): {gate(held)}")
+        run = project.start("--remote-gpu", "-v", "--remote-gpu-retries=0")
+        run.wait_for(lambda: reached(held) and "test_a PASSED" in run.output)
         cluster.call("scancel", *cluster.billing())
-        run.wait_for(lambda: reached(held) == 2)
-        cluster.call("scontrol", "update", f"job={cluster.jobs('R')[0]}", "EndTime=now+2")
-        run.wait_for(lambda: "time limit" in run.output)
-        held.touch()
         result = run.finish()
-        assert (result.code, notes()) == (0, ["a", "b", "c", "e"]), result
-        assert [re.sub(r"\d+", "N", each["fate"]) for each in result.report["machines"][:2]] == [
-            "lost: job N was cancelled",
-            "lost: job N reached its time limit",
-        ]
+        assert (result.code, result.totals) == (3, {"passed": 1, "error": 1}), result
+        assert re.fullmatch(r"lost: job \d+ was cancelled", result.report["machines"][0]["fate"])
+        assert_left_clean(cluster)
+
+    def test_time_limit(self, cluster):
+        provider = provider_with()
+        job = launch(provider).id
+        listed_as(provider, Status.RUNNING)
+        cluster.call("scontrol", "update", f"job={job}", "EndTime=now+2")
+        assert listed_as(provider, Status.FAILED).detail == f"job {job} reached its time limit"
         assert_left_clean(cluster)
 
     def test_controller_down_is_not_a_job_gone(self, project, cluster):

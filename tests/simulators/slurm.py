@@ -107,7 +107,7 @@ class SlurmCluster:
     @staticmethod
     def wait_until(condition):
         """Each look starts a process or two, so it is not taken often."""
-        return wait_until(lambda: condition() or time.sleep(0.5), timeout=200)
+        return wait_until(lambda: condition() or time.sleep(0.7), timeout=200)
 
     def describe(self, job):
         fields = self.call("scontrol", "show", "job", job).split()
