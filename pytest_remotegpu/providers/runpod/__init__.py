@@ -1,7 +1,5 @@
-"""Provider `runpod`."""
+"""Provider `runpod`: pods, through the REST API v2 and the HTTP link."""
 
-from ..base import Provider
+from .provider import RunpodProvider
 
-
-class RunpodProvider(Provider):
-    name = "runpod"
+__all__ = ["RunpodProvider"]

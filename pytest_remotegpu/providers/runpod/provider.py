@@ -1,0 +1,177 @@
+"""What we make of RunPod's GPUs and pods."""
+
+from __future__ import annotations
+
+import math
+import re
+import shlex
+from collections.abc import Collection, Sequence
+from typing import ClassVar
+from urllib.parse import quote, unquote
+
+from ...core.model import Instance, Offer, Status
+from ...errors import KeyRefused, ProviderError, SoldOut, UsageProblem
+from ...settings import Settings
+from ..base import Launch, Tunnel
+from ..container import PORT, ContainerProvider
+from ..events import seconds_of
+from ..gpus import flavor_of, offers_from
+from ..http import PlainTransport, base_url
+from .api import Row, RunpodApi
+from .catalog import amount, flavors, placement_of
+from .logs import read_log
+from .watchdog import RunpodWatchdog
+
+# A pod has no labels. Its name holds our part of the label, and this variable the user's.
+_TEXT_VARIABLE = "REMOTEGPU_LABEL_TEXT"
+_GPU_VARIABLE = "REMOTEGPU_GPU"
+# Dollars an hour, for prices that are rounded to a cent.
+_ROUNDING = 0.006
+_STATES = {
+    # Only the gateway's answer proves that it is ready, so it is tried even without a `runtime`.
+    "RUNNING": (Status.RUNNING, ""),
+    "EXITED": (Status.FAILED, "it has been stopped"),
+    "ERROR": (Status.FAILED, "RunPod reports an error. If others fail too, check `image`"),
+}
+
+
+class RunpodProvider(ContainerProvider):
+    name = "runpod"
+    takes_image_login = True
+    mirrors_journal = True
+    unsupported: ClassVar = {"keep": "only Vast's machines can be kept"}
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.api = RunpodApi(lambda line: self.debug(line))
+        self._proxy = base_url("RUNPOD_PROXY_URL", "https://{id}-{port}.proxy.runpod.net")
+        # A request takes no price cap, so we compare: the offers by label, and costs by flavor.
+        self._offered: dict[str, Offer] = {}
+        self._costs: dict[str, float] = {}
+
+    @property
+    def account(self) -> str:
+        return f"runpod {self.api.http.base}"
+
+    @property
+    def secrets(self) -> tuple[str, ...]:
+        return self.api.http.secrets
+
+    @property
+    def most_machines(self) -> int:
+        return 16
+
+    @property
+    def login_patience(self) -> float:
+        # A pod may be listed as running while its image is still being pulled.
+        return self.settings.boot_timeout
+
+    def refuse_unsupported(self) -> None:
+        super().refuse_unsupported()
+        placement_of(self.settings)
+        if (login := self.settings.image_login) and not re.fullmatch(r"\w[\w-]*", login):
+            raise UsageProblem(
+                "RunPod takes no password with a request. Store the registry's login in its "
+                "console, and set `image-login` to the id of that credential."
+            )
+
+    def now(self) -> float:
+        return self.api.http.now()
+
+    def check_access(self) -> None:
+        self.api.pods()
+
+    def offers(self) -> list[Offer]:
+        return offers_from(flavors(self.api, self.settings), self.settings, self.cuda)
+
+    def launch(self, offer: Offer, launch: Launch) -> Instance:
+        if overpriced := self._overpriced(offer, self._costs.get(flavor_of(offer), 0.0)):
+            raise SoldOut(overpriced)
+        self._offered[launch.label] = offer
+        pod = self.api.create(self._request(offer, launch), self.renting_stopped)
+        return Instance(pod["id"], launch.label, Status.STARTING)
+
+    def _request(self, offer: Offer, launch: Launch) -> Row:
+        settings, api = self.settings, self.api.http.base
+        cloud, _, gpu = flavor_of(offer).split("/", 2)
+        name, _, text = launch.label.partition(" ")
+        delete = (
+            'curl -sS -m 10 -X DELETE -H "Authorization: Bearer ${RUNPOD_API_KEY:-}" '
+            + shlex.quote(api)
+            + '"/v2/pods/${RUNPOD_POD_ID:-}"'
+        )
+        shell, *arguments = self.boot_command(launch, RunpodWatchdog, delete, api=api)
+        cuda = settings.cuda or self.cuda
+        least = {
+            "minCudaVersion": cuda and f"{cuda:.1f}",
+            "minRamPerGpu": settings.ram and math.ceil(settings.ram / offer.count),
+            "minVcpuCountPerGpu": settings.cores and math.ceil(settings.cores / offer.count),
+        }
+        request = {
+            "name": name,
+            "image": self.image,
+            "registry": settings.image_login,
+            "cloud": cloud.upper(),
+            "dataCenterIds": list(placement_of(settings).data_centers),
+            "disk": math.ceil(settings.disk),
+            "gpu": {"id": gpu, "count": offer.count, **_given(least)},
+            "entrypoint": [shell],
+            "cmd": arguments,
+            # Quoted, as RunPod fills in a stored secret wherever a value names one in braces.
+            "env": _given({_TEXT_VARIABLE: quote(text), _GPU_VARIABLE: offer.gpu}),
+            "ports": [f"{PORT}/http"],
+        }
+        return _given(request)
+
+    @staticmethod
+    def _overpriced(offer: Offer, cost: float) -> str:
+        if cost <= offer.price_per_hour + _ROUNDING:
+            return ""
+        return f"{offer.gpu} costs ${cost:.3f}/h, not the ${offer.price_per_hour:.3f}/h offered"
+
+    def _instance(self, pod: Row) -> Instance:
+        variables = pod["env"] if isinstance(pod.get("env"), dict) else {}
+        text = unquote(str(variables.get(_TEXT_VARIABLE) or ""))
+        label = f"{pod.get('name') or ''} {text}".rstrip()
+        state, cost = str(pod.get("status")), amount(pod.get("cost"))
+        status, detail = _STATES.get(state, (Status.STARTING, state.lower()))
+        if status is Status.RUNNING and not pod.get("runtime"):
+            detail = "its container has not started"
+        if (offer := self._offered.get(label)) and (overpriced := self._overpriced(offer, cost)):
+            self._costs[flavor_of(offer)] = cost
+            status, detail = Status.FAILED, overpriced
+        gpu = str(variables.get(_GPU_VARIABLE) or "")
+        return Instance(
+            pod["id"], label, status, detail, gpu, cost, seconds_of(pod.get("createdAt"))
+        )
+
+    def instances(self, labels: Collection[str] | None = None) -> list[Instance]:
+        return [self._instance(pod) for pod in self.api.pods() if pod.get("status") != "TERMINATED"]
+
+    def destroy(self, ids: Sequence[str]) -> None:
+        failure = None
+        for pod in ids:
+            try:
+                self.api.delete(pod)
+            except KeyRefused:
+                raise
+            except ProviderError as error:
+                failure = error
+        if failure:
+            raise failure
+
+    def tunnel(self, instance: Instance) -> Tunnel:
+        url = self._proxy.replace("{id}", instance.id).replace("{port}", str(PORT))
+        return Tunnel(PlainTransport(url), self.token(instance.label))
+
+    def read_log(self, instance_id: str) -> str:
+        """Before the container has said anything, what RunPod says of pulling and starting it."""
+        logs = (
+            read_log(self.api.http, self.api.key, instance_id, source)
+            for source in ("container", "system")
+        )
+        return next(filter(None, logs), "")
+
+
+def _given(fields: Row) -> Row:
+    return {name: value for name, value in fields.items() if value}
