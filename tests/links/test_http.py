@@ -112,15 +112,23 @@ def test_junk_is_answered_as_damaged(gateway, body):
 
 
 @pytest.mark.parametrize(
-    ("length", "status"),
-    [(MAX_PACKET_BYTES + 1, 413), ("9" * 5000, 413), (-1, 411)],
-    ids=["long", "endless", "negative"],
+    ("headers", "body"),
+    [
+        ({"Content-Length": str(MAX_PACKET_BYTES + 1)}, None),
+        ({"Content-Length": "-1"}, None),
+        ({"Transfer-Encoding": "chunked"}, b"1\r\na\r\n%x\r\n" % MAX_PACKET_BYTES),
+    ],
 )
-def test_a_long_request_is_refused_unread(port, length, status):
+def test_a_long_request_is_refused_unread(port, headers, body):
     connection = http.client.HTTPConnection("127.0.0.1", port)
-    connection.request("POST", "/", headers={"Content-Length": str(length)})
-    assert connection.getresponse().status == status
+    connection.request("POST", "/", body, headers)
+    assert connection.getresponse().status == 413
     connection.close()
+
+
+def test_a_proxy_may_send_chunks(port):
+    transport = PlainTransport(f"http://127.0.0.1:{port}")
+    assert echoed(lambda body: transport(iter([body[:9], body[9:]])), b"text") == b"text"
 
 
 def test_a_late_request_cannot_replace_a_newer_connection(gateway):

@@ -24,6 +24,8 @@ from .packets import (
     hash_token,
 )
 
+_MOST_THREADS = 256
+
 
 class Child:
     """The process of one connection."""
@@ -162,20 +164,36 @@ class GatewayHandler(http.server.BaseHTTPRequestHandler):
     timeout = 120
     server: GatewayServer
 
+    def read_body(self) -> bytes:
+        """A proxy may pass a body on in chunks. Raises ValueError before reading past the limit."""
+        chunked = self.headers.get("Transfer-Encoding", "").lower() == "chunked"
+        body = bytearray()
+        while True:
+            if chunked:
+                size = int(self.rfile.readline(100).partition(b";")[0], 16)
+            else:
+                size = int(self.headers.get("Content-Length", ""))
+            if not 0 <= size <= MAX_PACKET_BYTES - len(body):
+                raise ValueError("too long")
+            body += self.rfile.read(size)
+            if chunked:
+                self.rfile.readline(100)
+            if not chunked or not size:
+                return bytes(body)
+
     def do_POST(self) -> None:
-        length = self.headers.get("Content-Length", "")
-        if not length.isdecimal():
-            self.send_error(411)
-        elif len(length) > 9 or int(length) > MAX_PACKET_BYTES:
+        try:
+            body = self.read_body()
+        except ValueError:
             self.send_error(413)
-        else:
-            reply = self.server.gateway.handle(self.rfile.read(int(length)))
-            self.send_response(200)
-            self.send_header("Content-Type", "application/octet-stream")
-            self.send_header("Content-Length", str(len(reply)))
-            self.send_header("Cache-Control", "no-store")
-            self.end_headers()
-            self.wfile.write(reply)
+            return
+        reply = self.server.gateway.handle(body)
+        self.send_response(200)
+        self.send_header("Content-Type", "application/octet-stream")
+        self.send_header("Content-Length", str(len(reply)))
+        self.send_header("Cache-Control", "no-store")
+        self.end_headers()
+        self.wfile.write(reply)
 
     def log_message(self, format: str, *args: Any) -> None:
         """The port is public, and no stranger's words may reach the container's log."""
@@ -188,6 +206,10 @@ class GatewayServer(socketserver.ThreadingTCPServer):
     def __init__(self, gateway: Gateway, address: tuple[str, int]) -> None:
         super().__init__(address, GatewayHandler)
         self.gateway = gateway
+
+    def verify_request(self, request: Any, client_address: Any) -> bool:
+        """Strangers must not use up the memory of the process that is also the watchdog."""
+        return threading.active_count() < _MOST_THREADS
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         """Proxies drop connections as they please."""
