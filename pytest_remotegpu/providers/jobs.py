@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import datetime
 import re
 from collections.abc import Callable, Sequence
 
@@ -15,13 +13,6 @@ BAD_IMAGE = re.compile(
     "|image.*not found",
     re.IGNORECASE,
 )
-
-
-def seconds_of(timestamp: object) -> float | None:
-    """An ISO 8601 time in UTC, with any number of decimals."""
-    with contextlib.suppress(ValueError):
-        return datetime.datetime.fromisoformat(f"{timestamp!s:.19}+00:00").timestamp()
-    return None
 
 
 def cancel_each(ids: Sequence[str], cancel: Callable[[str], None], done: set[str]) -> None:

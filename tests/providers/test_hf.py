@@ -21,7 +21,7 @@ from pytest_remotegpu.errors import (
 )
 from pytest_remotegpu.providers import Launch
 from pytest_remotegpu.providers.gpus import flavor_of
-from pytest_remotegpu.providers.hf import logs
+from pytest_remotegpu.providers.hf import api
 from pytest_remotegpu.testing import ProviderContract
 from tests.e2e.suites import passing
 from tests.e2e.test_sharding import tally
@@ -187,8 +187,8 @@ def test_a_bad_image_is_noticed_through_the_stage(backend, monkeypatch):
     wait_until(lambda: not backend.billing())
     assert listed(provider, instance).status is Status.BAD_IMAGE
     assert not backend.calls("logs")
-    monkeypatch.setattr(logs, "_SILENCE_S", 0.2)
-    monkeypatch.setattr(logs, "_PAUSE_S", 0)
+    monkeypatch.setattr(api, "_LOG_SILENCE_S", 0.2)
+    monkeypatch.setattr(api, "_PAUSE_S", 0)
     assert provider.read_log(instance.id) == ""
 
 
@@ -227,20 +227,21 @@ def test_the_token_goes_only_to_hugging_faces_proxy(waiting, url, allowed):
             provider.tunnel(instance)
 
 
-@pytest.mark.parametrize("faults", [[], ["cut"], ["closed"], ["closed", "closed"], ["cut", "cut"]])
-def test_a_log_that_is_replayed_cut_or_closed_early(waiting, monkeypatch, faults):
-    monkeypatch.setattr(logs, "_PAUSE_S", 0)
+@pytest.mark.parametrize("faults", [[], ["closed", "closed"], ["cut", "cut"]])
+@pytest.mark.parametrize("ending", [("ERROR", "Job timeout"), ("CANCELED",)], ids=" ".join)
+def test_a_log_that_is_replayed_cut_or_closed_early(waiting, monkeypatch, faults, ending):
+    monkeypatch.setattr(api, "_PAUSE_S", 0)
     provider = load()
     job, instance = running(waiting, provider)
     provider.tunnel(instance)
     lines = [f"line {number}" for number in range(50)]
     job.lines += [(time.time(), line) for line in lines]
-    job.end("ERROR", "Job timeout")
+    job.end(*ending)
     waiting.log_faults = list(faults)
     # Until the link has read the log, the run must not give up on the machine.
     assert listed(provider, instance).status is Status.RUNNING
     assert provider.read_log(job.id).splitlines() == lines
-    with pytest.raises(MachineGone, match="Job timeout"):
+    with pytest.raises(MachineGone, match="; ".join(ending)):
         provider.tunnel(instance)
 
 
@@ -274,13 +275,18 @@ def test_one_call_polls_a_run_and_pages_are_followed(waiting):
         provider.instances(labels)
 
 
-def test_a_late_address_a_failing_proxy_and_a_job_that_dies_twice(project, backend):
-    """What each dead job has finished comes from its log alone, and does not run again."""
+def test_a_late_address_a_failing_proxy_and_jobs_that_die(project, backend):
+    """The first job times out in the middle of a test, and the second exits before the last poll.
+
+    What each has finished comes from its log alone, and does not run again.
+    """
     source, notes = tally(project)
-    gates = [project.base / f"gate{number}" for number in range(3)]
-    tests = [f"def test_{n}(): {gate(gates[n])}; note('{n}')\n" for n in range(3)]
-    project.write(test_a=source + "".join(tests))
-    backend.gives_urls, backend.proxy_status = False, 503
+    first, second = project.base / "first", project.base / "second"
+    project.write(
+        test_a=f"{source}def test_a(): {gate(first)}; note('a')\n"
+        f"def test_b(): {gate(second)}; note('b'); assert 1 == 2"
+    )
+    backend.gives_urls, backend.proxy_status, backend.shows_live_logs = False, 503, False
     run = project.start("--remote-gpu", env={"HF_PROXY_TOKEN": backend.read_token})
     run.wait_for(lambda: backend.jobs and backend.jobs[0].started_at)
     listings = len(backend.calls("list"))
@@ -289,38 +295,26 @@ def test_a_late_address_a_failing_proxy_and_a_job_that_dies_twice(project, backe
     run.wait_for(lambda: len(backend.proxied) > 2)
     backend.proxy_status = None
 
-    def die(number, stage, message):
-        run.wait_for(lambda: reached(gates[number]) > number)
-        job = backend.jobs[number]
-        backend.proxy_status, backend.log_faults = 502, ["cut", "closed"]
-        gates[number].touch()
-        run.wait_for(lambda: reached(gates[number + 1]) and job.has_logged_its_journal())
-        job.end(stage, message)
-        run.wait_for(lambda: not job.container.alive)
+    def end_unseen(job, held, condition, *ending):
+        backend.proxy_status = 502
+        backend.log_faults = ["cut", "closed"]
+        held.touch()
+        wait_until(lambda: condition() and job.has_logged_its_journal())
+        job.end(*ending)
+        wait_until(lambda: not job.container.alive)
         backend.proxy_status = None
 
-    die(0, "ERROR", "Job timeout")
-    die(1, "CANCELED", "")
-    gates[2].touch()
+    run.wait_for(lambda: reached(first))
+    end_unseen(backend.jobs[0], first, lambda: reached(second), "ERROR", "Job timeout")
+    run.wait_for(lambda: reached(second) == 2)
+    job = backend.jobs[1]
+    end_unseen(job, second, lambda: b"1 == 2" in job.journal(), "COMPLETED")
     result = run.finish()
-    assert (result.code, result.totals, notes()) == (0, {"passed": 3}, ["0", "1", "2"]), result
-    assert [test["machine"] for test in result.report["tests"]] == ["m0", "m1", "m2"]
+    assert (result.code, notes()) == (1, ["a", "b"]), result
+    tests = [(test["machine"], test["outcome"]) for test in result.report["tests"]]
+    assert tests == [("m0", "passed"), ("m1", "failed")]
     assert re.search("m0 is lost.*Job timeout", result.output), result
     assert (set(backend.proxied), backend.billing()) == ({backend.read_token}, [])
-
-
-def test_a_job_that_exits_before_the_last_poll(project, backend):
-    held = project.base / "held"
-    project.write(test_a=f"def test_a(): {gate(held)}\ndef test_b(): assert 1 == 2")
-    run = project.start("--remote-gpu", "--remote-gpu-retries=0")
-    run.wait_for(lambda: reached(held))
-    (job,) = backend.jobs
-    backend.proxy_status = 502
-    held.touch()
-    run.wait_for(lambda: b"1 == 2" in job.journal() and job.has_logged_its_journal())
-    job.end("COMPLETED")
-    result = run.finish()
-    assert (result.code, result.totals) == (1, {"passed": 1, "failed": 1}), result
 
 
 def test_a_proxy_that_never_works_is_given_up(project, waiting):

@@ -92,7 +92,7 @@ def test_the_account_chooses_the_root(queued, account, root):
     ("settings", "offer"),
     [
         ({"rate": "$3.50"}, ("H100", 1, 80, 3.5)),
-        ({"instance_type": "OCI.GPU.A100_80GB_8x"}, ("A100_80GB", 8, 80, 0)),
+        ({"instance_type": "OCI.GPU.A100_80GB_8x", "type": "A100"}, ("A100_80GB", 8, 80, 0)),
         ({"instance_type": "gl40_1.br20_2xlarge", "type": "L40"}, ("L40", 1, 48, 0)),
         ({"instance_type": "GPU.H100_1x, GPU.L40_1x", "type": "l40"}, ("L40", 1, 48, 0)),
         ({"instance_type": "GPU.Z900_1x"}, ("Z900", 1, 0, 0)),
@@ -218,6 +218,13 @@ def test_results_reordered_repeated_missing_and_paged(queued):
     assert gap in listed(provider, instance).detail
 
 
+def test_without_a_key(queued, monkeypatch):
+    monkeypatch.delenv("NGC_API_KEY")
+    with pytest.raises(KeyRefused, match="Set NGC_API_KEY"):
+        load().check_access()
+    assert not queued.requests
+
+
 @pytest.mark.parametrize("status", [401, 403])
 def test_a_refused_key_is_not_tried_again(queued, status):
     queued.fail("create", status, {"detail": "Missing scope"})
@@ -285,6 +292,7 @@ def test_two_shards_under_a_cap_of_one_with_results_lost_and_repeated(project, b
     assert (result.code, len(result.outcomes), len(backend.jobs)) == (0, 8, 2), result
     assert 400 in {request.status for request in backend.calls("create")}
     assert "only the timeout of 1h00m bounds the bill" in result.output
+    assert "$0.00" not in result.output
     assert not backend.billing()
 
 
@@ -301,11 +309,3 @@ def test_the_runtime_limit_keeps_the_results_so_far(project, backend):
     assert (result.code, result.totals) == (3, {"passed": 3, "error": 2}), result
     assert "EXCEEDED_MAX_RUNTIME_DURATION" in result.cases[-1][2][0][1]
     assert result.report["cost_usd"] > 0
-
-
-def test_without_a_key(project, backend):
-    project.write(passing(1))
-    project.push()
-    result = project.pytest("--remote-gpu", env={"NGC_API_KEY": ""})
-    assert (result.code, "Set NGC_API_KEY" in result.output) == (4, True), result
-    assert not backend.requests

@@ -8,15 +8,13 @@ import re
 import secrets
 import shutil
 import time
-from collections.abc import Iterator
 from urllib.parse import parse_qsl, urlencode
 
 from pytest_remotegpu.links.decoding import FrameDecoder
 from tests.simulators.exposed import BAD_GATEWAY, ExposedContainer
 from tests.simulators.image import Gpu
-from tests.simulators.service import Job, Service, timestamp
+from tests.simulators.service import Cut, Job, Service, timestamp
 from tests.simulators.vast.replies import Reply
-from tests.simulators.vast.server import Handler
 
 JOBS = "/api/jobs/([^/]+)"
 _CAPABILITIES = {"T4": "7.5", "L4": "8.9", "A10G": "8.6", "A100": "8.0", "H200": "9.0"}
@@ -135,40 +133,7 @@ class HfJob(Job):
             self.service.closing.wait(0.05)
 
 
-class Cut(str):
-    """The last that a stream sends before its connection breaks."""
-
-
-class HfHandler(Handler):
-    def do_POST(self):
-        if not self.path.startswith("/proxy/"):
-            self.serve()
-            return
-        body = self.rfile.read(int(self.headers["Content-Length"]))
-        status, content = self.server.service.forward(self.path[7:], self.headers, body)
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(content)))
-        self.end_headers()
-        self.wfile.write(content)
-
-    def send(self, reply):
-        if not isinstance(reply.body, Iterator):
-            super().send(reply)
-            return
-        self.send_response(200)
-        self.send_header("Content-Type", "text/event-stream")
-        self.send_header("Transfer-Encoding", "chunked")
-        self.end_headers()
-        for text in reply.body:
-            self.wfile.write(b"%x\r\n%s\r\n" % (len(text), text.encode()))
-            if isinstance(text, Cut):
-                self.close_connection = True
-                return
-        self.wfile.write(b"0\r\n\r\n")
-
-
 class HfSimulator(Service):
-    handler = HfHandler
     page_size = 20
     routes = (
         ("hardware", "GET", "/api/jobs/hardware"),
@@ -190,6 +155,7 @@ class HfSimulator(Service):
         self.proxied = []
         # What happens to the next log streams, halfway through: "cut" or "closed".
         self.log_faults = []
+        self.shows_live_logs = True
 
     def env(self):
         return {"HF_ENDPOINT": self.url, "HF_TOKEN": self.token}
@@ -268,6 +234,7 @@ class HfSimulator(Service):
 
     def logs(self, request, namespace, id):
         job = self.find(id)
+        self.require(self.shows_live_logs or job.ended_at, "Try later", 503)
         count = len(job.lines)
         events = job.events(max(0, count - int(request.query.get("tail", count))))
         if not self.log_faults:

@@ -4,6 +4,7 @@ import datetime
 import re
 import threading
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,12 +28,45 @@ class Fault:
     after_effect: bool
 
 
+class Cut(str):
+    """The last that a stream sends before its connection breaks."""
+
+
+class ServiceHandler(Handler):
+    """Adds a proxy, through the service's `forward`, and replies that are streams of events."""
+
+    def do_POST(self):
+        if not self.path.startswith("/proxy/"):
+            self.serve()
+            return
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        status, content = self.server.service.forward(self.path[7:], self.headers, body)
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        self.wfile.write(content)
+
+    def send(self, reply):
+        if not isinstance(reply.body, Iterator):
+            super().send(reply)
+            return
+        self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream")
+        self.send_header("Transfer-Encoding", "chunked")
+        self.end_headers()
+        for text in reply.body:
+            self.wfile.write(b"%x\r\n%s\r\n" % (len(text), text.encode()))
+            if isinstance(text, Cut):
+                self.close_connection = True
+                return
+        self.wfile.write(b"0\r\n\r\n")
+
+
 class Service(Backend):
     """Use it in a `with` block. Leaving it ends every process, but changes no job's state."""
 
     # Each call's name, which is that of its method; then its verb and the pattern of its path.
     routes = ()
-    handler = Handler
 
     def __init__(self, folder, image):
         self.folder, self.image = Path(folder).absolute(), image
@@ -45,7 +79,7 @@ class Service(Backend):
 
     def __enter__(self):
         self._server = Server(0, self._answer, self._bugs)
-        self._server.RequestHandlerClass = self.handler
+        self._server.RequestHandlerClass = ServiceHandler
         self._server.service = self
         self.url = self._server.url
         self.in_background(self._server.serve_forever, 0.05)

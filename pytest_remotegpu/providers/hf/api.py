@@ -15,8 +15,8 @@ import requests
 
 from ...errors import KeyRefused, OfferTaken, ProviderError, RentingRefused, UsageProblem
 from ...settings import read_text
+from ..events import EventStream
 from ..http import Answer, Http, Limiter, base_url, checked_key, key_from
-from . import logs
 
 Row = dict[str, Any]
 
@@ -25,6 +25,10 @@ _ENDED = ("COMPLETED", "ERROR", "CANCELED", "DELETED")
 # A free account may make 1,000 calls in each such window.
 _WINDOW_S = 300
 _MOST_PAGES = 1000
+_LOG_SILENCE_S = 3.0
+_LONGEST_READING_S = 45.0
+_READINGS = 3
+_PAUSE_S = 0.25
 
 
 def find_token() -> tuple[str | None, str]:
@@ -123,7 +127,21 @@ class JobsApi:
                 raise
 
     def log(self, job_id: str, ended: bool) -> str:
-        return logs.read_log(f"{self.http.base}{self.jobs_path}/{job_id}/logs", self.token, ended)
+        """Each connection starts over, and its end proves nothing: a last log is read again."""
+        url = f"{self.http.base}{self.jobs_path}/{job_id}/logs"
+        stream = EventStream(url, self.token, "timestamp", _LOG_SILENCE_S)
+        deadline = time.monotonic() + _LONGEST_READING_S
+        readings, failure = [], ProviderError()
+        for attempt in range(_READINGS if ended else 1):
+            time.sleep(attempt * _PAUSE_S)
+            try:
+                readings.append([str(each.get("data") or "") for _, each in stream.read(deadline)])
+            except ProviderError as error:
+                failure = error
+        if not readings:
+            raise failure
+        lines = max(readings, key=len)
+        return "\n".join(x for x in lines if x and not x.startswith("===== Job started"))
 
 
 def _has_id(job: Row) -> bool:

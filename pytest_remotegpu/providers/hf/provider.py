@@ -19,9 +19,10 @@ from ...errors import MachineGone, NoOffers, ProviderError, RentingRefused, Sold
 from ...settings import Settings
 from ..base import Launch, Tunnel
 from ..container import PORT, ContainerProvider
+from ..events import seconds_of
 from ..gpus import Flavor, flavor_of, offers_from
 from ..http import PlainTransport, key_from
-from ..jobs import BAD_IMAGE, cancel_each, seconds_of
+from ..jobs import BAD_IMAGE, cancel_each
 from ..tags import label_of, tags_of
 from .api import HARDWARE, JobsApi, Row, has_ended, status_of
 from .hardware import flavor_from
@@ -73,7 +74,7 @@ class HuggingFaceProvider(ContainerProvider):
         return tuple({key for key in (self.api.token, self._proxy_token) if key and len(key) >= 8})
 
     def now(self) -> float:
-        return super().now() + (self.api.http.clock_offset or 0.0)
+        return self.api.http.now()
 
     def check_access(self) -> None:
         self.api.jobs(("label", f"{_RUN_TAG}=none"))

@@ -18,8 +18,9 @@ from ...errors import KeyRefused, OfferTaken, ProviderError, UsageProblem
 from ...settings import Settings
 from ..base import Launch
 from ..container import ContainerProvider
+from ..events import seconds_of
 from ..gpus import flavor_of, offers_from
-from ..jobs import BAD_IMAGE, cancel_each, seconds_of
+from ..jobs import BAD_IMAGE, cancel_each
 from ..tags import label_of, tags_of
 from . import machines
 from .api import Row, TasksApi, TooManyTasks, has_ended
@@ -70,14 +71,14 @@ class NvidiaProvider(ContainerProvider):
 
     @property
     def secrets(self) -> tuple[str, ...]:
-        return (self.api.key,) if self.api.key and len(self.api.key) >= 8 else ()
+        return self.api.http.secrets
 
     @property
     def priced(self) -> bool:
         return self.settings.rate is not None
 
     def now(self) -> float:
-        return super().now() + (self.api.http.clock_offset or 0.0)
+        return self.api.http.now()
 
     def check_access(self) -> None:
         self.api.live_tasks()
@@ -167,7 +168,7 @@ class NvidiaProvider(ContainerProvider):
     def _status(self, task: Row) -> tuple[Status, str]:
         status, kind = task.get("status"), _field(task, "gpuSpecification", "instanceType")
         if status == "QUEUED":
-            return Status.QUEUED, f"NVIDIA has no capacity for {kind} yet"
+            return Status.QUEUED, f"waiting for capacity for {kind}"
         if status == "EXCEEDED_MAX_QUEUED_DURATION":
             return Status.FAILED, f"NVIDIA had no capacity for {kind} within the `boot-timeout`"
         if not has_ended(task):
