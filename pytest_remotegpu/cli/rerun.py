@@ -52,9 +52,11 @@ def rerun(options: argparse.Namespace) -> int:
         return 0
     is_own = ran_here(job)
     root, folder = _find_folder(job, is_own)
-    args = list(job["args"])
+    args = [_moved(arg, job.get("root"), root) for arg in job["args"]]
+    if any(arg.startswith("--remote-gpu") for arg in args):
+        raise UsageProblem(f"{options.saved} has settings in `job.args`, where no run puts them.")
     if options.failed:
-        args = only_failed(report, entries, root, folder, _say)
+        args = only_failed(report, args, entries, root, folder, _say)
     given = _given(options)
     chosen = {**_saved_settings(report, entries, root, folder, given, is_own), **given}
     command = [arg for name, value in chosen.items() for arg in _options(name, value)]
@@ -72,6 +74,14 @@ def rerun(options: argparse.Namespace) -> int:
 
 def _absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))
+
+
+def _moved(arg: str, old_root: str | None, root: Path) -> str:
+    """An absolute path in another checkout, such as CI's, means the same file in this one."""
+    option, equals, value = arg.partition("=") if arg.startswith("-") else ("", "", arg)
+    if old_root and f"{value}/".startswith(f"{old_root}/"):
+        return f"{option}{equals}{root}{value[len(old_root) :]}"
+    return arg
 
 
 def _given(options: argparse.Namespace) -> dict[str, Any]:

@@ -23,7 +23,12 @@ _BY_THE_CACHE = ("--lf", "--last-failed", "--pyargs")
 
 
 def only_failed(
-    report: Report, failed: Sequence[Entry], root: Path, folder: Path, say: Callable[[str], None]
+    report: Report,
+    args: Sequence[str],
+    failed: Sequence[Entry],
+    root: Path,
+    folder: Path,
+    say: Callable[[str], None],
 ) -> list[str]:
     job = report["job"]
     rootdir = _rootdir(job, failed, root, folder)
@@ -52,7 +57,7 @@ def only_failed(
         each for each in targets if "::" not in each or each.partition("::")[0] not in targets
     ]
     homes = {home for path in paths.values() for home in (path, *path.parents)}
-    kept = list(_without_targets(job["args"], folder, homes))
+    kept = list(_without_targets(args, folder, homes))
     return [
         *([] if rootdir == folder else [f"--rootdir={relative(rootdir, folder)}"]),
         *kept,

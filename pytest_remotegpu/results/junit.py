@@ -19,6 +19,7 @@ _DECLARATION = re.compile(r"\A\s*<\?xml\s[^>]*>")
 # Some writers leave in the control characters that a test printed.
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 _OUR_CAUSE = re.compile(rf'(?:failed on setup with ")?({NOT_RUN}: .*?)"?\Z', re.DOTALL)
+_CRASH_AT_EXIT = re.compile(r'failed on setup with "The test process .{,80} after its last test')
 _DEEPEST = 100
 _NO_TEST = ("collection failure", "collection skipped", "internal error")
 
@@ -108,6 +109,7 @@ def _entry(element: ElementTree.Element) -> dict[str, Any]:
         "gpu": None if gpu == "none" else gpu,
         "model": model,
         "whole_file": message in _NO_TEST
+        or bool(_CRASH_AT_EXIT.match(message))
         or (not classname and message.startswith("failed on setup with")),
     }
     if outcome == "error" and (ours := _OUR_CAUSE.match(message)):

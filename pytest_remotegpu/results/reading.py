@@ -47,14 +47,14 @@ _REGRESSIONS = {
     **{name: [_MEASURE] for name in ("slower", "hungrier")},
 }
 _REPORT = {
-    **dict.fromkeys(("exit_code", "cost_usd", "duration_s"), float),
+    **dict.fromkeys(("version", "exit_code", "cost_usd", "duration_s"), float),
     "job": _JOB,
     "problems": [str],
     "tests": [_TEST],
     "machines": [_MACHINE],
     "regressions": _REGRESSIONS,
 }
-_REQUIRED = {"tests", "nodeid", "outcome", "id", "before", "after", "ratio"}
+_REQUIRED = {"version", "tests", "nodeid", "outcome", "id", "before", "after", "ratio"}
 _WORDS = {str: "text", float: "a number", list: "a list", dict: "an object"}
 
 
@@ -103,7 +103,7 @@ def read_results(path: Path) -> dict[str, Any]:
         raise UsageProblem(f"{path} is neither a run report nor JUnit XML: {error}.") from None
     if not isinstance(report, dict) or "version" not in report:
         raise UsageProblem(f"{path} is not a run report, such as --remote-gpu-report writes.")
-    if report["version"] != VERSION:
+    if isinstance(report["version"], (int, float)) and report["version"] != VERSION:
         raise UsageProblem(
             f"{path} has version {report['version']!r:.20}, and this pytest-remotegpu reads run "
             f"reports of version {VERSION}. If it is newer, upgrade."

@@ -83,11 +83,16 @@ def test_a_baseline_excuses_nothing_else(known, other_file, args, code, says):
     assert says in result.output
 
 
-def test_a_missing_baseline_is_a_notice_and_a_damaged_one_is_refused(project):
-    project.write(test_a=SUITE)
-    result = project.local(BASELINE)
-    assert result.code == 1, result
-    assert "does not exist, so every failure is new" in result.output
+def test_a_run_with_only_known_failures_can_still_be_incomplete(known):
+    dies = "import os\ndef test_b(): os.kill(int(open('agent.pid').read()), 9); os.abort()"
+    known.write(test_b=dies)
+    alone = ("--remote-gpu-shards=1", "--remote-gpu-retries=0")
+    result = known.local(BASELINE, *alone, "--remote-gpu-install=echo $PPID > agent.pid")
+    assert result.code == 3, result
+    assert listed(result, "still_failing") == ["test_a.py::test_known"]
+
+
+def test_a_damaged_baseline_is_refused_before_renting(project):
     save(project.base / "baseline", "<testsuites>")
     result = project.local(BASELINE)
     assert (result.code, result.report["machines"]) == (4, []), result
@@ -97,7 +102,11 @@ def test_rerunning_the_failed_tests_of_a_saved_job(project):
     needs = "import os\ndef test_env(): assert os.environ['A'] == 'b, c' and {}"
     project.write({"sub/tests/test_a.py": SUITE, "sub/tests/test_b.py": needs.format(False)})
     project.commit()
-    first = project.local("tests", "-k", "not known", "--remote-gpu-env=A=b, c", cwd="sub")
+    first = project.local(
+        "tests", "-k", "not known", "--remote-gpu-env=A=b, c", BASELINE, cwd="sub"
+    )
+    assert first.code == 1, first
+    assert "does not exist, so every failure is new" in first.output
     saved = first.folder / "report.json"
     project.write({"sub/tests/test_b.py": needs.format(True)})
     again = project.remotegpu("rerun", saved, "--failed")

@@ -82,6 +82,12 @@ def test_only_the_failed(again):
     assert (code, ran) == (0, []), output
 
 
+def test_paths_in_another_checkout(again, project):
+    args = ["/ci/x/tests", "--data=/ci/x", "/ci/xy"]
+    ran = again("--yes", root="/ci/x", args=args)[2]
+    assert ran[1:] == [f"{project.path}/tests", f"--data={project.path}", "/ci/xy"]
+
+
 def test_a_matrix_runs_again_only_where_it_failed(again):
     tests = entry("t", model="T4"), entry("t", "failed", model="A100")
     job = {"tests": tests, "settings": {"matrix": "T4,A100"}}
@@ -105,6 +111,7 @@ def test_a_report_from_elsewhere_needs_consent(again, monkeypatch, answer, code)
         {"folder": ".."},
         {"folder": "absent"},
         {"args": None},
+        {"args": ["--remote-gpu-provider=local"]},
         {"settings": {"env": ["A=***"]}},
         {"tests": [entry("../outside.py::t", "failed")]},
     ],
