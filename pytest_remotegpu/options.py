@@ -5,7 +5,7 @@ SETTINGS = {
     "profile": (None, "lay [tool.remotegpu.profiles.PROFILE] over the other settings"),
     "provider": ("vast", "where the machines come from: vast, runpod, hf, slurm, ssh, local, ..."),
     "shards": ("auto", "number of machines"),
-    "workers": ("1", "test processes at once per GPU; -n means this too"),
+    "workers": ("1", "test processes at once per GPU, or auto; -n means this too"),
     "link": ("auto", "ssh or http (live, test the working tree), or logs (tests a pushed commit)"),
     "type": ("", "acceptable GPU models, comma-separated"),
     "matrix": ("", "GPU models, comma-separated; the suite runs once on each"),

@@ -22,6 +22,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         group.addoption(f"--remote-gpu-{name}", **argument_spec(name))
 
 
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "remote_gpu(vram, count, capability, exclusive): what a test needs of a remote machine",
+    )
+
+
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_load_initial_conftests(
     early_config: pytest.Config, parser: pytest.Parser, args: list[str]

@@ -28,7 +28,7 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "with": values.packages,
     "count": values.whole(1, 16),
     "cores": values.whole(1, 1024),
-    "workers": values.whole(1, 64),
+    "workers": values.workers,
     "session-cost": values.whole(1, 1_000_000),
     **dict.fromkeys(("retries", "reruns"), values.whole(0, 100)),
     **dict.fromkeys(("type", "matrix", "hosts", "extras", "preload"), values.names),
@@ -113,6 +113,7 @@ class Settings:
     def for_report(self) -> dict[str, object]:
         table = {name: getattr(self, _attribute(name)) for name in SETTINGS}
         secrets = [entry.partition("=")[0] for entry in self.secret]
+        table["workers"] = self.workers or "auto"
         return {**table, "secret": secrets, "image-login": None}
 
 

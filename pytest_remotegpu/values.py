@@ -77,6 +77,14 @@ def shards(value: object) -> int | None:
         raise ValueError(f"{error}, or auto") from None
 
 
+def workers(value: object) -> int:
+    """0 for auto, which pytest-xdist also calls logical."""
+    try:
+        return 0 if _scalar(value).lower() in ("auto", "logical") else whole(1, 64)(value)
+    except ValueError as error:
+        raise ValueError(f"{error}, or auto") from None
+
+
 def choice(*allowed: str) -> Callable[[object], str]:
     def parse(value: object) -> str:
         if _scalar(value).lower() not in allowed:

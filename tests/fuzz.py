@@ -26,17 +26,24 @@ SKIP |= {"repeats": 1, "properties": [["k", 1.5]], "wasxfail": "why"}
 COLLECTED = {"t": "collected", "w": 0, "file": "a.py", "digest": "0" * 16, "ms": 1, "listed": True}
 JOURNAL = [
     {"t": "hello"},
-    {"t": "facts", "root": "/root/project", "gpus": ["A"]},
+    {"t": "facts", "root": "/root/project", "cards": [["A", 24564, 8.9]]},
+    {"t": "log", "step": "install", "text": "t"},
     {"t": "phase", "name": "installing"},
     {"t": "files", "w": 0, "values": ["a.py"]},
     {"t": "discovered", "workers": 1, "header": ["h"], "empty_code": 5, "skipped_files": 0},
-    {"t": "tests", "w": 0, "rows": [["a.py::t", 1, {"group": "g", "tree": [["<Dir>", "d"]]}]]},
+    {
+        "t": "tests",
+        "w": 0,
+        "rows": [
+            ["a.py::t", 1, {"group": "g", "needs": [24.0, 2, 8.9, True], "tree": [["<Dir>", "d"]]}]
+        ],
+    },
     {"t": "reports", "w": 0, "values": [{"when": "collect", "outcome": "skipped", "nodeid": "a"}]},
     {**COLLECTED, "count": 1, "deselected": 0, "failed_before": [[0, 1]]},
     {"t": "pass", "w": 0, "p": 0, "ms": [0, 1, 0]},
     {"t": "reports", "w": 0, "values": [FAILURE, SKIP]},
     {"t": "warnings", "w": 0, "values": [WARNING]},
-    {"t": "result", "w": 0, "p": 0},
+    {"t": "result", "w": 0, "p": 0, "mb": 5, "numbers": [["n", 0.5]], "crowded": True},
     {"t": "yielded", "w": 0, "positions": [[0, 2]]},
     {"t": "closing", "summary": "s", "properties": [["a", "b"]], "warnings": [WARNING]},
     {"t": "coverage", "path": "a.py", "points": [[1, 2]]},

@@ -57,6 +57,11 @@ class Outcome:
         return found
 
     @property
+    def tests(self):
+        """The report's entries, by the name of the test."""
+        return {test["nodeid"].partition("::")[2]: test for test in self.report["tests"]}
+
+    @property
     def totals(self):
         return dict(Counter(test["outcome"] for test in self.report["tests"]))
 

@@ -6,7 +6,6 @@ On a remote machine it is a daemon that outlives the connection, and each login 
 from __future__ import annotations
 
 import contextlib
-import glob
 import json
 import os
 import shutil
@@ -19,6 +18,7 @@ from typing import IO
 
 from .journal import Journal, Record
 from .lease import set_deadline
+from .process import kill_descendants
 from .supervisor import Supervisor
 from .upload import archive_path
 
@@ -97,22 +97,12 @@ class Agent:
             for worker in self.boss.workers:
                 with contextlib.suppress(OSError):
                     worker.server.close()
-            _kill_descendants(self.home)
+            kill_descendants(_OWNER_VARIABLE, self.home)
             if not self.disposable:
                 shutil.rmtree(self.home, ignore_errors=True)
         finally:
             # The group holds the install and check commands, where /proc is missing.
             os.killpg(0, signal.SIGKILL)
-
-
-def _kill_descendants(home: str) -> None:
-    """Find them by a variable that they inherit, since a test's servers may have detached."""
-    mark = os.fsencode(f"{_OWNER_VARIABLE}={home}")
-    for path in glob.glob("/proc/[0-9]*/environ"):
-        pid = int(path.split("/")[2])
-        with contextlib.suppress(OSError), open(path, "rb") as file:
-            if pid != os.getpid() and mark in file.read().split(b"\0"):
-                os.kill(pid, signal.SIGKILL)
 
 
 def main(home: str, start: Record) -> None:
@@ -138,7 +128,7 @@ def main(home: str, start: Record) -> None:
     except OSError:
         os.write(1, b"\n" + GONE + b"\n")
         if not start["disposable"]:
-            _kill_descendants(home)
+            kill_descendants(_OWNER_VARIABLE, home)
             shutil.rmtree(home, ignore_errors=True)
         return
     _relay(connection)

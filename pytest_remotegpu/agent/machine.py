@@ -10,17 +10,13 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
 import sys
 
+from .health import Health
 from .journal import Journal, Record
-from .process import describe_exit, tail_of
-from .resources import limit_variables
+from .resources import limit_variables, usable_cores
+from .shell import SetupError, Shell
 
-_HOST_TROUBLE = re.compile(
-    "Could not resolve host|Temporary failure in name resolution|Connection timed out"
-    "|Read timed out|Connection reset|Network is unreachable"
-)
 _DESCRIBE = """import importlib.metadata as m, json, platform
 found = {str(d.metadata["Name"]).lower().replace("_", "-"): d for d in [*m.distributions()][::-1]}
 print(json.dumps([platform.python_version(), {name: d.version for name, d in found.items()}]))"""
@@ -28,8 +24,9 @@ _TORCH = ("torch", "torchvision", "torchaudio")
 _FRAMEWORKS = re.compile("torch|triton|jax|cupy.*|warp-lang|numba")
 
 
-class SetupError(Exception):
-    """Its arguments: the step, its output, and whether another host might do better."""
+# Without `workers`, a card gets a process for each so much of its memory, and at most so many.
+_MIB_PER_WORKER = 5500
+_MOST_AUTO_WORKERS = 4
 
 
 class Machine:
@@ -43,43 +40,14 @@ class Machine:
         self.root = job["root"] = os.path.realpath(root)
         self.project = os.path.normpath(os.path.join(self.root, job["project"]))
         self.python = sys.executable
-        self.environment = {**os.environ, **job["env"]}
+        self.shell = Shell(self.home, journal, job["setup_logs"])
+        self.ask, self.environment = self.shell.ask, self.shell.environment
+        self.environment.update(job["env"])
         self.environment.pop("CONTAINER_API_KEY", None)
-        self.cards: list[dict[str, str]] = [{}]
-        self.summary = ""
-
-    def shell(self, step: str, command: str, blames_host: bool = False, **variables: str) -> None:
-        log = os.path.join(self.home, "setup.log")
-        with open(log, "wb") as output:
-            code = subprocess.call(
-                [shutil.which("bash") or "sh", "-c", command],
-                cwd=self.project if step != "clone" and os.path.isdir(self.project) else self.root,
-                env={**self.environment, **variables},
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-            )
-        if code:
-            text = f"$ {command}\n{tail_of(log).rstrip()}\nThe command {describe_exit(code)}."
-            raise SetupError(step, text, blames_host or bool(_HOST_TROUBLE.search(text)))
-
-    def ask(self, *command: str) -> str:
-        """The output of a command that may be missing or fail."""
-        try:
-            return subprocess.check_output(
-                command,
-                cwd=self.home,
-                env=self.environment,
-                stdin=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                timeout=60,
-                text=True,
-            )
-        except (OSError, subprocess.SubprocessError):
-            return ""
-
-    def ask_gpus(self, field: str) -> list[str]:
-        return self.ask("nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader").splitlines()
+        self.health = Health(job, self.shell)
+        # What each worker has in its environment beyond the machine's.
+        self.seats: list[dict[str, str]] = []
+        self.shared = self.newly_installed = False
 
     def describe(self, python: str) -> tuple[str, dict[str, str]]:
         """An interpreter's version, and those of its packages."""
@@ -87,47 +55,61 @@ class Machine:
         return version, packages
 
     def prepare(self) -> None:
-        job = self.job
+        job, shell = self.job, self.shell
         os.makedirs(self.root, exist_ok=True)
-        gpus = self.ask_gpus("name")
-        self.journal.append("facts", root=self.root, gpus=gpus)
-        probe = [sys.executable, "-I", os.path.join(os.path.dirname(__file__), "probe.py")]
-        if job["check"] is None:
-            self.shell("check", shlex.join(probe), True)
+        self.journal.append("facts", root=self.root, cards=[*self.health.cards.values()])
+        self.health.check_driver()
+        self.seat_workers()
         if not self.in_place:
-            self.fit_to_hardware(len(gpus))
+            self.fit_to_hardware()
         # After a container restart, what was done stays done.
         saved = os.path.join(self.home, "prepared")
-        if os.path.exists(saved):
-            with open(saved) as file:
-                self.use_python(file.read())
-        else:
-            self.fetch()
+        if "repo" not in self.source and not self.in_place:
+            from .upload import receive
+
+            receive(job, saved)
+        self.newly_installed = not os.path.exists(saved)
+        if self.newly_installed and "repo" in self.source:
+            self.clone()
+        shell.folder = self.project if os.path.isdir(self.project) else self.root
+        if self.newly_installed:
             self.choose_python()
             self.install()
-            if job["build"]:
-                self.journal.append("phase", name="building")
-                self.shell("build", job["build"], False, **job["install_env"])
-            with open(saved, "w") as file:
-                file.write(self.python)
-        if job["check"]:
-            self.shell("check", job["check"], True)
-        if not self.in_place:
-            version, packages = self.describe(self.python)
-            facts = {"Python": version}
-            facts.update((name, v) for name, v in packages.items() if _FRAMEWORKS.fullmatch(name))
-            facts["driver"] = "".join(self.ask_gpus("driver_version")[:1])
-            facts["CUDA"] = self.ask(*probe, "version").strip()
-            self.summary = ", ".join(f"{name} {value}" for name, value in facts.items() if value)
+        else:
+            with open(saved) as file:
+                self.use_python(file.read())
+        if job["build"] and (self.newly_installed or "repo" not in self.source):
+            self.journal.append("phase", name="building")
+            shell.run("build", job["build"], False, **job["install_env"])
+        with open(saved, "w") as file:
+            file.write(self.python)
 
-    def fit_to_hardware(self, gpus: int) -> None:
+    def summary(self) -> list[str]:
+        if self.in_place:
+            return []
+        version, packages = self.describe(self.python)
+        facts = {"Python": version}
+        facts.update((name, v) for name, v in packages.items() if _FRAMEWORKS.fullmatch(name))
+        facts.update(driver=self.health.driver, CUDA=self.health.cuda)
+        return [", ".join(f"{name} {value}" for name, value in facts.items() if value)]
+
+    def seat_workers(self) -> None:
+        job, cards = self.job, self.health.cards
+        apart = job["worker_per_gpu"] and len(cards) > 1
+        seats = [{"CUDA_VISIBLE_DEVICES": name} for name in cards] if apart else [{}]
+        by_memory = (card[1] // _MIB_PER_WORKER or 1 for card in cards.values())
+        by_cores = usable_cores() // len(seats) or 1
+        per_card = job["workers"] or min(_MOST_AUTO_WORKERS, by_cores, *by_memory)
+        self.seats, self.shared = (seats * per_card)[:64], per_card > 1
+        if self.shared:
+            self.environment.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+            # The other frameworks have a cache for each user already.
+            self.environment.setdefault("JAX_COMPILATION_CACHE_DIR", self.home + "/jax-cache")
+
+    def fit_to_hardware(self) -> None:
         environment = self.environment
-        if self.job["worker_per_gpu"] and gpus > 1:
-            allowed = environment.get("CUDA_VISIBLE_DEVICES")
-            names = allowed.split(",") if allowed else map(str, range(gpus))
-            self.cards = [{"CUDA_VISIBLE_DEVICES": name} for name in names]
-        environment.update(limit_variables(len(self.cards)))
-        if architectures := set(self.ask_gpus("compute_cap")):
+        environment.update(limit_variables(len(self.seats)))
+        if architectures := {str(card[2]) for card in self.health.cards.values() if card[2]}:
             environment["TORCH_CUDA_ARCH_LIST"] = ";".join(sorted(architectures))
         environment["PATH"] = environment.get("PATH", os.defpath) + ":/usr/local/cuda/bin"
         environment.update(self.job["env"])
@@ -175,7 +157,7 @@ class Machine:
                     break
             else:
                 self.need_uv()
-                self.shell(
+                self.shell.run(
                     "python", f"uv venv --clear --seed -p {wanted[0][:-1]} {shlex.quote(folder)}"
                 )
             self.use_python(folder + "/bin/python")
@@ -185,33 +167,29 @@ class Machine:
         if not has_pip:
             self.need_uv()
         tool = "pip install" if has_pip else f"uv pip install -p {shlex.quote(self.python)}"
-        self.shell(
+        self.shell.run(
             "install", f"{tool} {shlex.quote(requirement)}", False, **self.job["install_env"]
         )
 
     def need_uv(self) -> None:
         if not self.which("uv"):
             tools = os.path.join(self.home, "tools")
-            self.shell("install", f"pip install -q --target {shlex.quote(tools)} uv")
+            self.shell.run("install", f"pip install -q --target {shlex.quote(tools)} uv")
             self.environment["PATH"] += f":{tools}/bin"
 
-    def fetch(self) -> None:
-        if "repo" in self.source:
-            self.journal.append("phase", name="cloning")
-            repo, commit = shlex.quote(self.source["repo"]), self.source["commit"]
-            self.shell(
-                "clone",
-                "{ command -v git >/dev/null || { apt-get update && apt-get install -y git; }; }"
-                f" && git init -q && git config remote.origin.url {repo}"
-                f" && {{ git fetch -q --depth 1 origin {commit}"
-                " || git fetch -q origin '+refs/*:refs/remotes/origin/*'; }"
-                f" && git checkout -qf {commit} && git submodule update -q --init --recursive",
-                GIT_TERMINAL_PROMPT="0",
-            )
-        elif not self.in_place:
-            from .upload import unpack
-
-            unpack(self.home, self.root)
+    def clone(self) -> None:
+        self.journal.append("phase", name="cloning")
+        repo, commit = shlex.quote(self.source["repo"]), self.source["commit"]
+        self.shell.folder = self.root
+        self.shell.run(
+            "clone",
+            "{ command -v git >/dev/null || { apt-get update && apt-get install -y git; }; }"
+            f" && git init -q && git config remote.origin.url {repo}"
+            f" && {{ git fetch -q --depth 1 origin {commit}"
+            " || git fetch -q origin '+refs/*:refs/remotes/origin/*'; }"
+            f" && git checkout -qf {commit} && git submodule update -q --init --recursive",
+            GIT_TERMINAL_PROMPT="0",
+        )
 
     def install(self) -> None:
         job = self.job
@@ -232,7 +210,7 @@ class Machine:
             locked = job["install"].startswith("uv sync")
             if locked:
                 variables["UV_PYTHON"] = self.python
-            self.shell("install", job["install"], False, **variables)
+            self.shell.run("install", job["install"], False, **variables)
             folder = self.project
             while folder.startswith(self.root) and (locked or not job["python"]):
                 if os.path.exists(folder + "/.venv/bin/python"):
@@ -247,8 +225,8 @@ class Machine:
 
     def worker_environments(self) -> list[dict[str, str]]:
         return [
-            {**self.environment, **card, "REMOTE_GPU_WORKER": str(index)}
-            for index, card in enumerate(self.cards)
+            {**self.environment, **seat, "REMOTE_GPU_WORKER": str(index)}
+            for index, seat in enumerate(self.seats)
         ]
 
     def source_name(self, path: str) -> str | None:

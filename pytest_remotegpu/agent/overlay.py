@@ -8,7 +8,7 @@ import os
 import shlex
 from collections.abc import Callable
 
-from .machine import SetupError
+from .shell import SetupError
 
 _PACKAGE_FOLDERS = (
     "import json, sys; print(json.dumps([p for p in sys.path if p.endswith('-packages')]))"

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import json
 import os
+import re
 import select
 import shutil
 import signal
@@ -17,6 +19,7 @@ from collections.abc import Callable
 from .journal import Record, dump
 
 _TAIL_BYTES = 16_000
+_PROCESS_VARIABLE = "REMOTE_GPU_PROCESS"
 
 
 def describe_exit(code: int) -> str:
@@ -33,6 +36,27 @@ def tail_of(path: str) -> str:
             return file.read().decode(errors="replace")
     except OSError:
         return ""
+
+
+def kill_descendants(variable: str, value: str, parent: int = 0) -> None:
+    """Find them by a variable that they inherit too, since a test's servers may have detached."""
+    mark, doomed = os.fsencode(f"{variable}={value}"), set()
+    parents = {}
+    for folder in glob.glob("/proc/[0-9]*"):
+        pid = int(folder[6:])
+        with contextlib.suppress(OSError):
+            with open(folder + "/stat", "rb") as file:
+                parents[pid] = int(file.read().rpartition(b")")[2].split()[1])
+            with open(folder + "/environ", "rb") as file:
+                if mark in file.read().split(b"\0"):
+                    doomed.add(pid)
+    children = {parent} - {0}
+    while children:
+        doomed |= children
+        children = {pid for pid, its_parent in parents.items() if its_parent in children}
+    for pid in doomed - {os.getpid()}:
+        with contextlib.suppress(OSError):
+            os.kill(pid, signal.SIGKILL)
 
 
 class ForkServer:
@@ -82,6 +106,7 @@ class TestProcess:
         self.received = bytearray()
         path = os.path.join(self.scratch, "order")
         with open(path, "wb") as file:
+            order["env"][_PROCESS_VARIABLE] = self.scratch
             file.write(dump({**order, "scratch": self.scratch}))
         self.control, theirs = socket.socketpair()
         self.pipe, writer = os.pipe()
@@ -145,6 +170,21 @@ class TestProcess:
         if cut and self.on_output:
             self.on_output(self.unsent[:cut].decode(errors="replace"))
         self.unsent = self.unsent[cut:]
+
+    def kill_all(self) -> None:
+        kill_descendants(_PROCESS_VARIABLE, self.scratch, self.pid if self.code is None else 0)
+        self.signal(signal.SIGKILL)
+
+    def stack(self) -> str:
+        """faulthandler writes it from a signal handler, so it needs no turn of the interpreter."""
+        self.signal(signal.SIGXCPU)
+        text = ""
+        for _ in range(50):
+            time.sleep(0.1)
+            before, text = text, tail_of(os.path.join(self.scratch, "stack"))
+            if text and text == before:
+                break
+        return re.sub(r'  File ".*(/(_pytest|pluggy|remotegpu_agent)/|<string>).*\n', "", text)
 
     def last_words(self) -> str:
         captured = tail_of(os.path.join(self.scratch, "stderr"))

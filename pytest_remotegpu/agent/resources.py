@@ -6,6 +6,7 @@ import contextlib
 import math
 import os
 
+_CGROUP = "/sys/fs/cgroup"
 _BYTES_PER_COMPILER = 4 << 30
 _THREAD_VARIABLES = ("OMP", "MKL", "OPENBLAS", "NUMEXPR")
 
@@ -21,12 +22,17 @@ def _numbers(folder: str, *names: str) -> list[int]:
     return []
 
 
-def limit_variables(workers: int, cgroup: str = "/sys/fs/cgroup") -> dict[str, str]:
-    cores = len(os.sched_getaffinity(0))
+def usable_cores(cgroup: str = _CGROUP) -> int:
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
     quota = _numbers(cgroup, "cpu.max")
     quota = quota or _numbers(cgroup, "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
-    if quota:
-        cores = min(cores, math.ceil(quota[0] / quota[1]))
+    return min(cores, math.ceil(quota[0] / quota[1])) if quota else cores
+
+
+def limit_variables(workers: int, cgroup: str = _CGROUP) -> dict[str, str]:
+    cores = usable_cores(cgroup)
     memory = min(
         [
             os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import io
 import linecache
@@ -14,6 +15,7 @@ import pytest
 from _pytest._io import TerminalWriter
 
 from .journal import Record
+from .needs import read_marker
 
 _USUAL_STATUS = {
     ("", "", ""),
@@ -144,6 +146,10 @@ def item_row(item: pytest.Item, with_tree: bool) -> list[Any]:
     }
     if groups:
         extra["group"] = "_".join(sorted(groups))
+    # One that cannot be read fails its test when that is set up.
+    with contextlib.suppress(ValueError):
+        if needs := read_marker(item):
+            extra["needs"] = needs
     if with_tree:
         extra["tree"] = [[str(node), _doc(node)] for node in item.listchain()[1:]]
     return [item.nodeid, line, extra] if extra else [item.nodeid, line]

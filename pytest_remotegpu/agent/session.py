@@ -2,31 +2,41 @@
 
 from __future__ import annotations
 
+import faulthandler
 import io
 import os
 import pkgutil
+import signal
 import sys
 import types
 from collections.abc import Generator
-from json import loads  # These two are bound now, out of reach of a test's mocks.
+from json import loads  # These three are bound now, out of reach of a test's mocks.
 from os import getpid
+from time import process_time
 from typing import Any
 
 import pytest
 
+from .gpu import GpuWatch
 from .journal import Record, dump
+from .needs import MARKER, read_marker
 from .options import Overrides
 from .scope import Scope
 from .serialize import final_reports, item_row, report_data, text_of, warning_data
 
 # Hook wrappers would otherwise show in the user's tracebacks.
 __tracebackhide__ = True
+_LEAST_CPU_MS = 50
 _LOCAL_HEADER = ("=", "rootdir:", "configfile:", "testpaths:", "cachedir:")
 
 
 def run_session(job: Record, order: Record, control: int) -> int:
     scratch = order["scratch"]
     os.environ["COVERAGE_FILE"] = os.path.join(scratch, "coverage")
+    os.environ.update(order["env"])
+    if job["test_timeout"]:
+        stack = os.open(os.path.join(scratch, "stack"), os.O_WRONLY | os.O_CREAT)
+        faulthandler.register(signal.SIGXCPU, stack)
     args = list(job["args"])
     if job["cache"]:
         args[:0] = ["-o", f"cache_dir={job['home']}/cache"]
@@ -54,6 +64,7 @@ class RemoteSession:
         self.any_failed = False
         self.terminal: Any = None
         self.muted = io.StringIO()
+        self.gpu = GpuWatch()
 
     def send(self, kind: str, **fields: object) -> None:
         if getpid() != self.pid:
@@ -81,6 +92,9 @@ class RemoteSession:
             return (yield)
         finally:
             self.terminal._file = before
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        config.addinivalue_line("markers", MARKER)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
@@ -127,7 +141,9 @@ class RemoteSession:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         items, option = session.items, session.config.option
-        option.maxfail = self.maxfail
+        # A failure that may be tried again must not end the session's fixtures.
+        option.maxfail = 0 if self.job["reruns"] or self.job["shared"] else self.maxfail
+        benchmarks = getattr(getattr(session.config, "_benchmarksession", 0), "benchmarks", [])
         self.send_progress(
             "collected",
             rows=[item_row(item, self.job["collect_only"]) for item in items],
@@ -146,10 +162,21 @@ class RemoteSession:
         for line in self.orders:
             position, following = loads(line)
             nextitem = None if following is None else items[following]
+            measured, began = len(benchmarks), process_time()
+            self.gpu.before_test()
             session.config.hook.pytest_runtest_protocol(item=items[position], nextitem=nextitem)
+            cpu_ms = int((process_time() - began) * 1000)
             self.take_muted()
             self.reports = final_reports(self.reports, self.job["passed_output"])
-            self.send_progress("result")
+            found = self.gpu.after_test(self.reports)
+            if cpu_ms >= _LEAST_CPU_MS:
+                found["cpu"] = cpu_ms
+            for benchmark in filter(None, benchmarks[measured:]):
+                found["numbers"] = [
+                    [f"benchmark {name} (s)", getattr(benchmark.stats, name)]
+                    for name in ("min", "median", "mean")
+                ]
+            self.send_progress("result", **found)
             if session.shouldstop:
                 raise session.Interrupted(session.shouldstop)
             if session.shouldfail and not 0 < (option.maxfail or 0) <= session.testsfailed:
@@ -162,6 +189,10 @@ class RemoteSession:
         return (yield from self.write_to(self.terminal and self.screen))
 
     pytest_runtest_call = pytest_runtest_teardown = pytest_runtest_setup
+
+    @pytest.hookimpl(tryfirst=True, specname="pytest_runtest_setup")
+    def pytest_refuse_bad_marker(self, item: pytest.Item) -> None:
+        read_marker(item)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_report_teststatus(self) -> Generator[None, Any, Any]:

@@ -13,19 +13,21 @@ from typing import Any
 
 from .journal import Journal, Record, batches
 from .listing import NO_FILE, from_ranges, is_many_files
-from .machine import Machine, SetupError
+from .machine import Machine
 from .process import ForkServer
+from .shell import SetupError
 from .worker import Worker
 
 
 class Supervisor:
     """Messages are obeyed in order, by one thread per worker; `stop` and `yield` act at once."""
 
+    machine: Machine
+
     def __init__(self, home: str, journal: Journal) -> None:
         self.home = home
         self.journal = journal
         self.job: Record = {}
-        self.machine: Machine | None = None
         self.workers: list[Worker] = []
         self.inboxes: list[queue.Queue[Callable[[], object]]] = []
         self.paths: dict[str, str] = {}
@@ -34,7 +36,7 @@ class Supervisor:
         self.hooked: list[str] = []
         self.lf_mode = ""
         self.failures = 0
-        self.stopped = False
+        self.stopped = self.gpu_used = False
         self.covered: dict[str, set[Any]] = {}
         self.add_inbox()
 
@@ -74,16 +76,17 @@ class Supervisor:
         self.journal.output_left = job["output_limit"]
         self.machine = machine = Machine(job, self.journal)
         machine.prepare()
+        job["shared"] = machine.shared
         for index, environment in enumerate(machine.worker_environments()):
             self.workers.append(Worker(self, index, ForkServer(job, machine.python, environment)))
             if index:
                 self.add_inbox()
+        machine.health.check_project(machine.python)
         self.journal.append("phase", name="collecting")
         self.discover()
 
     def discover(self) -> None:
         """Find the test files as pytest would, conftests and all, without importing them."""
-        assert self.machine
         worker = self.workers[0]
         found = worker.start("", [NO_FILE], "")
         if not found:
@@ -103,7 +106,7 @@ class Supervisor:
         self.journal.append(
             "discovered",
             workers=len(self.workers),
-            header=self.journal.fit([*filter(None, [self.machine.summary]), *found["header"]]),
+            header=self.journal.fit([*self.machine.summary(), *found["header"]]),
             empty_code=empty_code,
             skipped_files=len(self.paths) - len(self.files),
         )
@@ -130,6 +133,7 @@ class Supervisor:
         if self.stopped:
             return
         worker, file = self.workers[message["w"]], message["file"]
+        self.make_room(worker, message.get("alone", 0), message.get("fresh", False))
         if message["do"] == "collect":
             worker.collect(file)
         elif worker.is_open(file):
@@ -139,6 +143,24 @@ class Supervisor:
         if message["do"] == "run" and worker.is_open(file):
             worker.run(from_ranges(message.get("positions", [[0, len(worker.rows)]])))
         self.journal.append("idle", w=worker.index)
+
+    def make_room(self, worker: Worker, alone: int, fresh: bool) -> None:
+        """The others are idle by now, but with `isolate=none` their processes hold GPU memory."""
+        if fresh or alone != worker.alone:
+            worker.close()
+        worker.alone = alone
+        for other in self.workers if alone else ():
+            if other is not worker:
+                other.close()
+
+    def variables_for(self, cards: int) -> dict[str, str]:
+        names = [*self.machine.health.cards][:cards]
+        return {"CUDA_VISIBLE_DEVICES": ",".join(names)} if cards > 1 else {}
+
+    def note_gpu_use(self) -> None:
+        if not self.gpu_used:
+            self.gpu_used = True
+            self.journal.append("gpu_used")
 
     def files_in(self, name: str) -> list[str]:
         return self.files if is_many_files(name) else [name]
@@ -179,7 +201,6 @@ class Supervisor:
 
     def add_coverage(self, measured: dict[str, list[Any]]) -> None:
         """Journal the lines or arcs that no earlier process of this machine has covered."""
-        assert self.machine
         for path, points in measured.items():
             name = self.machine.source_name(path)
             if name is None:

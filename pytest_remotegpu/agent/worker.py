@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import signal
 import threading
 import time
@@ -28,7 +29,11 @@ class Worker:
         self.process: TestProcess | None = None
         self.file = ""
         self.rows: list[Any] = []
-        self.has_run = self.testing = self.has_errors = False
+        self.has_run = self.testing = self.has_errors = self.gpu_is_there = False
+        # The cards of an order that has the machine to itself; 0 for any other.
+        self.alone = 0
+        # For whoever runs failed tests again, by file: each position, and whether it was crowded.
+        self.failed: dict[str, dict[int, bool]] = {}
         # Positions not yet promised to the process; `give_up` takes from it on another thread.
         self.queue: deque[int] = deque()
         self.lock = threading.Lock()
@@ -49,10 +54,11 @@ class Worker:
             "loose": NO_FILE in files,
             "lf": lf,
             "hooked": self.boss.hooked,
+            "env": self.boss.variables_for(self.alone),
         }
         show = self.boss.show_output if self.boss.job["stream"] and file else None
         self.process = TestProcess(self.server, order, show)
-        self.file, self.has_run = file, False
+        self.file, self.has_run, self.gpu_is_there = file, False, False
         message = self.process.receive()
         if message and message["t"] == "collected":
             return message
@@ -65,13 +71,13 @@ class Worker:
             self.boss.abort({"reason": "usage", "text": text, "code": message["code"]})
         return None
 
-    def crash_report(self, when: str) -> Record:
+    def crash_report(self, when: str, what: str = "", stack: str = "") -> Record:
         assert self.process
-        what = describe_exit(self.process.code or 0)
+        what = what or describe_exit(self.process.code or 0)
         return {
             "when": when,
             "outcome": "failed",
-            "traceback": f"The test process {what}.\n\n{self.process.last_words()}\n",
+            "traceback": f"The test process {what}.\n\n{stack}{self.process.last_words()}\n",
             "crash": [self.file, 0, f"the test process {what}"],
         }
 
@@ -84,6 +90,7 @@ class Worker:
                 return False
             report = {**self.crash_report("collect"), "nodeid": file}
             found = {"rows": [], "reports": [report], "warnings": [], "count": 0, "deselected": 0}
+        self.suspect_gpu(found["reports"])
         self.rows = found["rows"]
         self.has_errors = any(each["outcome"] == "failed" for each in found["reports"])
         ids = [row[0] for row in self.rows]
@@ -137,6 +144,7 @@ class Worker:
         with self.lock:
             self.queue = deque(positions)
             self.splittable = True
+        self.boss.machine.health.routine()
         self.journal.append("started", w=self.index)
         while self.queue and not self.boss.stopped:
             if not self.is_open(file):
@@ -165,36 +173,74 @@ class Worker:
             return self.queue.popleft() if self.queue else None
 
     def run_test(self, position: int, following: int | None) -> bool:
-        """Run one test, and return whether its process is still there."""
+        """Run one test, and return whether its process may run another."""
         assert self.process
-        began = time.monotonic()
+        boss, began, cold = self.boss, time.monotonic(), not self.has_run
         self.has_run = self.testing = True
         self.process.send([position, following])
-        message = self.process.receive()
+        message = self.process.receive(boss.job["test_timeout"] or 1e8)
         self.testing = False
         if message and message["t"] == "aborted":
-            self.boss.abort(message)
-        if self.boss.stopped:
+            boss.abort(message)
+        if boss.stopped:
             return False
         survived = bool(message and message["t"] == "result")
         if not message or not survived:
-            self.process.receive(EXIT_GRACE_S)
-            crash = {**self.crash_report("call"), "ms": round((time.monotonic() - began) * 1000)}
-            around = [{"when": when, "outcome": "passed"} for when in ("setup", "teardown")]
-            message = {"reports": [around[0], crash, around[1]], "warnings": []}
-            self.boss.coverage_lost(self.file)
-            self.process.release()
-            self.process = None
-        reports = message["reports"]
+            message = self.end_dead_test(message is None, began)
+        reports, sound = message["reports"], survived and "spoilt" not in message
+        if not sound:
+            if survived:
+                self.close(False)
+            boss.machine.health.recheck(True)
+        elif "used" not in message:
+            self.suspect_gpu(reports)
+        if "used" in message:
+            boss.note_gpu_use()
+        failures = sum(each["outcome"] == "failed" for each in reports)
+        crowded = bool(message.get("oom") and boss.job["shared"] and not self.alone)
+        fields: Record = {key: message[key] for key in ("mb", "cpu", "numbers") if key in message}
+        fields.update(w=self.index, p=position, **{"cold": True} if cold else {})
         shape = [(each["when"], each["outcome"], len(each)) for each in reports]
-        if survived and shape == _PLAIN_PASS and not message["warnings"]:
-            self.journal.append("pass", w=self.index, p=position, ms=[r["ms"] for r in reports])
+        if shape == _PLAIN_PASS and not message["warnings"] and "numbers" not in fields:
+            self.journal.append("pass", ms=[each["ms"] for each in reports], **fields)
         else:
             self.send_ahead(message)
-            self.journal.append("result", w=self.index, p=position)
+            self.journal.append("result", crowded=crowded, **fields)
         self.done[self.file].add(position)
-        self.boss.count_failures(sum(each["outcome"] == "failed" for each in reports))
-        return survived
+        if failures and (crowded or boss.job["reruns"]):
+            self.failed.setdefault(self.file, {})[position] = crowded
+        else:
+            boss.count_failures(failures)
+        return sound
+
+    def end_dead_test(self, silent: bool, began: float) -> Record:
+        """The reports of a test whose process has died, or is past `test-timeout`."""
+        process, limit = self.process, self.boss.job["test_timeout"]
+        assert process
+        spent = {"ms": round((time.monotonic() - began) * 1000)}
+        if silent and process.code is None:
+            crash = self.crash_report(
+                "call", f"hit the test-timeout of {limit:g} s", process.stack()
+            )
+        else:
+            process.receive(EXIT_GRACE_S)
+            if process.code == -signal.SIGTERM:
+                time.sleep(2)  # If the whole machine is being shut down, the test is not to blame.
+            crash = self.crash_report("call")
+        self.boss.coverage_lost(self.file)
+        process.kill_all()
+        process.release()
+        self.process = None
+        around = [{"when": when, "outcome": "passed"} for when in ("setup", "teardown")]
+        return {"reports": [around[0], {**crash, **spent}, around[1]], "warnings": []}
+
+    def suspect_gpu(self, reports: list[Record]) -> None:
+        """Without a GPU, tests skip or fail in all sorts of ways."""
+        others = [each for each in reports if each["outcome"] != "passed"]
+        names_it = any(re.search("(?i)cuda|gpu|nvml", r.get("crash", "   ")[2]) for r in others)
+        if names_it or (others and not self.gpu_is_there):
+            self.boss.machine.health.recheck(names_it)
+            self.gpu_is_there = True
 
     def give_up(self, asked: list[int]) -> None:
         """Hand back those of `asked` that have not begun; a group goes whole or not at all."""
@@ -221,7 +267,7 @@ class Worker:
             timer.daemon = True
             timer.start()
 
-    def close(self) -> int:
+    def close(self, sound: bool = True) -> int:
         """Let the process end, journal what it has to say last, and return pytest's code."""
         process = self.process
         if not process:
@@ -240,7 +286,7 @@ class Worker:
         self.boss.add_coverage(last.get("coverage", {}))
         if self.file and not last:
             self.boss.coverage_lost(self.file)
-        if self.has_run:
+        if self.has_run and sound:
             self.report_ending(process, last)
         process.release()
         self.process = None

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import itertools
 import os
+import re
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
 
+from .. import values
 from ..errors import UsageProblem
 from ..options import FLAGS, SETTINGS
-from ..settings import read_text, suggestion
+from ..settings import Settings, read_text, suggestion
 
 # Options that only this side acts on, and whether each takes a value. A machine may lack their
 # plugins. What is not listed goes to the machines, where the agent overrides what it must.
@@ -23,7 +25,7 @@ LOCAL_OPTIONS = {
     **{f"--remote-gpu-{name}": name not in FLAGS for name in SETTINGS},
     **dict.fromkeys(("--junitxml", "--junit-xml", "--max-warnings"), True),
     **dict.fromkeys(("--cov-report", "--cov-fail-under"), True),
-    **dict.fromkeys(("-n", "--numprocesses", "--dist", "--maxprocesses"), True),
+    **dict.fromkeys(("--dist", "--maxprocesses"), True),
     **dict.fromkeys(("--html", "--report-log", "--json-report-file"), True),
     **dict.fromkeys(("--self-contained-html", "--json-report", "--instafail"), False),
 }
@@ -53,6 +55,9 @@ class Arguments:
     unknown: list[str]
     # Paths and node ids, and the values of unknown options, which cannot be told from them.
     positional: list[str]
+    # The value of `-n`, and whether it was typed rather than found in the project's `addopts`.
+    numprocesses: str | None = None
+    numprocesses_typed: bool = False
 
 
 @dataclass(eq=False)
@@ -81,7 +86,7 @@ def expand_files(args: Sequence[str], depth: int = 0) -> Iterator[str]:
 def _without_local(args: Sequence[str], unknown: Sequence[str]) -> Iterator[str]:
     remaining = iter(args)
     for arg in remaining:
-        name = "-n" if arg.startswith("-n") else arg.partition("=")[0]
+        name = arg.partition("=")[0]
         if arg == "--":
             yield from (arg, *remaining)
         elif name not in LOCAL_OPTIONS or arg in unknown:
@@ -90,10 +95,41 @@ def _without_local(args: Sequence[str], unknown: Sequence[str]) -> Iterator[str]
             next(remaining, None)
 
 
+def _take_numprocesses(args: list[str]) -> str | None:
+    """pytest-xdist need not be installed here for `-n` to mean `workers`."""
+    value, remaining = None, iter(args[:])
+    args.clear()
+    for arg in remaining:
+        found = re.fullmatch(r"(?:-n|--numprocesses\b)(?:=?(\w+))?", arg)
+        if found:
+            value = found[1] or next(remaining, "")
+        else:
+            args.extend([arg, *remaining] if arg == "--" else [arg])
+    return value
+
+
+def with_workers(settings: Settings, arguments: Arguments) -> Settings:
+    origin = settings.origins.get("workers", "")
+    outranked = origin.startswith("--") or (origin and not arguments.numprocesses_typed)
+    if arguments.numprocesses is None or outranked:
+        return settings
+    try:
+        workers = 1 if arguments.numprocesses == "0" else values.workers(arguments.numprocesses)
+    except ValueError as error:
+        raise UsageProblem(f"Bad value for -n, which means `workers` here: {error}.") from None
+    return replace(settings, workers=workers)
+
+
 def sort_arguments(config: pytest.Config, parser: pytest.Parser, args: list[str]) -> Arguments:
     """Takes what nothing here knows out of `args`, which already include the `addopts`."""
     args[:] = expand_files(args)
+    numprocesses = _take_numprocesses(args)
     known, strangers = parser.parse_known_and_unknown_args(args)
+    # argparse takes an unknown option for a path if it holds a space.
+    options = list(itertools.takewhile(lambda arg: arg != "--", args))
+    spaced = [arg for arg in known.file_or_dir if arg in options and arg.startswith("-")]
+    paths = [arg for arg in known.file_or_dir if arg not in spaced]
+    strangers = [*strangers, *spaced]
     for stranger in strangers:
         if stranger in args:
             args.remove(stranger)
@@ -109,8 +145,10 @@ def sort_arguments(config: pytest.Config, parser: pytest.Parser, args: list[str]
     given = list(
         expand_files([*shlex.split(os.environ.get("PYTEST_ADDOPTS", "")), *map(str, typed)])
     )
-    positional = [*known.file_or_dir, *(arg for arg in strangers if arg not in unknown)]
-    return Arguments(list(_without_local(given, unknown)), unknown, list(map(str, positional)))
+    positional = [*paths, *(arg for arg in strangers if arg not in unknown)]
+    is_typed = _take_numprocesses(given) is not None
+    forwarded = list(_without_local(given, unknown))
+    return Arguments(forwarded, unknown, list(map(str, positional)), numprocesses, is_typed)
 
 
 def refuse_what_cannot_work(config: pytest.Config, arguments: Arguments) -> None:

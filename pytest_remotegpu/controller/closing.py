@@ -13,8 +13,8 @@ from typing import Any
 import pytest
 
 from ..core.budget import likely_cost
+from ..core.leg import Stop
 from ..core.model import Notice
-from ..core.run import Stop
 from ..core.text import count, dollars, span
 from ..errors import INCOMPLETE, ProviderError
 from ..report.console import Console
@@ -29,6 +29,7 @@ from .job import Job
 from .loop import Controller
 from .regressions import Regressions
 from .savedjob import describe_job, seal
+from .sweep import reap_command
 
 _WAIT_FOR_DESTROYS_S = 4.0
 _WAIT_FOR_CHARGES_S = 2.0
@@ -156,7 +157,7 @@ class Closing:
                 return INCOMPLETE
             return replay.bad_exit_code or code
         if code == pytest.ExitCode.NO_TESTS_COLLECTED and self.controller:
-            discovered = self.controller.run.suite.discovered
+            discovered = self.controller.run.suites[0].discovered
             return discovered.empty_code if discovered and not replay.incomplete else INCOMPLETE
         return code
 
@@ -174,8 +175,7 @@ class Closing:
         assert self.controller
         inventory = self.controller.run.fleet.inventory
         reason = inventory.teardown.last_error or inventory.listing_error or "they are still listed"
-        provider = self.controller.provider.name
-        command = "remotegpu reap" + ("" if provider == "vast" else f" --provider={provider}")
+        command = reap_command(self.controller.provider)
         text = (
             f"NOT CONFIRMED DESTROYED, and maybe still billing: {', '.join(survivors)} ({reason})."
         )
@@ -197,7 +197,8 @@ class Closing:
         )
         return {
             case.nodeid.partition("::")[0]
-            for file in self.controller.run.suite.collected_files()
+            for suite in self.controller.run.suites
+            for file in suite.collected_files()
             if not (picked or file.listing.deselected or file.unfinished())
             for case in file.cases
         }
@@ -213,13 +214,13 @@ class Closing:
             # A live link may have fallen back to the logs link since the start.
             if job.source.commit:
                 described.update(commit=job.source.commit.sha, repo=job.source.commit.repo)
-            described["link"] = "logs" if controller and controller.run.fleet.share_for else "live"
+            described["link"] = "logs" if controller and not controller.run.live else "live"
         described = self.console.masked(described)
         machines = []
         if controller:
             name, now = controller.provider.name, controller.provider.now()
             pairs = zip(controller.run.fleet.machines, costs, strict=True)
-            machines = [machine_entry(machine, name, cost, now) for machine, cost in pairs]
+            machines = [machine_entry(m, name, cost, controller.started, now) for m, cost in pairs]
         self._report = report = {
             "exit_code": exit_code,
             "cost_usd": round(sum(costs), 6),
@@ -263,9 +264,7 @@ class Closing:
             f"{count(len(used), 'machine')} on {provider.name}"
             + (f" ({models})" if models else ""),
             span(time.monotonic() - self._began),
-            dollars(sum(self._costs()))
-            if getattr(provider, "priced", True)
-            else "cost unknown (set `rate`)",
+            dollars(sum(self._costs())) if provider.priced else "cost unknown (set `rate`)",
         ]
         if provider.rents and used:
             parts.append("SOME NOT DESTROYED" if any_survivor else provider.when_released)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
+import re
 from pathlib import Path
 
 import pytest
 
 from ..core.labels import LONGEST_TEXT
-from ..core.model import Limits
+from ..core.model import Kind, Limits, Offer
 from ..core.planning import Plan, PlannedFile, make_plan
 from ..core.scheduler import Policy
 from ..errors import UsageProblem
@@ -16,11 +18,14 @@ from ..project.metadata import nearest_project
 from ..project.recipe import make_recipe
 from ..providers.base import KEY_VARIABLES, Provider
 from ..results.baseline import Baseline
+from ..values import gpu_key
 from .arguments import Arguments
 from .files import list_test_files, refuse_missing_paths
 from .history import load_history
 from .layout import Layout
 from .source import Source
+
+_MOST_MODELS = 16
 
 
 def named_variables(
@@ -51,10 +56,7 @@ class Job:
         self.arguments = arguments
         if not settings.label.isprintable() or len(settings.label) > LONGEST_TEXT:
             raise UsageProblem(f"`label` must be one line of at most {LONGEST_TEXT} characters.")
-        for name, advice in provider.unsupported.items():
-            if name in settings.origins:
-                given = settings.origins[name]
-                raise UsageProblem(f"Provider {provider.name} cannot honour {given}: {advice}.")
+        provider.refuse_unsupported()
         for pattern in settings.artifacts:
             if os.path.isabs(pattern) or ".." in pattern.split("/"):
                 raise UsageProblem(f"`artifacts` must lie inside the current folder: {pattern}")
@@ -69,12 +71,12 @@ class Job:
 
         files = list_test_files(config, arguments)
         self.notices = [*self.source.notices(files), *self.recipe.notices]
-        self.history = load_history(getattr(config, "cache", None), provider.name)
+        self.last_gpu = load_history(getattr(config, "cache", None), provider.name).gpu
         self.baseline = Baseline(Path(settings.baseline)) if settings.baseline else None
         if self.baseline:
             self.notices += self.baseline.notices
-            self.history.durations = {**self.baseline.durations(files), **self.history.durations}
-        self.plan = self._make_plan(files)
+        self.plans = {model: self._make_plan(files, model) for model in self._models()}
+        self.checks_gpu = bool(settings.check) or (settings.check is None and not provider.in_place)
         option = config.option
         self.policy = Policy(
             isolate=settings.isolate,
@@ -84,7 +86,34 @@ class Job:
             failed_first=getattr(option, "failedfirst", False),
             artifacts=bool(settings.artifacts),
             coverage=bool(getattr(option, "cov_source", None) and not option.no_cov),
+            reruns=settings.reruns,
         )
+
+    def _models(self) -> list[str]:
+        settings, origins = self.settings, self.settings.origins
+        if settings.matrix and settings.type and origins["type"].startswith("--"):
+            raise UsageProblem("`type` and `matrix` both choose the GPU models. Leave out one.")
+        if len(settings.matrix) > _MOST_MODELS:
+            raise UsageProblem(f"`matrix` takes at most {_MOST_MODELS} models. Split the run.")
+        models: dict[str, str] = {}
+        for model in settings.matrix:
+            if not re.fullmatch(r"\w[\w .+-]{0,59}", model):
+                raise UsageProblem(f"`matrix` names {model[:60]!r}, which is not a GPU model.")
+            models.setdefault(gpu_key(model), model)
+        return list(models.values()) or [""]
+
+    def offers(self, kind: Kind) -> list[Offer]:
+        settings, needs = self.settings, kind.needs
+        if kind == Kind():
+            return self.provider.offers()
+        narrowed = dataclasses.replace(
+            settings,
+            type=(kind.model,) if kind.model else settings.type,
+            vram=max(settings.vram, needs.vram),
+            count=max(settings.count, needs.cards),
+            capability=max(settings.capability or 0, needs.capability) or None,
+        )
+        return self.provider.offers_for(narrowed, self.recipe.workload)
 
     def limits(self, budget: float) -> Limits:
         settings = self.settings
@@ -98,21 +127,27 @@ class Job:
             settings.poll,
             settings.retries,
             self.provider.typical_boot,
+            settings.keep or 0.0,
         )
 
     def last_failed(self) -> list[str]:
         cache = getattr(self.config, "cache", None)
         return sorted(cache.get("cache/lastfailed", {})) if cache else []
 
-    def _make_plan(self, files: dict[str, PlannedFile]) -> Plan:
+    def _make_plan(self, files: dict[str, PlannedFile], model: str) -> Plan:
         if getattr(self.config.option, "lf", False):
             failed = {nodeid.partition("::")[0] for nodeid in self.last_failed()}
             files = {name: file for name, file in files.items() if name in failed} or files
-        provider = self.provider
+        provider, settings = self.provider, self.settings
+        gpu = model or (settings.type[0] if len(settings.type) == 1 else None)
+        durations = {
+            **(self.baseline.durations(files, gpu) if self.baseline else {}),
+            **load_history(getattr(self.config, "cache", None), provider.name, gpu).durations,
+        }
         shards = 1 if self.config.option.collectonly else self.settings.shards
         return make_plan(
             files,
-            self.history.durations,
+            durations,
             shards or provider.usual_machines,
             provider.typical_boot,
             provider.most_machines,

@@ -25,7 +25,7 @@ class Layout:
         self.rootdir = config.rootpath.resolve()
         self.root = self._find_root(settings.root)
         self._positional = arguments.positional
-        written = (getattr(config.option, "xmlpath", None), settings.report)
+        written = (getattr(config.option, "xmlpath", None), settings.report, settings.baseline)
         self._outputs = {self.here / name for name in written if name}
 
         # The machines must come to the same rootdir and config file as we have.

@@ -15,8 +15,9 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from ..core import model
+from ..core.leg import Stop
 from ..core.model import Event, Machine, Notice
-from ..core.run import Run, Stop
+from ..core.run import Run
 from ..core.validation import Validator
 from ..errors import ProviderError, RemoteGpuError, RentingRefused, UsageProblem
 from ..links.base import Link
@@ -24,6 +25,7 @@ from ..links.logs import LogsLink
 from ..links.stream import QUIT_S, StreamLink
 from ..project.worktree import pack
 from ..providers.base import Launch
+from ..report.console import Console
 from .job import Job
 from .ledger import Ledger
 from .orders import Orders, artifact_limit
@@ -31,6 +33,7 @@ from .sweep import destroy_confirmed
 
 _TICK_S = 0.1
 _INTERRUPTED = 2
+_SHOWN = (Notice, model.ShowLog)
 _STUCK_AFTER_S = 1.0
 
 
@@ -43,13 +46,14 @@ class Controller:
         orders: Orders,
         budget: float,
         mask: Callable[[str], str],
-        show: Callable[[Notice], None],
+        console: Console,
     ) -> None:
         self.job = job
         self.provider = provider = job.provider
         self._orders = orders
         self._mask = mask
-        self._show = show
+        self._console = console
+        self._show = console.show
         self._events: queue.SimpleQueue[Event | Notice | Callable[[], None] | None]
         self._events = queue.SimpleQueue()
         self._links: dict[int, Link] = {}
@@ -62,14 +66,14 @@ class Controller:
         run_id = uuid.uuid4().hex[:12]
         self.run = Run(
             job.limits(budget),
-            job.plan,
+            job.plans,
             job.policy,
             (run_id, job.settings.label),
             self.started,
             live=job.source.live,
-            last_gpu=job.history.gpu,
+            last_gpu=job.last_gpu,
         )
-        expires = self.run.fleet.deadline + 3600
+        expires = self.run.fleet.latest + 3600
         self._ledger = (
             Ledger(run_id, provider.account, expires) if provider.needs_sweeping else None
         )
@@ -174,7 +178,7 @@ class Controller:
             self.provider.renting_stopped.set()
         actions, self.run.actions[:] = self.run.actions[:], []
         # Notices last: a terminal that blocks or fails must not hold up a destroy.
-        for action in sorted(actions, key=lambda action: isinstance(action, Notice)):
+        for action in sorted(actions, key=lambda action: isinstance(action, _SHOWN)):
             self._perform(action)
         if self.run.ssh_is_failing and not self._fallback_checked:
             self._fallback_checked = True
@@ -187,9 +191,10 @@ class Controller:
     def _perform(self, action: model.Action) -> None:
         provider = self.provider
         match action:
-            case model.Search():
+            case model.Search(kind):
                 self._ask(
-                    lambda: model.Searched(provider.offers()), lambda e: model.Searched([], e)
+                    lambda: model.Searched(self.job.offers(kind), None, kind),
+                    lambda e: model.Searched([], e, kind),
                 )
             case model.Create(machine):
                 if action.share is not None:
@@ -212,6 +217,8 @@ class Controller:
                 self._link(machine).lease(until)
             case model.Disconnect(machine):
                 self._link(machine).close()
+            case model.ShowLog(machine, step, text) if self._console.github:
+                self._console.github.setup_log(machine.name, step, text)
             case Notice():
                 self._show(action)
 
@@ -221,15 +228,15 @@ class Controller:
         variables: dict[str, str] = {}
         try:
             if action.share is not None:
-                loader, variables = self._orders.recorded(action.share)
+                loader, variables = self._orders.recorded(action.share, machine.offer.count)
             elif self._key:
                 public_key = self._key.with_suffix(".pub").read_text().strip()
             if self._ledger:
                 self._ledger.attempt(machine.label)
         except (OSError, UsageProblem) as error:
             raise RentingRefused(f"the request could not be prepared: {error}") from None
-        deadline = self.run.fleet.deadline
-        launch = Launch(machine.label, action.paid_until, deadline, public_key, loader, variables)
+        latest = self.run.fleet.latest
+        launch = Launch(machine.label, action.paid_until, latest, public_key, loader, variables)
         return model.Created(machine.number, self.provider.launch(machine.offer, launch))
 
     def _destroy(self, ids: tuple[str, ...]) -> Event:
@@ -243,7 +250,7 @@ class Controller:
             validator = Validator(str(self.job.layout.root), self._mask, artifact_limit(live))
             common = (number, validator, self._events.put, self.provider)
             link = StreamLink(*common, self._key, self._upload) if live else LogsLink(*common)
-            link.send(self._orders.start_message(machine.shard, live))
+            link.send(self._orders.start_message(machine.shard, machine.offer.count, live))
             self._links[number] = link
         return self._links[number]
 

@@ -50,7 +50,9 @@ def _for_setting_up(job: Job) -> dict[str, Any]:
         "build": settings.build,
         "needs": {} if provider.in_place else needs,
         "own_environment": provider.reuses_machines or not (provider.rents or provider.in_place),
-        "worker_per_gpu": provider.worker_per_gpu,
+        "frameworks": recipe.frameworks,
+        "workers": settings.workers,
+        "setup_logs": bool(os.environ.get("GITHUB_ACTIONS")),
         "check": "" if settings.check is None and provider.in_place else settings.check,
         "artifacts": settings.artifacts,
     }
@@ -79,6 +81,8 @@ def _for_pytest(job: Job, colour: bool) -> dict[str, Any]:
         "seed": seed,
         "isolate": policy.isolate,
         "maxfail": policy.maxfail,
+        "reruns": policy.reruns,
+        "test_timeout": job.settings.test_timeout,
         "collect_only": policy.collect_only,
         "lastfailed": last_failed or [],
         "lf": option.last_failed_no_failures == "none" if last_failed == [] else only_failed,
@@ -105,8 +109,9 @@ class Orders:
         if job.source.commit:
             self._check_size()
 
-    def start_message(self, shard: int, live: bool) -> dict[str, Any]:
+    def start_message(self, shard: int, cards: int, live: bool) -> dict[str, Any]:
         root, commit = self._job.layout.root, self._job.source.commit
+        settings = self._job.settings
         source = {"name": root.name or "project"}
         if self._job.provider.in_place:
             source["path"] = str(root)
@@ -116,20 +121,22 @@ class Orders:
         job = {
             **self._shared,
             "source": source,
+            "worker_per_gpu": self._job.provider.worker_per_gpu or max(cards, settings.count) > 1,
             "env": {**self._shared["env"], "REMOTE_GPU_SHARD": str(shard)},
             "output_limit": validation.LIVE_OUTPUT_BYTES if live else validation.LOGS_OUTPUT_BYTES,
             "artifact_limit": artifact_limit(live),
         }
         return {"do": "start", "job": job}
 
-    def recorded(self, share: dict[str, Any]) -> tuple[str, dict[str, str]]:
+    def recorded(self, share: dict[str, Any], cards: int) -> tuple[str, dict[str, str]]:
         """The loader and variables for a machine on the logs link."""
         provider = self._job.provider
         pace = {
-            "interval": provider.log_interval(share["shards"]),
+            "interval": provider.log_interval(share["shards"] * len(self._job.plans)),
             "lease": provider.settings.lease,
         }
-        start = {**self.start_message(share["shard"], live=False), "share": {**share, **pace}}
+        start = self.start_message(share["shard"], cards, live=False)
+        start["share"] = {**share, **pace}
         rooms = (provider.variables_room, provider.loader_room)
         try:
             return logs_bundle(start, *rooms)
@@ -139,10 +146,10 @@ class Orders:
             return logs_bundle(start, *rooms)
 
     def _check_size(self) -> None:
-        plan = self._job.plan
+        plan = max(self._job.plans.values(), key=lambda plan: plan.most_shards)
         pins = sorted(pin_files(plan.weights, plan.most_shards).items())
         other_fields = os.urandom(150).hex()
-        self.recorded({"shard": 0, "shards": plan.most_shards, "pins": pins, "": other_fields})
+        self.recorded({"shard": 0, "shards": plan.most_shards, "pins": pins, "": other_fields}, 1)
 
     def prepare_fallback(self) -> bool:
         """Whether the logs link could stand in for SSH, with nothing left out."""

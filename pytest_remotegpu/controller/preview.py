@@ -7,17 +7,18 @@ from collections.abc import Iterator
 from ..agent.listing import shard_of
 from ..core.budget import worst_cost_of
 from ..core.market import shortlist
-from ..core.model import Offer
-from ..core.planning import pin_files
+from ..core.model import Kind, Offer
+from ..core.planning import Plan, pin_files
 from ..core.text import count, dollars, span
+from ..errors import NoOffers
 from ..project.worktree import megabytes
 from ..providers.gpus import flavor_of
 from .job import Job
 
 
 def opening_lines(job: Job) -> Iterator[str]:
-    plan, provider, settings = job.plan, job.provider, job.settings
-    shards = _shards(job)
+    plan, provider, settings = next(iter(job.plans.values())), job.provider, job.settings
+    shards = sum(_shards(job, each) for each in job.plans.values())
     reason = f" ({plan.reason})" if plan.reason and provider.rents else ""
     limits = f", budget {dollars(settings.budget)}" if provider.rents else ""
     if provider.rents and not provider.priced:
@@ -27,6 +28,8 @@ def opening_lines(job: Job) -> Iterator[str]:
         )
     files = count(len(plan.weights), "test file")
     yield f"{provider.name}, {files}, {count(shards, 'shard')}{reason}{limits}"
+    if settings.matrix:
+        yield f"matrix: {', '.join(job.plans)}"
     if provider.image:
         yield f"image: {provider.image}"
     yield from _source(job)
@@ -43,9 +46,8 @@ def _source(job: Job) -> Iterator[str]:
         yield f"source: commit {commit.sha[:10]} of {commit.repo}; results over logs"
 
 
-def _shards(job: Job) -> int:
+def _shards(job: Job, plan: Plan) -> int:
     """The logs link divides whole files, and cannot add machines later."""
-    plan = job.plan
     return plan.shards if job.source.live else max(1, min(plan.most_shards, len(plan.weights)))
 
 
@@ -71,15 +73,7 @@ def _choices(job: Job) -> Iterator[str]:
         yield f"  from: {origins.get('ref', 'HEAD')}, {origins.get('repo', 'the detected remote')}"
 
 
-def dry_run_lines(job: Job) -> Iterator[str]:
-    """Raises NoOffers if nothing could be rented."""
-    plan, settings = job.plan, job.settings
-    yield next(opening_lines(job))
-    yield from _choices(job)
-    yield from job.notices
-    wanted = _shards(job)
-    offers = shortlist(job.provider.offers(), wanted, job.history.gpu)
-    shards = min(wanted, len(offers))
+def _division(job: Job, plan: Plan, offers: list[Offer], shards: int) -> Iterator[str]:
     pins = pin_files(plan.weights, shards)
     for shard in range(shards):
         files = [name for name in plan.weights if shard_of(name, shards, pins) == shard]
@@ -89,16 +83,38 @@ def dry_run_lines(job: Job) -> Iterator[str]:
     if job.source.live and shards > 1:
         yield ""
         yield "Machines share one queue, so this division is only a forecast."
+    if job.provider.rents:
+        yield ""
+        for index, offer in enumerate(offers):
+            role = f"shard {index}" if index < shards else "spare"
+            yield f"{role:<9}{_described(offer, job.provider.priced)}"
+
+
+def dry_run_lines(job: Job) -> Iterator[str]:
+    """Raises NoOffers if nothing could be rented, or nothing for a model of the matrix."""
+    settings = job.settings
+    yield next(opening_lines(job))
+    yield from _choices(job)
+    yield from job.notices
+    chosen, lacking = [], []
+    for model, plan in job.plans.items():
+        yield from ("", f"{model}:") if model else ()
+        wanted = _shards(job, plan)
+        try:
+            offers = shortlist(job.offers(Kind(model)), wanted, job.last_gpu)
+        except NoOffers as error:
+            lacking.append(str(error))
+            continue
+        chosen += offers[:wanted]
+        yield from _division(job, plan, offers, len(offers[:wanted]))
+    if lacking:
+        raise NoOffers(". ".join(lacking))
     if not job.provider.rents:
         return
     yield ""
-    for index, offer in enumerate(offers):
-        role = f"shard {index}" if index < shards else "spare"
-        yield f"{role:<9}{_described(offer, job.provider.priced)}"
-    yield ""
-    machines, timeout = count(shards, "machine"), span(settings.timeout)
+    machines, timeout = count(len(chosen), "machine"), span(settings.timeout)
     if job.provider.priced:
-        full_time = sum(worst_cost_of(offer, settings.timeout) for offer in offers[:shards])
+        full_time = sum(worst_cost_of(o, settings.timeout + (settings.keep or 0)) for o in chosen)
         yield (
             f"worst case: {dollars(min(full_time, settings.budget))} for {machines} "
             f"until the timeout of {timeout}; with replacements, at most the budget "

@@ -11,9 +11,8 @@ from typing import Any, NoReturn
 
 import pytest
 
+from ..core.leg import NotRun, Stop
 from ..core.model import Notice
-from ..core.records import Discovered
-from ..core.run import NotRun, Stop
 from ..core.text import Masker, make_safe
 from ..errors import INCOMPLETE, USAGE, RemoteGpuError
 from ..github.output import GitHubOutput
@@ -24,7 +23,7 @@ from ..report.missing import MissingModules
 from ..report.replay import Replay
 from ..report.runreport import refusal_report, write_report
 from ..settings import load_settings
-from .arguments import Arguments, refuse_what_cannot_work
+from .arguments import Arguments, refuse_what_cannot_work, with_workers
 from .closing import Closing
 from .files import list_test_files
 from .job import Job, named_variables
@@ -51,7 +50,8 @@ class RemoteSession:
         silence_local_coverage(config)
         report = config.option.remote_gpu_report or os.environ.get("REMOTE_GPU_REPORT")
         try:
-            self.settings = load_settings(config.option, os.environ, config.rootpath)
+            settings = load_settings(config.option, os.environ, config.rootpath)
+            self.settings = with_workers(settings, self.arguments)
             report = None if self.settings.dry_run else self.settings.report
             refuse_what_cannot_work(config, self.arguments)
             return self._dry_run() if self.settings.dry_run else None
@@ -72,7 +72,7 @@ class RemoteSession:
         config, settings = self.config, self.settings
         provider = load_provider(settings, config.pluginmanager.get_plugins())
         secrets = named_variables(settings.secret, "secret", provider.secrets)
-        self.mask = Masker([*secrets.values(), *provider.secrets])
+        self.mask = Masker([*secrets.values(), *provider.masked])
         return Job(config, provider, self.arguments, secrets)
 
     def _dry_run(self) -> int:
@@ -103,6 +103,7 @@ class RemoteSession:
         job = self.closing.job = self._make_job()
         orders = Orders(job, console.has_colour)
         self.replay.prepare(job.layout.root, job.layout.here, job.policy.coverage)
+        self.replay.health.expects_gpu = job.checks_gpu
         console.quiet_about_machines = job.provider.in_place
         if not job.provider.in_place:
             self.replay.missing = MissingModules(job.project.folder, job.project.names_in_extras())
@@ -116,7 +117,7 @@ class RemoteSession:
             console.verbose = True
             job.provider.debug = lambda line: console.show(Notice(line))
         budget = preflight(job.provider, console.show)
-        controller = Controller(job, orders, budget, self.mask, console.show)
+        controller = Controller(job, orders, budget, self.mask, console)
         self.signals.wake = controller.wake
         self.controller = self.closing.controller = controller
 
@@ -161,19 +162,16 @@ class RemoteSession:
             return (yield)
         assert self.controller
         run = self.controller.run
-        self._pump(lambda: run.suite.is_collected)
+        self._pump(lambda: run.is_collected)
         self.console.hide_fleet()
         self._raise_usage_error()
-        self.replay.show_header(run.suite.discovered)
+        for leg in run.legs.values():
+            self.replay.show_header(leg.suite.discovered, leg.model)
         return (yield)
 
     def pytest_collection(self, session: pytest.Session) -> bool:
         if self.controller:
-            run = self.controller.run
-            suite = run.suite
-            discovered = suite.discovered or Discovered(())
-            self.replay.several_at_once = run.plan.most_shards > 1 or discovered.workers > 1
-            self.replay.collection(discovered, suite.collected_files())
+            self.replay.collection(list(self.controller.run.legs.values()))
         return True
 
     @pytest.hookimpl(tryfirst=True)

@@ -37,7 +37,9 @@ def reserved(machines: Iterable[Machine], now: float) -> float:
     """The most that these machines can have cost once they are gone."""
     total = 0.0
     for machine in machines:
-        if machine.state is not State.GONE:
+        if machine.state is State.KEPT:
+            total += worst_cost_of(machine.offer, machine.paid_until - machine.created_at)
+        elif machine.state is not State.GONE:
             total += worst_cost_of(machine.offer, max(machine.paid_until, now) - machine.created_at)
         elif machine.confirmed_at is not None:
             seconds = machine.confirmed_at - machine.created_at + machine.offer.billing_step_s

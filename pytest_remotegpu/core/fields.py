@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from ..agent.listing import from_ranges
 from ..errors import Misbehaviour
-from .records import Case, Report, Warned
+from .records import NO_NEEDS, Card, Case, Needs, Report, Warned
 from .text import make_safe
 
 T = TypeVar("T")
@@ -55,6 +55,17 @@ def positions(ranges: object) -> tuple[int, ...]:
     if sum(abs(stop - start) for start, stop in pairs) > MOST_TESTS:
         raise Misbehaviour("too many tests")
     return tuple(from_ranges(pairs))
+
+
+def number(value: object, least: float = 0.0, most: float = 1e9) -> float:
+    if type(value) not in (int, float) or not least <= value <= most:  # type: ignore[operator]
+        raise Misbehaviour("a number out of range")
+    return float(value)  # type: ignore[arg-type]
+
+
+def _needs(value: object) -> Needs:
+    vram, cards, capability, exclusive = row(value, 4)
+    return Needs(number(vram), whole(cards, 99, 1), number(capability), expect(exclusive, bool))
 
 
 def _line(value: object) -> int:
@@ -110,7 +121,16 @@ class Fields:
             else base.replace("::", ".") + bracket + parameters,
             self.optional(extra, "group"),
             each(extra.get("tree", []), self.pair),
+            _needs(extra["needs"]) if "needs" in extra else NO_NEEDS,
         )
+
+    def card(self, value: object) -> Card:
+        name, memory, capability = row(value, 3)
+        return Card(self.name(name)[:60], whole(memory, 1 << 30), number(capability))
+
+    def named_number(self, pair: object) -> tuple[str, float]:
+        name, value = row(pair, 2)
+        return self.name(name), number(value)
 
     def warning(self, value: object) -> Warned:
         data = expect(value, dict)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..errors import KeyRefused, NoOffers, OfferTaken, RemoteGpuError, RentingRefused
+from ..errors import KeyRefused, NoOffers, OfferTaken, RemoteGpuError, RentingRefused, SoldOut
 from . import budget
 from .inventory import Inventory
 from .labels import Label
@@ -16,14 +16,18 @@ from .model import (
     Connect,
     Create,
     Created,
+    Kind,
     Lease,
     Limits,
     Machine,
     Notice,
+    Offer,
     Search,
     Searched,
     State,
     Status,
+    TakeWarm,
+    Warm,
 )
 from .text import dollars, one_line, span
 
@@ -35,11 +39,19 @@ _SHORTEST_RENTAL_S = 3.0
 # On a one-way link nothing can be taken back from a machine, so this much is kept for spares.
 _KEPT_FOR_SPARES = 0.15
 _LABEL_GRACE_S = 60
+# For how long later runs may go on taking a machine that was rented to be kept.
+_REUSE_S = 8 * 3600
 
 
-@dataclass
-class _Shard:
-    open: bool = True
+@dataclass(eq=False)
+class Shard:
+    """A place for one machine."""
+
+    number: int
+    kind: Kind
+    # Gives its recorded orders; None on a live link.
+    share: Callable[[], dict[str, Any]] | None = None
+    open: bool = False
     failed: bool = False
     failures: int = 0
     machine: Machine | None = None
@@ -48,11 +60,11 @@ class _Shard:
 
 @dataclass
 class News:
-    """What the scheduler must hear."""
+    """What the schedulers must hear."""
 
     # Each machine, and whether the test that it was running may have been the cause.
     lost: list[tuple[Machine, bool]] = field(default_factory=list)
-    failed_shards: list[tuple[int, str]] = field(default_factory=list)
+    failed_shards: list[tuple[Shard, str]] = field(default_factory=list)
     fatal: RemoteGpuError | None = None
 
 
@@ -64,60 +76,56 @@ class Fleet:
         started: float,
         actions: list[Action],
         last_gpu: str | None = None,
+        warm: Sequence[Warm] = (),
     ) -> None:
         """`identity` is the run's id and the user's label."""
         self.limits = limits
         self.deadline = started + limits.timeout
+        # No machine that this run rents lives longer, whoever renews its lease.
+        self.latest = self.deadline + (limits.keep + _REUSE_S if limits.keep else 0)
         self.inventory = Inventory(limits, actions, self._trouble)
         self.market = Market(last_gpu)
+        self.warm = list(warm)
         self.news = News()
         self.out_of_money = False
         self.any_unclear = False
-        # Gives a shard's recorded orders; None on a live link.
-        self.share_for: Callable[[int], dict[str, Any]] | None = None
         self._identity = identity
         self._actions = actions
-        self._shards: dict[int, _Shard] = {}
+        self._shards: list[Shard] = []
+        self._shard_of: dict[Machine, Shard] = {}
         self._now = started
-        self._searching = False
-        self._searched_with: int | None = None
-        self._no_offers = "no offer is left"
-        self._refusal = ""
         self._halted = False
 
     @property
     def machines(self) -> list[Machine]:
         return self.inventory.machines
 
-    def open_shards(self) -> list[int]:
-        return [number for number, shard in self._shards.items() if shard.open]
-
-    def machine_of(self, shard: int) -> Machine | None:
-        return self._shards[shard].machine
-
-    def open_shard(self, number: int) -> bool:
+    def open_shard(self, shard: Shard) -> bool:
         """Returns False for a shard that has used up its replacements."""
-        shard = self._shards.setdefault(number, _Shard())
+        if shard not in self._shards:
+            self._shards.append(shard)
         shard.open = not (shard.failed or self._halted)
         return shard.open
 
-    def close_shard(self, number: int, fate: str, now: float) -> None:
-        shard = self._shards[number]
+    def close_shard(self, shard: Shard, fate: str, now: float, may_keep: bool = False) -> None:
         shard.open = False
-        if shard.machine:
-            self.inventory.dismiss(shard.machine, fate, now)
-            shard.machine = None
+        machine, shard.machine = shard.machine, None
+        if machine and not (may_keep and not shard.share and self._keep(machine, now)):
+            self.inventory.dismiss(machine, fate, now)
 
-    def start_over(self, now: float) -> None:
-        """Dismiss every machine, and give each shard its replacements anew."""
-        for number in self._shards:
-            self.close_shard(number, "replaced", now)
-        self._shards.clear()
+    def _keep(self, machine: Machine, now: float) -> bool:
+        if not self.limits.keep or machine.state is not State.UP or machine.cards is None:
+            return False
+        machine.paid_until = self._affordable(machine, now + self.limits.keep, now)
+        if machine.paid_until < now + _SHORTEST_RENTAL_S:
+            return False
+        self.inventory.keep(machine, now)
+        return True
 
     def halt(self, fate: str, now: float) -> None:
         self._halted = True
-        for number in self._shards:
-            self.close_shard(number, fate, now)
+        for shard in self._shards:
+            self.close_shard(shard, fate, now)
         self.inventory.close(now)
 
     def lose(self, machine: Machine, reason: str, now: float, suspect_test: bool = True) -> None:
@@ -129,7 +137,7 @@ class Fleet:
             self._actions.append(Notice(f"{machine.name} is {machine.fate}", warning=True))
 
     def _vacate(self, machine: Machine, fate: str, now: float) -> None:
-        shard = self._shards[machine.shard]
+        shard = self._shard_of[machine]
         shard.machine, shard.last_loss = None, fate
         shard.failures += 1
         self.inventory.dismiss(machine, fate, now)
@@ -138,10 +146,11 @@ class Fleet:
         if status is Status.BAD_IMAGE:
             text = f"the image cannot be pulled ({one_line(reason)}). Check the `image` setting"
             self.news.fatal = RemoteGpuError(text)
-        elif self._now < machine.paid_until - 2:
-            if machine.heard_at is None and machine.running_at and not self.share_for:
+        elif not machine.fate and self._now < machine.paid_until - 2:
+            live = not self._shard_of[machine].share
+            if machine.heard_at is None and machine.running_at and live:
                 reason += " (a machine ends itself unless we log in within the lease)"
-            self.lose(machine, reason, self._now)
+            self.lose(machine, reason, self._now, suspect_test=status is not Status.REVOKED)
 
     def heard(self, machine: Machine, now: float) -> None:
         machine.heard_at = now
@@ -150,27 +159,29 @@ class Fleet:
     def advance(self, now: float) -> None:
         self._now = now
 
-    def search(self) -> None:
-        self._searching = True
-        self._searched_with = self._releases()
-        self._actions.append(Search())
+    def search(self, kind: Kind) -> None:
+        shelf = self.market.shelf(kind)
+        shelf.searching, shelf.searched_with = True, self._releases()
+        self._actions.append(Search(kind))
 
     def _releases(self) -> int:
         """Changes whenever a machine has gone, which makes a new search worth its while."""
         return sum(machine.state is State.GONE for machine in self.machines)
 
     def searched(self, event: Searched, shards: int) -> None:
-        self._searching = False
-        busy = {machine.offer.host for machine in self.inventory.present()}
-        self.market.restock(event.offers, shards, busy)
-        if self.market.spares:
-            self._searched_with = None
+        shelf = self.market.shelf(event.kind)
+        shelf.searching = False
+        busy = {machine.offer.host for machine in self.machines if machine.state is not State.GONE}
+        self.market.restock(event.kind, event.offers, shards, busy)
+        if shelf.spares:
+            shelf.searched_with = None
         if isinstance(event.error, KeyRefused):
             self.news.fatal = event.error
         elif event.error:
-            self._no_offers = str(event.error)
-            if not isinstance(event.error, NoOffers):
-                self._refusal = self._no_offers
+            shelf.why_empty = str(event.error)
+            # No machine that ends will bring an offer of a kind that we never had.
+            if not isinstance(event.error, NoOffers) or not shelf.ever_stocked:
+                shelf.refusal = shelf.why_empty
 
     def created(self, event: Created, now: float) -> None:
         machine = self.machines[event.machine]
@@ -191,7 +202,11 @@ class Fleet:
         if isinstance(event.error, KeyRefused):
             self.news.fatal = event.error
         elif isinstance(event.error, RentingRefused):
-            self._refusal = str(event.error)
+            self.market.shelf(machine.kind).refusal = str(event.error)
+        if isinstance(event.error, SoldOut):
+            self.market.sold_out(machine.offer)
+            # There are only so many flavors to try, so this uses up no retry.
+            self._shard_of[machine].failures -= not machine.fate
         if not machine.fate:
             self._vacate(machine, f"not rented: {one_line(machine.detail)}", now)
             self._actions.append(Notice(f"{machine.name} was {machine.fate}"))
@@ -215,7 +230,7 @@ class Fleet:
             if now >= (machine.answered_at or now) + _ADOPTION_WAIT_S:
                 self.lose(machine, f"no clear answer to the request ({machine.detail})", now)
             return
-        if not self.share_for and machine.state is State.UP:
+        if not self._shard_of[machine].share and machine.state is State.UP:
             self._renew(machine, now)
         if self.deadline > machine.paid_until <= now:
             self.out_of_money = True
@@ -232,76 +247,98 @@ class Fleet:
             machine.leased_at + min(lease / 4, 10), machine.paid_until
         ):
             return
-        until = min(now + lease, self.deadline)
-        if until > machine.paid_until:
-            # The money that is left is shared, so that the machines run out together.
-            hourly = sum(each.offer.price_per_hour for each in self.inventory.wanted())
-            if hourly:
-                start = max(machine.paid_until, now)
-                affordable = max(0.0, self._money_left(now)) / hourly * 3600
-                until = min(until, start + affordable if affordable > 1 else machine.paid_until)
-            machine.paid_until = until
+        until = self._affordable(machine, min(now + lease, self.deadline), now)
+        machine.paid_until = max(machine.paid_until, until)
         machine.leased_at = now
         self._actions.append(Lease(machine, until))
+
+    def _affordable(self, machine: Machine, until: float, now: float) -> float:
+        """`until`, or sooner: the money that is left is shared, so that all run out together."""
+        hourly = sum(each.offer.price_per_hour for each in self.inventory.wanted())
+        if until <= machine.paid_until or not hourly:
+            return until
+        seconds = max(0.0, self._money_left(now)) / hourly * 3600
+        start = max(machine.paid_until, now)
+        return min(until, start + seconds if seconds > 1 else machine.paid_until)
 
     def _money_left(self, now: float) -> float:
         return self.limits.budget - budget.reserved(self.machines, now)
 
     def _fill_shards(self, now: float) -> None:
-        empty = [n for n, shard in self._shards.items() if shard.open and not shard.machine]
-        for index, number in enumerate(empty):
-            shard = self._shards[number]
-            cause = self._rent(number, len(empty) - index, now)
+        empty = [shard for shard in self._shards if shard.open and not shard.machine]
+        for index, shard in enumerate(empty):
+            cause = self._rent(empty[index:], now)
             if cause:
                 shard.open, shard.failed = False, True
                 if shard.last_loss and not self.out_of_money and cause not in shard.last_loss:
                     cause += f". The last machine was {shard.last_loss}"
-                self.news.failed_shards.append((number, cause))
+                self.news.failed_shards.append((shard, cause))
 
-    def _rent(self, number: int, empty_shards: int, now: float) -> str | None:
-        """Rent for a shard, or wait. Returns the cause if it will never get a machine."""
-        limits, shard, present = self.limits, self._shards[number], self.inventory.present()
+    def _rent(self, empty: list[Shard], now: float) -> str | None:
+        """Rent for the first of these shards, or wait. Returns the cause if it never can."""
+        limits, shard, present = self.limits, empty[0], self.inventory.present()
+        shelf = self.market.shelf(shard.kind)
         over_budget = f"the budget of {dollars(limits.budget)} is used up"
         if self.out_of_money:
             return over_budget
-        if self._refusal:
-            return one_line(self._refusal)
+        if self._take_warm(shard, now):
+            return None
+        if shelf.refusal:
+            return one_line(shelf.refusal)
         if shard.failures > limits.retries:
             return f"{shard.failures} machines in a row failed (`retries` is {limits.retries})"
         creating = sum(machine.state is State.CREATING for machine in present)
-        if self._searching or self.inventory.listing_error or creating >= _CREATES_AT_ONCE:
+        if shelf.searching or self.inventory.listing_error or creating >= _CREATES_AT_ONCE:
             return None
         # A machine that ends gives back its offer, and the money that it has not used.
         may_improve = any(not m.fate or now < m.phases["ending"] + 30 for m in present)
-        if not self.market.spares:
-            if self._searched_with != self._releases():
-                self.search()
+        if not shelf.spares:
+            if shelf.searched_with != self._releases():
+                self.search(shard.kind)
                 return None
-            return None if may_improve else self._no_offers
+            return None if may_improve else shelf.why_empty
 
         money, wanted = self._money_left(now), limits.boot_timeout + limits.lease
-        if self.share_for:
+        if shard.share:
             money, wanted = money * (1 - _KEPT_FOR_SPARES), limits.timeout
         # The empty shards get equal times, but no more of them than can get past their boot.
         boot = min(wanted, limits.typical_boot)
-        offers = self.market.spares[:empty_shards]
+        spares = {each.kind: iter(self.market.shelf(each.kind).spares) for each in empty}
+        offers = [offer for each in empty if (offer := next(spares[each.kind], None))]
         affordable = budget.seconds_for(offers[: budget.how_many(offers, money, boot)], money)
         if may_improve and affordable < max(boot, _SHORTEST_RENTAL_S):
             return None
         if affordable < _SHORTEST_RENTAL_S:
             self.out_of_money = True
             return over_budget
-        self._create(number, min(now + min(wanted, affordable), self.deadline), now)
+        self._create(shard, min(now + min(wanted, affordable), self.deadline), now)
         return None
 
-    def _create(self, number: int, paid_until: float, now: float) -> None:
-        run, text = self._identity
-        attempt = len(self.machines)
-        label = Label(run, attempt, int(self.deadline) + _LABEL_GRACE_S, text)
-        offer = self.market.take()
-        machine = Machine(attempt, number, offer, str(label), now, paid_until, gpu=offer.gpu)
-        machine.phases["renting"] = now
+    def _add(self, shard: Shard, offer: Offer, label: str, until: float, now: float) -> Machine:
+        machine = Machine(len(self.machines), shard.number, offer, label, now, until)
+        machine.gpu, machine.kind = offer.gpu, shard.kind
         self.machines.append(machine)
-        self._shards[number].machine = machine
-        share = self.share_for(number) if self.share_for else None
-        self._actions.append(Create(machine, paid_until, share))
+        self._shard_of[machine], shard.machine = shard, machine
+        return machine
+
+    def _create(self, shard: Shard, paid_until: float, now: float) -> None:
+        run, text = self._identity
+        label = Label(run, len(self.machines), int(self.latest) + _LABEL_GRACE_S, text)
+        machine = self._add(shard, self.market.take(shard.kind), str(label), paid_until, now)
+        machine.phases["renting"] = now
+        self._actions.append(Create(machine, paid_until, shard.share() if shard.share else None))
+
+    def _take_warm(self, shard: Shard, now: float) -> bool:
+        warm = next((each for each in self.warm if each.kind == shard.kind), None)
+        if warm is None or shard.share:
+            return False
+        seconds = min(budget.seconds_for([warm.offer], self._money_left(now)), _SHORTEST_RENTAL_S)
+        if seconds < _SHORTEST_RENTAL_S:
+            return False
+        self.warm.remove(warm)
+        machine = self._add(shard, warm.offer, warm.instance.label, now + seconds, now)
+        machine.was_warm, machine.running_at, machine.listed_at = True, now, now
+        self.inventory.adopt(machine, warm.instance, now)
+        self._actions.extend([TakeWarm(machine), Connect(machine, warm.instance)])
+        self._renew(machine, now)
+        return True

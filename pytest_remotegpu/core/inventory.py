@@ -12,11 +12,13 @@ from .model import (
     DestroyAnswered,
     Disconnect,
     Instance,
+    LeaveWarm,
     Limits,
     List,
     Listed,
     Machine,
     Notice,
+    Send,
     State,
     Status,
 )
@@ -26,6 +28,8 @@ from .text import one_line
 # How long a new machine may be missing from listings.
 LISTING_LAG_S = 60.0
 DESTROY_PATIENCE_S = 60.0
+KEPT = "kept"
+_KEEP_PATIENCE_S = 15.0
 _FIRST_PHASES = {Status.RUNNING: "connecting", Status.QUEUED: "queued"}
 
 
@@ -52,7 +56,7 @@ class Inventory:
         self._swept = False
 
     def present(self) -> list[Machine]:
-        return [machine for machine in self.machines if machine.state is not State.GONE]
+        return [machine for machine in self.machines if machine.is_present]
 
     def wanted(self) -> list[Machine]:
         return [machine for machine in self.machines if not machine.fate]
@@ -64,6 +68,24 @@ class Inventory:
         self._actions.append(Disconnect(machine))
         if machine.state is State.UP:
             self.teardown.begin(machine)
+
+    def keep(self, machine: Machine, now: float) -> None:
+        """Leave a machine up until its paid-until time, provided that it confirms it."""
+        machine.fate = KEPT
+        machine.phases["ending"] = now
+        self._actions.append(Send(machine, {"do": "keep", "until": machine.paid_until}))
+
+    def _being_kept(self) -> list[Machine]:
+        return [m for m in self.machines if m.fate == KEPT and m.state is State.UP]
+
+    def confirm_kept(self, machine: Machine, now: float) -> None:
+        if machine in self._being_kept():
+            machine.state, machine.gone_at = State.KEPT, now
+            self._actions.extend([Disconnect(machine), LeaveWarm(machine)])
+
+    def keep_none(self, fate: str, now: float) -> None:
+        for machine in self._being_kept():
+            self.dismiss(machine, fate, now)
 
     def close(self, now: float) -> None:
         if self._closed_at is None:
@@ -154,6 +176,9 @@ class Inventory:
             self.teardown.absent(machine, self._asked_at, now)
 
     def step(self, now: float) -> None:
+        for machine in self._being_kept():
+            if now >= machine.phases["ending"] + _KEEP_PATIENCE_S:
+                self.dismiss(machine, "finished", now)
         self.teardown.step(now)
         present = self.present()
         settling = any(machine.state is not State.UP for machine in present)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from .model import Offer
+from .model import Kind, Offer
 
 OFFERS_PER_SHARD = 4
 
@@ -30,29 +30,67 @@ def shortlist(offers: Sequence[Offer], shards: int, last_gpu: str | None) -> lis
     return ranked[: OFFERS_PER_SHARD * shards]
 
 
-class Market:
+def _flavor(offer: Offer) -> str:
+    return offer.id.partition("#")[0]
+
+
+class Shelf:
+    """The offers for one kind of machine, and how the search for more stands."""
+
     def __init__(self, last_gpu: str | None) -> None:
         self.spares: list[Offer] = []
-        self._gpu = last_gpu
+        self.gpu = last_gpu
+        self.searching = False
+        # How many machines had gone at the last search, if it found nothing.
+        self.searched_with: int | None = None
+        self.ever_stocked = False
+        self.why_empty = "no offer is left"
+        self.refusal = ""
+
+    def take(self) -> Offer:
+        self.gpu = self.spares[0].gpu
+        return self.spares.pop(0)
+
+
+class Market:
+    def __init__(self, last_gpu: str | None) -> None:
+        self._shelves: defaultdict[Kind, Shelf] = defaultdict(lambda: Shelf(None))
+        self._shelves[Kind()] = Shelf(last_gpu)
         self._refused_offers: set[str] = set()
         self._failed_hosts: set[str] = set()
+        self._sold_out: set[str] = set()
 
-    def restock(self, offers: Sequence[Offer], shards: int, busy_hosts: Collection[str]) -> None:
+    def shelf(self, kind: Kind) -> Shelf:
+        return self._shelves[kind]
+
+    def restock(
+        self, kind: Kind, offers: Sequence[Offer], shards: int, busy_hosts: Collection[str]
+    ) -> None:
         usable = [
             offer
             for offer in offers
             if offer.id not in self._refused_offers
+            and _flavor(offer) not in self._sold_out
             and offer.host not in self._failed_hosts
             and offer.host not in busy_hosts
         ]
-        self.spares = shortlist(usable, shards, self._gpu)
+        shelf = self._shelves[kind]
+        shelf.spares = shortlist(usable, shards, shelf.gpu)
+        shelf.ever_stocked |= bool(offers)
 
-    def take(self) -> Offer:
-        self._gpu = self.spares[0].gpu
-        return self.spares.pop(0)
+    def take(self, kind: Kind) -> Offer:
+        offer = self._shelves[kind].take()
+        for shelf in self._shelves.values():
+            shelf.spares = [spare for spare in shelf.spares if spare.host != offer.host]
+        return offer
 
     def refused(self, offer: Offer) -> None:
         self._refused_offers.add(offer.id)
+
+    def sold_out(self, offer: Offer) -> None:
+        self._sold_out.add(_flavor(offer))
+        for shelf in self._shelves.values():
+            shelf.spares = [spare for spare in shelf.spares if _flavor(spare) != _flavor(offer)]
 
     def failed(self, offer: Offer) -> None:
         self._failed_hosts.add(offer.host)

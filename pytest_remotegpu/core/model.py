@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import RemoteGpuError
-from .records import Record
+from .records import NO_NEEDS, Card, Needs, Record
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,29 @@ class Offer:
     billing_step_s: float = 0.0
 
 
+@dataclass(frozen=True)
+class Kind:
+    """A kind of machine, for which offers are searched."""
+
+    # One model of a matrix.
+    model: str = ""
+    needs: Needs = NO_NEEDS
+
+
+@dataclass(frozen=True)
+class Warm:
+    """A machine that an earlier run has kept."""
+
+    kind: Kind
+    offer: Offer
+    instance: Instance
+
+
 class Status(enum.Enum):
     QUEUED = "queued"  # It waits for its turn; the detail says why.
     STARTING = "starting"
     RUNNING = "running"
+    REVOKED = "revoked"  # The provider took it away, so no test is to blame.
     UNREACHABLE = "unreachable"  # It may come back.
     FAILED = "failed"  # It will not; another host may do better.
     BAD_IMAGE = "bad image"  # No host will.
@@ -62,6 +81,8 @@ class Limits:
     retries: int
     # How long a machine usually takes until it can test.
     typical_boot: float = 0.0
+    # How long a machine stays up for the next run.
+    keep: float = 0.0
 
 
 class State(enum.Enum):
@@ -70,6 +91,7 @@ class State(enum.Enum):
     UP = enum.auto()
     DESTROYING = enum.auto()
     GONE = enum.auto()
+    KEPT = enum.auto()  # It ends itself when its time is up, unless another run takes it.
 
 
 @dataclass(eq=False)
@@ -86,6 +108,11 @@ class Machine:
     state: State = State.CREATING
     id: str | None = None
     gpu: str = ""
+    kind: Kind = Kind()
+    # None until it has told them.
+    cards: tuple[Card, ...] | None = None
+    workers: int = 0
+    was_warm: bool = False
     # Why it is no longer wanted; empty while it is.
     fate: str = ""
     answered_at: float | None = None
@@ -100,12 +127,17 @@ class Machine:
     confirmed_at: float | None = None
     detail: str = ""
     tests_done: int = 0
+    test_seconds: float = 0.0
     # When each phase began.
     phases: dict[str, float] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
         return f"m{self.number}"
+
+    @property
+    def is_present(self) -> bool:
+        return self.state not in (State.GONE, State.KEPT)
 
     @property
     def phase(self) -> str:
@@ -119,6 +151,7 @@ class Machine:
 class Searched:
     offers: list[Offer]
     error: RemoteGpuError | None = None
+    kind: Kind = Kind()
 
 
 @dataclass(frozen=True)
@@ -161,7 +194,7 @@ Event = Searched | Created | Listed | DestroyAnswered | Received | LinkLost
 
 @dataclass(frozen=True)
 class Search:
-    pass
+    kind: Kind = Kind()
 
 
 @dataclass(frozen=True)
@@ -208,9 +241,32 @@ class Lease:
 
 
 @dataclass(frozen=True)
+class TakeWarm:
+    """From now on this run answers for a machine that an earlier one has kept."""
+
+    machine: Machine
+
+
+@dataclass(frozen=True)
+class LeaveWarm:
+    machine: Machine
+
+
+@dataclass(frozen=True)
+class ShowLog:
+    """What a machine printed in one step of getting ready."""
+
+    machine: Machine
+    step: str
+    text: str
+
+
+@dataclass(frozen=True)
 class Notice:
     text: str
     warning: bool = False
 
 
-Action = Search | Create | List | Destroy | Connect | Disconnect | Send | Lease | Notice
+_ForProvider = Search | Create | List | Destroy
+_ForLink = Connect | Disconnect | Send | Lease
+Action = _ForProvider | _ForLink | TakeWarm | LeaveWarm | ShowLog | Notice

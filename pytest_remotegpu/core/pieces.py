@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from .model import Machine
 from .planning import Plan
+from .records import NO_NEEDS, Needs
 from .suite import File
 
 
@@ -20,8 +22,13 @@ class Piece:
         return range(len(self.file.cases)) if self.positions is None else self.positions
 
 
-# Pieces that one worker must run in order, because they share an `xdist_group`.
-Task = list[Piece]
+@dataclass(frozen=True, eq=False)
+class Task:
+    # One worker must run them in order, because they share an `xdist_group`.
+    pieces: tuple[Piece, ...]
+    needs: Needs = NO_NEEDS
+    # For a test that runs again: the machine where it failed.
+    failed_on: Machine | None = None
 
 
 def weigher(file: File, plan: Plan) -> Callable[[int], float]:
@@ -50,23 +57,42 @@ def make_tasks(files: list[File], plan: Plan, failed_first: bool, in_order: bool
     first: list[Task] = []
     rest: list[Task] = []
     for bundle in bundles:
-        task = [Piece(file) for file in sorted(bundle, key=order.__getitem__) if file.cases]
-        if not task:
-            continue
-        file = task[0].file
-        if not (failed_first and any(piece.file.listing.failed_before for piece in task)):
-            rest.append(task)
-        elif len(task) > 1 or any(case.group is not None for case in file.cases):
-            first.append(task)
-        else:
-            failed = set(file.listing.failed_before)
-            passed = tuple(p for p in range(len(file.cases)) if p not in failed)
-            first.append([Piece(file, file.listing.failed_before if passed else None)])
-            if passed:
-                rest.append([Piece(file, passed)])
+        for task in _by_needs(sorted(bundle, key=order.__getitem__)):
+            piece, *others = task.pieces
+            file = piece.file
+            failed = set(file.listing.failed_before).intersection(piece.expand())
+            if not (failed_first and (failed or any(p.file.listing.failed_before for p in others))):
+                rest.append(task)
+            elif others or len(failed) == len(piece.expand()) or any(c.group for c in file.cases):
+                first.append(task)
+            else:
+                passed = tuple(position for position in piece.expand() if position not in failed)
+                first.append(Task((Piece(file, tuple(sorted(failed))),), task.needs))
+                rest.append(Task((Piece(file, passed),), task.needs))
     if not in_order:
-        rest.sort(key=lambda task: -sum(sum(map(weigher(p.file, plan), p.expand())) for p in task))
+        rest.sort(key=lambda task: -weight_of(task, plan))
     return first + rest
+
+
+def weight_of(task: Task, plan: Plan) -> float:
+    return sum(sum(map(weigher(piece.file, plan), piece.expand())) for piece in task.pieces)
+
+
+def _by_needs(files: list[File]) -> Iterator[Task]:
+    """A task for each kind of need. A group needs whatever any of its tests does."""
+    of_group: defaultdict[str, Needs] = defaultdict(Needs)
+    for file in files:
+        for case in file.cases:
+            if case.group is not None:
+                of_group[case.group] = of_group[case.group].joined(case.needs)
+    pieces: defaultdict[Needs, list[Piece]] = defaultdict(list)
+    for file in files:
+        positions: defaultdict[Needs, list[int]] = defaultdict(list)
+        for position, case in enumerate(file.cases):
+            positions[case.needs if case.group is None else of_group[case.group]].append(position)
+        for needs, found in positions.items():
+            pieces[needs].append(Piece(file, tuple(found) if len(positions) > 1 else None))
+    return (Task(tuple(found), needs) for needs, found in pieces.items())
 
 
 def shared_groups(files: list[File]) -> set[str]:

@@ -8,12 +8,26 @@ from dataclasses import dataclass, field
 
 from ..agent.listing import MANY_FILES, to_ranges
 from ..errors import Misbehaviour
-from .model import Machine, Send
-from .pieces import Piece, Task, choose_tail, make_tasks, shared_groups, weigher
-from .records import Collected, Discovered, End, Idle, Report, Result, Started, Work, Yielded
-from .scheduler import Scheduler, not_collected_again
+from .backlog import Backlog, describe_cards, has
+from .fleet import Shard
+from .model import Kind, Machine, Notice, Send
+from .pieces import Piece, Task, choose_tail, make_tasks, shared_groups, weigher, weight_of
+from .records import (
+    NO_NEEDS,
+    Collected,
+    Discovered,
+    End,
+    Idle,
+    Needs,
+    Report,
+    Result,
+    Started,
+    Work,
+    Yielded,
+)
+from .scheduler import Scheduler, not_collected_again, unmet
 from .suite import File, View
-from .text import some
+from .text import count, some
 
 # A file that ends sooner than this is left in one process, with its fixtures.
 _LEAST_TIME_TO_SPLIT_S = 1.0
@@ -38,13 +52,18 @@ class Worker:
     # The book's positions that it must still report, in order; then the rest of its task.
     owed: dict[int, None] = field(default_factory=dict)
     whole: bool = False
-    later: Task = field(default_factory=list)
+    later: list[Piece] = field(default_factory=list)
+    needs: Needs = NO_NEEDS
     started_at: float | None = None
     reported: int = 0
     estimate: float = 0.0
     # Who waits for it to give up which tests.
     asked: deque[tuple[Worker, list[int]]] = field(default_factory=deque)
     keeps_the_rest: bool = False
+
+    @property
+    def is_free(self) -> bool:
+        return self.doing is Doing.NOTHING and not self.asked
 
     def spare_tests(self) -> int:
         if self.doing is not Doing.RUNNING or self.keeps_the_rest:
@@ -55,17 +74,22 @@ class Worker:
 class QueueScheduler(Scheduler):
     def begin(self, most_machines: int) -> int:
         self._most = min(self.plan.most_shards, most_machines)
-        self._shards = min(self.plan.shards, self._most)
         self._workers: dict[Machine, list[Worker]] = {}
         self._finishing: set[Machine] = set()
         self._uncollected: deque[str] = deque()
-        self._tasks: deque[Task] | None = None
+        self._backlog: Backlog | None = None
+        # By the hardware that markers ask for: why no machine can be had.
+        self._unmet: dict[Needs, str] = {}
         self._fixed_groups: set[str] = set()
         self._cannot_help: set[tuple[Machine, str]] = set()
         self._strikes: Counter[tuple[str, int]] = Counter()
-        for shard in range(self._shards):
-            self.fleet.open_shard(shard)
-        return self._shards
+        for _ in range(min(self.plan.shards, self._most)):
+            self._add_shard(NO_NEEDS)
+        return len(self.shards)
+
+    def _add_shard(self, needs: Needs) -> None:
+        self.shards.append(Shard(len(self.shards), Kind(self.model, needs)))
+        self.fleet.open_shard(self.shards[-1])
 
     def _all_workers(self) -> list[Worker]:
         return [worker for workers in self._workers.values() for worker in workers]
@@ -82,12 +106,13 @@ class QueueScheduler(Scheduler):
 
     def receive(self, machine: Machine, record: Work, now: float) -> None:
         if isinstance(record, Discovered):
-            self._discovered(machine, record)
+            self._discovered(machine, record, now)
         elif isinstance(record, End):
             if machine not in self._finishing:
                 raise Misbehaviour("its end, without having been asked to")
             self._workers.pop(machine)
-            self.fleet.close_shard(machine.shard, "stopped" if self.stopping else "finished", now)
+            fate = "stopped" if self.stopping else "finished"
+            self.fleet.close_shard(self.shards[machine.shard], fate, now, may_keep=True)
         elif record.worker >= len(self._workers.get(machine, ())):
             raise Misbehaviour("a record of a worker that it does not have")
         elif not self.stopping:
@@ -104,13 +129,16 @@ class QueueScheduler(Scheduler):
                 case Idle():
                     self._idle(worker, now)
 
-    def _discovered(self, machine: Machine, record: Discovered) -> None:
+    def _discovered(self, machine: Machine, record: Discovered, now: float) -> None:
         if machine in self._workers:
             raise Misbehaviour("its list of files twice")
         # The first machine's collection is the truth, and the others must be able to follow it.
         truth = self.suite.discovered or record
         if lacking := sorted(set(truth.files) - set(record.files)):
             raise Misbehaviour(f"other test files than the first machine: not {some(lacking)}")
+        if not has(machine, machine.kind.needs):
+            self.fleet.lose(machine, f"it has only {describe_cards(machine)}", now, False)
+            return
         self._workers[machine] = [Worker(machine, index) for index in range(record.workers)]
         if self.suite.discovered is None:
             self.suite.discovered = record
@@ -132,9 +160,16 @@ class QueueScheduler(Scheduler):
         position = worker.view.in_book(record.position) if worker.view else None
         if worker.doing is not Doing.RUNNING or position not in worker.owed or not worker.view:
             raise Misbehaviour("a test that is not its own")
+        assert position is not None
         del worker.owed[position]
         worker.reported += 1
-        self.suite.finish(worker.view, record, worker.machine)
+        if not self.suite.finish(worker.view, record, worker.machine):
+            needs = worker.needs.joined(Needs(exclusive=record.crowded))
+            self._put_back(Task((Piece(worker.view.file, (position,)),), needs, worker.machine))
+
+    def _put_back(self, task: Task) -> None:
+        assert self._backlog
+        self._backlog.put_first(task)
 
     def _idle(self, worker: Worker, now: float) -> None:
         doing, view = worker.doing, worker.view
@@ -158,13 +193,19 @@ class QueueScheduler(Scheduler):
                 self._uncollected.appendleft(worker.file)
             if suspect_test and worker.owed and worker.started_at is not None:
                 self._blame_running_test(worker)
-            task = worker.later
+            pieces = worker.later
             if worker.owed:
                 file = self._file(worker)
                 untouched = len(worker.owed) == len(file.cases) and worker.whole
-                task = [Piece(file, None if untouched else tuple(worker.owed)), *task]
-            if task and self._tasks is not None:
-                self._tasks.appendleft(task)
+                pieces = [Piece(file, None if untouched else tuple(worker.owed)), *pieces]
+            if pieces:
+                self._put_back(Task(tuple(pieces), worker.needs))
+
+    def shard_failed(self, shard: Shard, cause: str) -> None:
+        if shard.kind.needs == NO_NEEDS:
+            super().shard_failed(shard, cause)
+        else:
+            self._unmet[shard.kind.needs] = cause
 
     def _blame_running_test(self, worker: Worker) -> None:
         position, file = next(iter(worker.owed)), self._file(worker)
@@ -182,18 +223,20 @@ class QueueScheduler(Scheduler):
         )
         del worker.owed[position]
         view = View(file, file.cases, None)
-        self.suite.finish(view, Result(worker.index, position, reports), worker.machine)
+        self.suite.finish(view, Result(worker.index, position, reports), worker.machine, final=True)
 
     # Taking over part of a running file.
 
-    def _may_help(self, machine: Machine | None) -> list[Worker]:
-        """The workers that have tests to spare for this machine, now or soon."""
+    def _may_help(self, shard: Shard) -> list[Worker]:
+        """The workers that have tests to spare for this shard's machine, now or soon."""
+        assert self._backlog
         return [
             owner
             for owner in self._all_workers()
             if owner.spare_tests() > 0
             and self._file(owner).stable
-            and (machine, owner.file) not in self._cannot_help
+            and (shard.machine, owner.file) not in self._cannot_help
+            and self._backlog.suits(shard, owner.needs)
         ]
 
     def _time_left(self, owner: Worker, now: float) -> float:
@@ -213,19 +256,23 @@ class QueueScheduler(Scheduler):
     def _offer_help(self, helper: Worker, now: float) -> None:
         gains = {
             owner: self._time_left(owner, now) / (1 + self._helpers_opening(owner.file))
-            for owner in self._may_help(helper.machine)
+            for owner in self._may_help(self.shards[helper.machine.shard])
             if owner.spare_tests() > self._helpers_opening(owner.file)
+            and self._has_room(helper.machine, owner.needs)
         }
         if gains and max(gains.values()):
-            self._open(helper, self._file(max(gains, key=gains.__getitem__)), Doing.OPENING_TO_HELP)
+            owner = max(gains, key=gains.__getitem__)
+            helper.needs = owner.needs
+            self._open(helper, self._file(owner), Doing.OPENING_TO_HELP)
 
     def _ask_for_tests(self, helper: Worker, view: View) -> None:
         if view.to_book is not None:
             self._cannot_help.add((helper.machine, helper.file))
         owners = [
             owner
-            for owner in self._may_help(helper.machine)
-            if owner.file == helper.file and owner.started_at is not None
+            for owner in self._may_help(self.shards[helper.machine.shard])
+            if (owner.file, owner.needs) == (helper.file, helper.needs)
+            and owner.started_at is not None
         ]
         if not owners:
             return
@@ -260,8 +307,7 @@ class QueueScheduler(Scheduler):
         if helper.machine in self._workers:
             self._run(helper, given, now)
         else:
-            assert self._tasks is not None
-            self._tasks.appendleft([Piece(self._file(owner), tuple(given))])
+            self._put_back(Task((Piece(self._file(owner), tuple(given)),), helper.needs))
 
     # Handing out work.
 
@@ -269,9 +315,14 @@ class QueueScheduler(Scheduler):
         worker.doing, worker.file, worker.view = doing, file, None
         worker.whole, worker.keeps_the_rest, worker.started_at = False, False, None
 
-    def _open(self, worker: Worker, file: File, doing: Doing) -> None:
+    def _open(self, worker: Worker, file: File, doing: Doing, fresh: bool = False) -> None:
         self._assign(worker, file.name, doing)
-        self._send(worker, "open", file=file.name, digest=file.digest)
+        self._order(worker, "open", fresh=fresh)
+
+    def _order(self, worker: Worker, action: str, **fields: object) -> None:
+        file, needs = self._file(worker), worker.needs
+        alone = needs.cards if needs.alone else 0
+        self._send(worker, action, file=file.name, digest=file.digest, alone=alone, **fields)
 
     def _run(self, worker: Worker, positions: list[int], now: float) -> None:
         """Run these tests in the worker's open process, or else the whole file in a new one."""
@@ -281,23 +332,53 @@ class QueueScheduler(Scheduler):
         worker.estimate = sum(map(weigher(file, self.plan), positions)) if recorded else 0.0
         worker.machine.phases.setdefault("testing", now)
         part = {"positions": to_ranges(worker.view.from_book(positions))} if worker.view else {}
-        self._send(worker, "run", file=file.name, digest=file.digest, **part)
+        self._order(worker, "run", **part)
+
+    def _has_room(self, machine: Machine, needs: Needs) -> bool:
+        busy = [w for w in self._workers[machine] if w.doing is not Doing.NOTHING or w.later]
+        return not (busy and (needs.alone or any(worker.needs.alone for worker in busy)))
+
+    def _is_for_another(self, task: Task, machine: Machine | None) -> bool:
+        """A failed test runs again on another machine, if one is up."""
+        return (
+            machine is not None
+            and task.failed_on is machine
+            and any(
+                other is not machine
+                and other not in self._finishing
+                and self._backlog
+                and self._backlog.suits(self.shards[other.shard], task.needs)
+                for other in self._workers
+            )
+        )
 
     def _give_work(self, worker: Worker, now: float) -> None:
+        machine, backlog = worker.machine, self._backlog
+
+        def acceptable(task: Task) -> bool:
+            return self._has_room(machine, task.needs) and not self._is_for_another(task, machine)
+
         if self._uncollected:
             self._assign(worker, self._uncollected.popleft(), Doing.COLLECTING)
             self._send(worker, "collect", file=worker.file)
-        elif worker.later or self._tasks:
-            piece, *worker.later = worker.later or (self._tasks or deque()).popleft()
-            if piece.positions is None:
-                self._assign(worker, piece.file.name, Doing.RUNNING)
-                worker.whole = True
-                self._run(worker, list(piece.expand()), now)
-            else:
-                self._open(worker, piece.file, Doing.OPENING)
-                worker.owed = dict.fromkeys(piece.positions)
-        elif self._tasks is not None:
+        elif worker.later:
+            self._start(worker, False, now)
+        elif backlog and (task := backlog.next_for(self.shards[machine.shard], acceptable)):
+            backlog.remove(task)
+            worker.later, worker.needs = list(task.pieces), task.needs
+            self._start(worker, task.failed_on is not None, now)
+        elif backlog:
             self._offer_help(worker, now)
+
+    def _start(self, worker: Worker, fresh: bool, now: float) -> None:
+        piece = worker.later.pop(0)
+        if piece.positions is None:
+            self._assign(worker, piece.file.name, Doing.RUNNING)
+            worker.whole = True
+            self._run(worker, list(piece.expand()), now)
+        else:
+            self._open(worker, piece.file, Doing.OPENING, fresh)
+            worker.owed = dict.fromkeys(piece.positions)
 
     def collection_is_complete(self) -> bool:
         collecting = any(worker.doing is Doing.COLLECTING for worker in self._all_workers())
@@ -306,50 +387,71 @@ class QueueScheduler(Scheduler):
     def _make_queue(self) -> None:
         files = self.suite.collected_files()
         alone = self._most == 1 and len(self._all_workers()) == 1
-        self._tasks = deque(make_tasks(files, self.plan, self.policy.failed_first, alone))
+        tasks = make_tasks(files, self.plan, self.policy.failed_first, alone)
+        self._backlog = Backlog(tasks)
+        self._total_weight = sum(weight_of(task, self.plan) for task in tasks)
         self._fixed_groups = shared_groups(files)
-        while self._shards < min(self._most, sum(len(file.cases) for file in files)):
-            self.fleet.open_shard(self._shards)
-            self._shards += 1
+        while len(self.shards) < min(self._most, sum(len(file.cases) for file in files)):
+            self._add_shard(NO_NEEDS)
 
     def step(self, now: float) -> None:
         if not self.stopping:
-            if self._tasks is None and self.suite.is_collected:
+            if self._backlog is None and self.suite.is_collected:
                 self._make_queue()
             for worker in self._all_workers():
-                free = worker.doing is Doing.NOTHING and not worker.asked
-                if free and worker.machine not in self._finishing:
+                if worker.is_free and worker.machine not in self._finishing:
                     self._give_work(worker, now)
-        for shard in self.fleet.open_shards():
+        for shard in self.open_shards():
             self._release_if_idle(shard, now)
-        if (
-            not self.stopping
-            and (self._tasks or self._uncollected)
-            and not self.fleet.open_shards()
-        ):
-            # The shard that had this work has failed, and the others have ended meanwhile.
-            any(self.fleet.open_shard(shard) for shard in range(self._shards))
+        if self._backlog and not self.stopping:
+            for needs in sorted(self._backlog.needs(), reverse=True):
+                self._find_a_machine(self._backlog, needs)
 
-    def _release_if_idle(self, shard: int, now: float) -> None:
-        machine = self.fleet.machine_of(shard)
-        if machine in self._finishing:
+    def _find_a_machine(self, backlog: Backlog, needs: Needs) -> None:
+        hardware, tasks = needs.hardware, backlog.tasks(needs)
+        if any(backlog.suits(shard, needs) for shard in self.open_shards()):
             return
-        if not self.stopping:
-            if self._tasks is None or self._tasks:
-                return
-            workers = self._workers.get(machine, ()) if machine else ()
-            if any(worker.doing is not Doing.NOTHING or worker.asked for worker in workers):
-                return
-            soon_running = any(worker.doing is Doing.OPENING for worker in self._all_workers())
-            if soon_running or self._may_help(machine):
-                return
+        if hardware == NO_NEEDS:
+            # The shard that had this work has failed, and the others have ended meanwhile.
+            ordinary = (shard for shard in self.shards if shard.kind.needs == NO_NEEDS)
+            backlog.any_machine_will_do = not any(map(self.fleet.open_shard, ordinary))
+        elif hardware in self._unmet:
+            cause = unmet(hardware, self._unmet[hardware])
+            while tasks:
+                for piece in tasks.pop().pieces:
+                    piece.file.causes.update(dict.fromkeys(piece.expand(), cause))
+        else:
+            share = sum(weight_of(task, self.plan) for task in tasks) / self._total_weight
+            tests = sum(len(piece.expand()) for task in tasks for piece in task.pieces)
+            text = f"Looking for a machine with {hardware}, for {count(tests, 'test')}."
+            self.actions.append(Notice(text))
+            for _ in range(max(1, min(int(share * self._most), tests))):
+                self._add_shard(hardware)
+
+    def _is_needed(self, shard: Shard) -> bool:
+        backlog, machine = self._backlog, shard.machine
+        if not backlog or backlog.next_for(shard, lambda t: not self._is_for_another(t, machine)):
+            return True
+        workers = self._workers.get(machine, ()) if machine else ()
+        soon_running = (worker for worker in self._all_workers() if worker.doing is Doing.OPENING)
+        return (
+            not all(worker.is_free and not worker.later for worker in workers)
+            or any(backlog.suits(shard, worker.needs) for worker in soon_running)
+            or bool(self._may_help(shard))
+        )
+
+    def _release_if_idle(self, shard: Shard, now: float) -> None:
+        machine = shard.machine
+        if machine in self._finishing or (not self.stopping and self._is_needed(shard)):
+            return
         if machine and machine in self._workers:
             self._finishing.add(machine)
             if self.stopping:
                 self.actions.append(Send(machine, {"do": "stop"}))
             self.actions.append(Send(machine, {"do": "finish"}))
         else:
-            self.fleet.close_shard(shard, "stopped" if self.stopping else "not needed", now)
+            fate = "stopped" if self.stopping else "not needed"
+            self.fleet.close_shard(shard, fate, now, may_keep=True)
 
     def stop(self, now: float) -> None:
         self.stopping = True

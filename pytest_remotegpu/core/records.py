@@ -6,6 +6,40 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 
+class Needs(NamedTuple):
+    """What a test asks of its machine, beyond the settings."""
+
+    vram: float = 0.0
+    cards: int = 1
+    capability: float = 0.0
+    exclusive: bool = False
+
+    @property
+    def hardware(self) -> Needs:
+        return self._replace(exclusive=False)
+
+    @property
+    def alone(self) -> bool:
+        return self.exclusive or self.cards > 1
+
+    def joined(self, other: Needs) -> Needs:
+        return Needs._make(map(max, self, other))
+
+    def __str__(self) -> str:
+        names = ("vram", "count", "capability")
+        asked = zip(names, self, NO_NEEDS, strict=False)
+        return ", ".join(f"{name}={value:g}" for name, value, usual in asked if value != usual)
+
+
+NO_NEEDS = Needs()
+
+
+class Card(NamedTuple):
+    name: str
+    memory_mib: int = 0
+    capability: float = 0.0
+
+
 class Case(NamedTuple):
     """One collected test."""
 
@@ -16,6 +50,7 @@ class Case(NamedTuple):
     group: str | None = None
     # Its collectors and itself as `--collect-only` prints them, each with its docstring.
     tree: tuple[tuple[str, str], ...] = ()
+    needs: Needs = NO_NEEDS
 
 
 class Report(NamedTuple):
@@ -70,7 +105,7 @@ class Phase:
 
 @dataclass(frozen=True)
 class Facts:
-    gpus: tuple[str, ...]
+    cards: tuple[Card, ...]
 
 
 @dataclass(frozen=True)
@@ -123,6 +158,18 @@ class Result:
     position: int
     reports: tuple[Report, ...]
     warnings: tuple[Warned, ...] = ()
+    peak_memory_mb: int | None = None
+    cpu_seconds: float = 0.0
+    # The first of its process, which pays for starting CUDA and for the fixtures.
+    cold: bool = False
+    # What pytest-benchmark has measured.
+    numbers: tuple[tuple[str, float], ...] = ()
+    # It ran out of GPU memory on a card that other workers were using.
+    crowded: bool = False
+
+    @property
+    def failures(self) -> int:
+        return sum(report.outcome == "failed" for report in self.reports)
 
 
 @dataclass(frozen=True)
@@ -139,6 +186,22 @@ class Idle:
 @dataclass(frozen=True)
 class End:
     """The exit sentinel."""
+
+
+@dataclass(frozen=True)
+class Kept:
+    """The machine has stopped working, and will wait for the next run."""
+
+
+@dataclass(frozen=True)
+class GpuUsed:
+    """A test process has started CUDA."""
+
+
+@dataclass(frozen=True)
+class SetupLog:
+    step: str
+    text: str
 
 
 @dataclass(frozen=True)
@@ -182,6 +245,6 @@ class Artifact:
 
 
 # These decide nothing; the core only passes them on.
-Extra = Output | Note | Closing | BadExit | Covered | Artifact
+Extra = Output | Note | GpuUsed | Closing | BadExit | Covered | Artifact
 Work = Discovered | Collected | Started | Result | Yielded | Idle | End
-Record = Hello | Phase | Facts | Failed | Aborted | Work | Extra
+Record = Hello | Phase | Facts | SetupLog | Failed | Aborted | Kept | Work | Extra

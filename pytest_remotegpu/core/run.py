@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 
 from ..errors import INCOMPLETE, Misbehaviour
-from . import budget
+from . import blame, budget, records
 from .fleet import Fleet, News
+from .leg import Leg, NotRun, Stop
 from .model import (
     Action,
     Created,
     DestroyAnswered,
     Event,
+    Kind,
     Limits,
     LinkLost,
     Listed,
@@ -20,11 +22,11 @@ from .model import (
     Notice,
     Received,
     Searched,
-    State,
+    ShowLog,
+    Warm,
 )
 from .planning import Plan
 from .queue import QueueScheduler
-from .records import Aborted, Case, Extra, Facts, Failed, Hello, Note, Phase, Record
 from .scheduler import Policy, Scheduler
 from .shards import ShardScheduler
 from .suite import Delivered, Output, Suite
@@ -33,71 +35,69 @@ from .text import count, dollars, span
 # How long stopped machines get to tear down their fixtures, and to send their artifacts.
 _WIND_DOWN_S = 20.0
 _ARTIFACTS_S = 300.0
-_TORCH_IS_PINNED = (
-    "That constraint keeps the image's torch. To have another, name its version in `with`."
-)
-_REMEDIES = {
-    "check": "If no host passes it, change `check`, or choose hosts with `cuda` or `type`.",
-    "python": "Set `python`, or an `image` that has the right one.",
-    "clone": "Check `repo` and `ref`, or use link=ssh, which needs no clone.",
-    "install": "Add packages with `with` or `extras`, replace the command with `install`, or "
-    "choose another `image` or `python`.",
-    "build": "Mend `build`, or add what it needs with `with` or `image`.",
-}
-
-
-@dataclass(frozen=True)
-class Stop:
-    """Why a run ended early."""
-
-    # One line on what did not run. Empty where plain pytest would have stopped too.
-    cause: str = ""
-    # Shown once, such as the output of a failed install.
-    details: str = ""
-    exit_code: int = INCOMPLETE
-    aborted: Aborted | None = None
-
-
-@dataclass(frozen=True)
-class NotRun:
-    # A test, or else the name of a file that was never collected.
-    what: Case | str
-    cause: str
 
 
 class Run:
     def __init__(
         self,
         limits: Limits,
-        plan: Plan,
+        plans: Mapping[str, Plan],
         policy: Policy,
         identity: tuple[str, str],
         now: float,
         *,
         live: bool,
         last_gpu: str | None = None,
+        warm: Sequence[Warm] = (),
     ) -> None:
+        """`plans` has one for each model of a matrix; otherwise its one key is empty."""
         self.actions: list[Action] = []
         # To be replayed once the suite is collected.
         self.outputs: deque[Output] = deque()
-        self.limits, self.plan, self.policy = limits, plan, policy
-        self.fleet = Fleet(limits, identity, now, self.actions, last_gpu)
-        self.suite = Suite(self.outputs)
-        self.scheduler = self._make_scheduler(live)
+        self.limits, self.policy, self.live = limits, policy, live
+        self.fleet = Fleet(limits, identity, now, self.actions, last_gpu, warm)
+        self.legs: dict[str, Leg] = {}
+        for model, plan in plans.items():
+            suite = Suite(self.outputs, policy.reruns)
+            self.legs[model] = Leg(model, plan, suite, self._make_scheduler(model, plan, suite))
         self.stop_reason: Stop | None = None
         # Set once no more results can come.
         self.over = False
-        self.shards = 0
         self.details = ""
-        self._may_fall_back = False
+        self._begun = self._may_fall_back = False
         self._never_let_in = 0
-        self._failed_steps: set[str] = set()
         self._give_up_at = self.fleet.deadline
-        self.fleet.search()
+        self._first_searches: dict[str, Searched | None] = {}
+        for leg in self.legs.values():
+            if len(self._warm_for(leg)) < leg.plan.shards:
+                self._first_searches[leg.model] = None
+                self.fleet.search(Kind(leg.model))
 
-    def _make_scheduler(self, live: bool) -> Scheduler:
-        kind = QueueScheduler if live else ShardScheduler
-        return kind(self.fleet, self.suite, self.plan, self.policy, self.actions)
+    def _make_scheduler(self, model: str, plan: Plan, suite: Suite) -> Scheduler:
+        kind = QueueScheduler if self.live else ShardScheduler
+        return kind(model, self.fleet, suite, plan, self.policy, self.actions)
+
+    def _warm_for(self, leg: Leg) -> list[Warm]:
+        return [warm for warm in self.fleet.warm if warm.kind == Kind(leg.model)]
+
+    def _going(self) -> list[Leg]:
+        return [leg for leg in self.legs.values() if not leg.over]
+
+    @property
+    def suites(self) -> list[Suite]:
+        return [leg.suite for leg in self.legs.values()]
+
+    @property
+    def is_collected(self) -> bool:
+        return all(suite.is_collected for suite in self.suites)
+
+    @property
+    def tests_known(self) -> int:
+        return sum(len(file.cases) for suite in self.suites for file in suite.collected_files())
+
+    @property
+    def tests_finished(self) -> int:
+        return sum(suite.finished for suite in self.suites)
 
     def handle(self, event: Event | None, now: float) -> None:
         """Take in an event, or just the time. Afterwards, empty `actions` and `outputs`."""
@@ -105,9 +105,9 @@ class Run:
         fleet.advance(now)
         match event:
             case Searched():
-                fleet.searched(event, self.shards or self.plan.shards)
-                if not self.shards and not self.over:
-                    self._begin(event, now)
+                leg = self.legs[event.kind.model]
+                fleet.searched(event, len(leg.scheduler.shards) or leg.plan.shards)
+                self._first_searches[leg.model] = event
             case Created():
                 fleet.created(event, now)
             case Listed():
@@ -118,7 +118,10 @@ class Run:
                 self._received(fleet.machines[event.machine], event.records, now)
             case LinkLost():
                 fleet.lose(fleet.machines[event.machine], event.reason, now, not event.misbehaved)
-        if self.shards and not self.over:
+        # All legs begin together, so that they share the money fairly.
+        if not (self._begun or self.over) and all(self._first_searches.values()):
+            self._begin(now)
+        if self._begun and not self.over:
             self._decide(now)
         elif now >= fleet.deadline:
             self.abandon(Stop(f"the timeout of {span(self.limits.timeout)} is used up"), now)
@@ -129,6 +132,7 @@ class Run:
         if self.over:
             return
         self.stop_reason = self.stop_reason or stop
+        self.fleet.inventory.keep_none("stopped", now)
         self._end("stopped", now)
         self.fleet.inventory.step(now)
 
@@ -138,76 +142,109 @@ class Run:
     def _end(self, fate: str, now: float) -> None:
         self.over = True
         self.fleet.halt(fate, now)
-        self.suite.is_collected = True
+        for leg in self._going():
+            leg.end()
 
-    def _begin(self, event: Searched, now: float) -> None:
-        offers, limits = self.fleet.market.spares, self.limits
-        if not offers:
-            code = event.error.exit_code if event.error else INCOMPLETE
-            self.abandon(Stop(str(event.error or "no offer was found"), exit_code=code), now)
+    def _give_up(self, leg: Leg, stop: Stop, now: float) -> None:
+        """The other models of a matrix go on."""
+        if stop.exit_code != INCOMPLETE:
+            self.abandon(stop, now)
             return
-        affordable = budget.how_many(offers, limits.budget, 2 * limits.typical_boot)
-        self.shards = self.scheduler.begin(affordable)
-        if affordable < self.plan.shards:
-            why = "no more were found" if affordable == len(offers) else "the budget buys no more"
-            self.actions.append(Notice(f"Using {count(self.shards, 'machine')}: {why}."))
-        seconds = budget.seconds_for(offers[: self.shards], limits.budget)
+        for shard in leg.scheduler.open_shards():
+            self.fleet.close_shard(shard, "stopped", now, may_keep=True)
+        leg.stop_reason = leg.stop_reason or self.stop_reason or stop
+        leg.end()
+        if not leg.model:
+            self.stop_reason = leg.stop_reason
+        if not self._going():
+            self._end("stopped", now)
+
+    def _begin(self, now: float) -> None:
+        self._begun, limits = True, self.limits
+        offers = {}
+        for leg in self._going():
+            spares = self.fleet.market.shelf(Kind(leg.model)).spares
+            if found := [*(warm.offer for warm in self._warm_for(leg)), *spares]:
+                offers[leg] = found
+            elif not self.over:
+                searched = self._first_searches[leg.model]
+                error = searched.error if searched else None
+                cause = str(error or "no offer was found")
+                self._give_up(leg, Stop(cause, "", error.exit_code if error else INCOMPLETE), now)
+        if self.over:
+            return
+        chosen = []
+        hourly = sum(found[0].price_per_hour for found in offers.values())
+        for leg, found in offers.items():
+            money = limits.budget * (found[0].price_per_hour / hourly if hourly else 1)
+            affordable = budget.how_many(found, money, 2 * limits.typical_boot)
+            shards = leg.scheduler.begin(affordable)
+            chosen += found[:shards]
+            if affordable < leg.plan.shards:
+                why = (
+                    "no more were found" if affordable == len(found) else "the budget buys no more"
+                )
+                model = f" with {leg.model}" if leg.model else ""
+                self.actions.append(Notice(f"Using {count(shards, 'machine')}{model}: {why}."))
+        seconds = budget.seconds_for(chosen, limits.budget)
         if seconds < limits.timeout:
             text = (
                 f"The budget of {dollars(limits.budget)} pays for about {span(seconds)} on "
-                f"{count(self.shards, 'machine')}, less than the timeout of {span(limits.timeout)}."
+                f"{count(len(chosen), 'machine')}, less than the timeout of {span(limits.timeout)}."
             )
             self.actions.append(Notice(text, warning=True))
 
-    def _received(self, machine: Machine, records: list[Record], now: float) -> None:
+    def _received(self, machine: Machine, received: list[records.Record], now: float) -> None:
         try:
-            for record in records:
-                if machine.fate:
-                    return
-                self.fleet.heard(machine, now)
-                self._record(machine, record, now)
-                if not self.stop_reason and 0 < self.policy.maxfail <= self.suite.failures:
-                    self._stop_when_collected(now)
+            for record in received:
+                if isinstance(record, records.Kept):
+                    self.fleet.inventory.confirm_kept(machine, now)
+                elif not machine.fate:
+                    self.fleet.heard(machine, now)
+                    self._record(self.legs[machine.kind.model], machine, record, now)
+                    self._heed_maxfail(now)
         except Misbehaviour as error:
             self.fleet.lose(machine, f"it reported {error}", now, suspect_test=False)
 
-    def _record(self, machine: Machine, record: Record, now: float) -> None:
-        if isinstance(record, Hello):
-            machine.phases.setdefault("starting", now)
-        elif isinstance(record, Phase):
-            machine.phases.setdefault(record.name, now)
-        elif isinstance(record, Facts):
-            machine.gpu = machine.gpu or next(iter(record.gpus), "")
-        elif isinstance(record, Failed):
-            self._setup_failed(machine, record, now)
-        elif isinstance(record, Aborted):
-            internal = record.reason == "internal"
-            cause = f"pytest had an internal error on {machine.name}" if internal else ""
-            self._wind_down(Stop(cause, record.text if internal else "", aborted=record), now)
-        elif isinstance(record, Extra):
-            self.outputs.append(Delivered(machine, record))
-        else:
-            self.scheduler.receive(machine, record, now)
+    def _record(self, leg: Leg, machine: Machine, record: records.Record, now: float) -> None:
+        match record:
+            case records.Result():
+                leg.scheduler.receive(machine, record, now)
+            case records.Hello():
+                machine.phases.setdefault("starting", now)
+            case records.Phase(name):
+                machine.phases.setdefault(name, now)
+            case records.Facts(cards):
+                machine.cards = cards
+                machine.gpu = machine.gpu or (cards[0].name if cards else "")
+            case records.SetupLog(step, text):
+                self.actions.append(ShowLog(machine, step, text))
+            case records.Failed():
+                self._setup_failed(leg, machine, record, now)
+            case records.Aborted(reason, text):
+                internal = reason == "internal"
+                cause = f"pytest had an internal error on {machine.name}" if internal else ""
+                self._wind_down(Stop(cause, text if internal else "", aborted=record), now)
+            case _ if isinstance(record, records.Extra):
+                self.outputs.append(Delivered(machine, record))
+            case _ if isinstance(record, records.Work):
+                if isinstance(record, records.Discovered):
+                    machine.workers = record.workers
+                leg.scheduler.receive(machine, record, now)
 
-    def _setup_failed(self, machine: Machine, record: Failed, now: float) -> None:
-        # A network error in these steps may be the host's, but the second time it hardly is.
-        repeated = (
-            record.step in ("install", "clone", "python", "build")
-            and record.step in self._failed_steps
-        )
-        self._failed_steps.add(record.step)
-        self.details = f"{record.text}\n{_REMEDIES.get(record.step, '')}".strip()
-        if "(constraint) torch" in record.text:
-            self.details += f"\n{_TORCH_IS_PINNED}"
-        if record.blames_host and not repeated:
-            lines = record.text.splitlines()
-            gist = lines[-2] if len(lines) > 2 and lines[0].startswith("$ ") else record.text[-200:]
-            self.fleet.lose(machine, f"`{record.step}` failed: {gist}", now)
+    def _setup_failed(self, leg: Leg, machine: Machine, record: records.Failed, now: float) -> None:
+        self.details = blame.details_of(record)
+        peers = (each for each in self.fleet.machines if each.kind.model == leg.model)
+        cause = leg.blame.cause_to_stop(machine, record, peers)
+        # A machine for some tests' markers may be unable to do what the others can.
+        if cause and machine.kind == Kind(leg.model):
+            self._give_up(leg, Stop(cause, self.details), now)
         else:
-            self.abandon(Stop(f"`{record.step}` failed on {machine.name}", self.details), now)
+            self.fleet.lose(machine, f"{blame.what_failed(record)}: {blame.gist_of(record)}", now)
 
-    def _stop_when_collected(self, now: float) -> None:
-        if self.suite.is_collected:
+    def _heed_maxfail(self, now: float) -> None:
+        maxfail = self.policy.maxfail
+        if maxfail and maxfail <= sum(s.failures for s in self.suites if s.is_collected):
             self._wind_down(Stop(), now)
 
     def _wind_down(self, stop: Stop, now: float) -> None:
@@ -215,43 +252,57 @@ class Run:
             self.stop_reason = stop
             patience = _WIND_DOWN_S + (_ARTIFACTS_S if self.policy.artifacts else 0)
             self._give_up_at = min(self._give_up_at, now + patience)
-            self.scheduler.stop(now)
+            for leg in self._going():
+                leg.scheduler.stop(now)
 
     def _decide(self, now: float) -> None:
-        fleet, suite, policy = self.fleet, self.suite, self.policy
         if now >= self._give_up_at:
             self.abandon(Stop(f"the timeout of {span(self.limits.timeout)} is used up"), now)
             return
         self._pass_on_news(now)
         if self.over:
             return
-        if (
-            not suite.is_collected
-            and not self.stop_reason
-            and self.scheduler.collection_is_complete()
-        ):
-            broken = suite.has_collection_errors() and not policy.despite_collection_errors
-            suite.is_collected = True
-            if broken or policy.collect_only:
-                # On a one-way link other shards have run ahead, where plain pytest runs nothing.
-                self.outputs.clear()
-                self._wind_down(Stop(), now)
-        if 0 < policy.maxfail <= suite.failures:
-            self._stop_when_collected(now)
-        self.scheduler.step(now)
-        fleet.step(now)
-        if fleet.news != News():
+        for leg in self._going():
+            if not (leg.suite.is_collected or self.stop_reason):
+                self._close_collection(leg, now)
+        self._heed_maxfail(now)
+        for leg in self._going():
+            leg.scheduler.step(now)
+        self.fleet.step(now)
+        if self.fleet.news != News():
             self._decide(now)
-        elif not fleet.open_shards():
+            return
+        for leg in self._going():
+            if not leg.scheduler.open_shards():
+                leg.end()
+        if not self._going():
             self._end("finished", now)
 
+    def _close_collection(self, leg: Leg, now: float) -> None:
+        if not leg.scheduler.collection_is_complete():
+            return
+        leg.suite.is_collected = True
+        broken = leg.suite.has_collection_errors() and not self.policy.despite_collection_errors
+        if broken or self.policy.collect_only:
+            # On a one-way link other shards have run ahead, where plain pytest runs nothing.
+            others = [each for each in self.outputs if each.machine.kind.model != leg.model]
+            self.outputs.clear()
+            self.outputs.extend(others)
+            for file in leg.suite.collected_files():
+                file.held.clear()
+            if leg.model:
+                leg.stop_reason = Stop()
+                leg.scheduler.stop(now)
+            else:
+                self._wind_down(Stop(), now)
+
     def _warn(self, machine: Machine, text: str) -> None:
-        self.outputs.append(Delivered(machine, Note(text)))
+        self.outputs.append(Delivered(machine, records.Note(text)))
 
     def _pass_on_news(self, now: float) -> None:
         news, self.fleet.news = self.fleet.news, News()
         for machine, suspect_test in news.lost:
-            self.scheduler.machine_lost(machine, suspect_test)
+            self.legs[machine.kind.model].scheduler.machine_lost(machine, suspect_test)
             if machine.tests_done and self.policy.coverage:
                 self._warn(machine, "Coverage may be too low, since this machine was lost.")
             if machine.tests_done and self.policy.artifacts:
@@ -263,7 +314,7 @@ class Run:
             self._fall_back(now)
         else:
             for shard, cause in news.failed_shards:
-                self.scheduler.shard_failed(shard, cause)
+                self.legs[shard.kind.model].scheduler.shard_failed(shard, cause)
 
     @property
     def ssh_is_failing(self) -> bool:
@@ -271,52 +322,36 @@ class Run:
         return self._never_let_in > 0 and not any(m.heard_at for m in self.fleet.machines)
 
     def allow_fallback(self) -> None:
-        self._may_fall_back = self.fleet.share_for is None
+        self._may_fall_back = self.live
 
     def _fall_back(self, now: float) -> None:
         text = "SSH got through to no machine, so the run goes on over the logs link."
         self.actions.append(Notice(text, warning=True))
-        self._may_fall_back = False
-        self.fleet.start_over(now)
-        self.scheduler = self._make_scheduler(live=False)
-        self.shards = self.scheduler.begin(self.shards)
+        self._may_fall_back = self.live = False
+        for leg in self._going():
+            shards = leg.scheduler.shards
+            for shard in shards:
+                self.fleet.close_shard(shard, "replaced", now)
+            leg.scheduler = self._make_scheduler(leg.model, leg.plan, leg.suite)
+            leg.scheduler.begin(len(shards))
 
     # The outcome, once the run is over.
 
     def not_run(self) -> list[NotRun]:
-        """What has no result although it should: each of these must be reported as an error."""
-        stop, suite = self.stop_reason, self.suite
-        general = (stop.cause if stop else "") or self.scheduler.last_cause or "no machine ran it"
-        # Where plain pytest stops too, the tests after that point are simply not run.
-        as_in_plain_pytest = stop is not None and not stop.cause
-        if stop and stop.aborted and as_in_plain_pytest:
-            return []
-        missing = [
-            NotRun(name, suite.uncollected_causes.get(name, general))
-            for name, file in suite.files.items()
-            if file is None
-        ]
-        if not suite.discovered and not missing:
-            missing = [NotRun(name, general) for name in self.plan.weights or ["."]]
-        else:
-            missing += [NotRun(name, general) for name in self.scheduler.unheard_of()]
-        if not as_in_plain_pytest:
-            for file, position in suite.without_result():
-                missing.append(NotRun(file.cases[position], file.causes.get(position, general)))
-        return missing
+        return [each for leg in self.legs.values() for each in leg.not_run(self.stop_reason)]
 
     def survivors(self) -> list[Machine]:
-        return [machine for machine in self.fleet.machines if machine.state is not State.GONE]
+        return self.fleet.inventory.present()
 
     def cost_to_finish(self, now: float) -> float | None:
         """What a run of all the tests would cost at this run's pace, if it has shown one."""
         used = [machine for machine in self.fleet.machines if "testing" in machine.phases]
-        total = sum(len(file.cases) for file in self.suite.collected_files())
-        if not used or not self.suite.finished:
+        finished = self.tests_finished
+        if not used or not finished:
             return None
         testing = sum(
             m.offer.price_per_hour * (m.phases.get("ending", now) - m.phases["testing"]) / 3600
             for m in used
         )
         spent = sum(budget.likely_cost(machine, now) for machine in self.fleet.machines)
-        return spent + testing * (total - self.suite.finished) / self.suite.finished
+        return spent + testing * (self.tests_known - finished) / finished

@@ -5,10 +5,10 @@ from __future__ import annotations
 import abc
 from dataclasses import dataclass
 
-from .fleet import Fleet
+from .fleet import Fleet, Shard
 from .model import Action, Machine
 from .planning import Plan
-from .records import Work
+from .records import Needs, Work
 from .suite import Suite, View
 
 
@@ -23,6 +23,7 @@ class Policy:
     failed_first: bool = False
     artifacts: bool = False
     coverage: bool = False
+    reruns: int = 0
 
 
 def not_collected_again(view: View) -> str:
@@ -30,10 +31,22 @@ def not_collected_again(view: View) -> str:
     return f"{cause}\n{view.trouble}" if view.trouble else cause
 
 
+def unmet(needs: Needs, cause: str) -> str:
+    return f"its marker needs {needs}, and no such machine could be had: {cause}"
+
+
 class Scheduler(abc.ABC):
     def __init__(
-        self, fleet: Fleet, suite: Suite, plan: Plan, policy: Policy, actions: list[Action]
+        self,
+        model: str,
+        fleet: Fleet,
+        suite: Suite,
+        plan: Plan,
+        policy: Policy,
+        actions: list[Action],
     ) -> None:
+        self.model = model
+        self.shards: list[Shard] = []
         self.fleet = fleet
         self.suite = suite
         self.plan = plan
@@ -41,6 +54,9 @@ class Scheduler(abc.ABC):
         self.actions = actions
         self.stopping = False
         self.last_cause = ""
+
+    def open_shards(self) -> list[Shard]:
+        return [shard for shard in self.shards if shard.open]
 
     @abc.abstractmethod
     def begin(self, most_machines: int) -> int:
@@ -53,7 +69,7 @@ class Scheduler(abc.ABC):
     @abc.abstractmethod
     def machine_lost(self, machine: Machine, suspect_test: bool) -> None: ...
 
-    def shard_failed(self, shard: int, cause: str) -> None:
+    def shard_failed(self, shard: Shard, cause: str) -> None:
         self.last_cause = cause
 
     def unheard_of(self) -> list[str]:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from ..agent.listing import MANY_FILES, digest, shard_of, to_ranges
+from ..agent.needs import fits
 from ..errors import Misbehaviour
-from .model import Machine
+from .fleet import Shard
+from .model import Kind, Machine
 from .planning import pin_files
-from .records import Collected, Discovered, End, Result, Work
-from .scheduler import Scheduler, not_collected_again
-from .suite import View
+from .records import NO_NEEDS, Collected, Discovered, End, Needs, Result, Work
+from .scheduler import Scheduler, not_collected_again, unmet
+from .suite import File, View
 
 
 class ShardScheduler(Scheduler):
@@ -21,12 +24,22 @@ class ShardScheduler(Scheduler):
         self._latest: dict[int, list[str]] = {}
         self._files: dict[int, dict[str, None]] = {}
         self._found: dict[int, set[str]] = {}
-        self._views: dict[Machine, View] = {}
+        self._views: dict[tuple[Machine, int], View] = {}
         self._failures: dict[Machine, int] = {}
-        self.fleet.share_for = self._share
-        for shard in range(self._count):
-            self.fleet.open_shard(shard)
+        for number in range(self._count):
+            self._open(number, NO_NEEDS)
         return self._count
+
+    def _open(self, number: int, needs: Needs) -> None:
+        shard = Shard(number, Kind(self.model, needs), functools.partial(self._share, number))
+        self.shards.append(shard)
+        self.fleet.open_shard(shard)
+
+    def _shard_of(self, machine: Machine) -> Shard:
+        return next(shard for shard in self.shards if shard.machine is machine)
+
+    def _collected_files(self, number: int) -> list[File]:
+        return [file for name in self._files.get(number, ()) if (file := self.suite.files[name])]
 
     def _owner(self, file: str) -> int:
         return shard_of(file, self._count, self._pins)
@@ -57,21 +70,44 @@ class ShardScheduler(Scheduler):
             case Discovered():
                 self._discovered(shard, record)
             case Collected() if record.file in self._files.get(shard, ()):
-                view = self._views[machine] = self.suite.view(record, alone=True)
+                view = self.suite.view(record, alone=True)
+                self._views[machine, record.worker] = view
                 if view.cases != view.file.cases:
                     found = map(view.in_book, range(len(view.cases)))
                     missing = set(view.file.unfinished()).difference(found)
                     view.file.causes = dict.fromkeys(missing, not_collected_again(view))
-            case Result() if machine in self._views:
+            case Result() if (machine, record.worker) in self._views:
                 machine.phases.setdefault("testing", now)
-                self.suite.finish(self._views[machine], record, machine)
-                failures = sum(report.outcome == "failed" for report in record.reports)
-                self._failures[machine] = self._failures.get(machine, 0) + failures
+                if self.suite.finish(self._views[machine, record.worker], record, machine):
+                    self._failures[machine] = self._failures.get(machine, 0) + record.failures
             case Collected() | Result():
                 raise Misbehaviour("tests that are not its own")
             case End():
-                self.shard_failed(shard, f"{machine.name} ended without reporting it")
-                self.fleet.close_shard(shard, "finished", now)
+                self._ended(self._shard_of(machine), machine, now)
+
+    def _ended(self, shard: Shard, machine: Machine, now: float) -> None:
+        self.suite.settle(self._collected_files(shard.number))
+        self.fleet.close_shard(shard, "finished", now)
+        cards = machine.cards or ()
+        for file in self._collected_files(shard.number):
+            for position in file.unfinished():
+                if fits(file.cases[position].needs, cards):
+                    file.causes.setdefault(position, f"{machine.name} ended without reporting it")
+        why = "ended without reporting it" if fits(shard.kind.needs, cards) else "did not have it"
+        self.shard_failed(shard, f"{machine.name} {why}")
+
+    def _move_up(self, shard: Shard, cause: str) -> None:
+        """A machine leaves out the tests that it does not fit, and the next is chosen for them."""
+        waiting = set()
+        for file in self._collected_files(shard.number):
+            for position in set(file.unfinished()) - set(file.causes):
+                needs = file.cases[position].needs.hardware
+                if needs == shard.kind.needs:
+                    file.causes[position] = cause if needs == NO_NEEDS else unmet(needs, cause)
+                else:
+                    waiting.add(needs)
+        if waiting and not self.stopping:
+            self._open(shard.number, min(waiting))
 
     def _discovered(self, shard: int, record: Discovered) -> None:
         self.suite.discovered = self.suite.discovered or record
@@ -98,22 +134,21 @@ class ShardScheduler(Scheduler):
         return shard not in self._files or any(not file or file.unfinished() for file in files)
 
     def machine_lost(self, machine: Machine, suspect_test: bool) -> None:
-        self._views.pop(machine, None)
+        self._views = {key: view for key, view in self._views.items() if key[0] is not machine}
 
-    def shard_failed(self, shard: int, cause: str) -> None:
+    def shard_failed(self, shard: Shard, cause: str) -> None:
         """Whatever this shard has not reported, it never will."""
-        if not self._has_work(shard):
+        number = shard.number
+        if not self._has_work(number):
             return
         super().shard_failed(shard, cause)
-        if shard not in self._files:
-            self._files[shard] = dict.fromkeys(self._presumed_files(shard))
-            self.suite.expect(self._files[shard])
-        for name in self._files[shard]:
-            file = self.suite.files[name]
-            if file:
-                file.causes = {**dict.fromkeys(file.unfinished(), cause), **file.causes}
-            else:
+        if number not in self._files:
+            self._files[number] = dict.fromkeys(self._presumed_files(number))
+            self.suite.expect(self._files[number])
+        for name in self._files[number]:
+            if not self.suite.files[name]:
                 self.suite.uncollected_causes[name] = cause
+        self._move_up(shard, cause)
 
     def _presumed_files(self, shard: int) -> list[str]:
         known = self.suite.discovered.files if self.suite.discovered else self.plan.weights
@@ -130,14 +165,14 @@ class ShardScheduler(Scheduler):
         )
 
     def step(self, now: float) -> None:
-        for shard in self.fleet.open_shards():
-            if not self.fleet.machine_of(shard) and (self.stopping or not self._has_work(shard)):
+        for shard in self.open_shards():
+            if not shard.machine and (self.stopping or not self._has_work(shard.number)):
                 self.fleet.close_shard(shard, "not needed", now)
 
     def stop(self, now: float) -> None:
         self.stopping = True
-        for shard in self.fleet.open_shards():
-            machine = self.fleet.machine_of(shard)
+        for shard in self.open_shards():
+            machine = shard.machine
             # Only a machine that has seen enough failures itself is about to end.
             ending = machine and 0 < self.policy.maxfail <= self._failures.get(machine, 0)
             if not (ending and self.policy.artifacts):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from ..agent.listing import function_of, match_ids
 from ..errors import Misbehaviour
 from .model import Machine
-from .records import Case, Collected, Discovered, Extra, Listing, Report, Result, Warned
+from .records import Case, Collected, Discovered, Extra, Listing, Result
 
 
 @dataclass(eq=False)
@@ -25,6 +25,8 @@ class File:
     done: set[int] = field(default_factory=set)
     # Why some tests will have no result, where that is not the run's own end.
     causes: dict[int, str] = field(default_factory=dict)
+    # The latest failure of each test that is to run again.
+    held: dict[int, TestDone] = field(default_factory=dict)
 
     def unfinished(self) -> list[int]:
         return [position for position in range(len(self.cases)) if position not in self.done]
@@ -58,9 +60,10 @@ class TestDone:
     file: File
     position: int
     case: Case
-    reports: tuple[Report, ...]
-    warnings: tuple[Warned, ...]
+    result: Result
     machine: Machine
+    # Failed attempts before this one.
+    earlier: tuple[TestDone, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ Output = TestDone | Delivered
 
 
 class Suite:
-    def __init__(self, outputs: deque[Output]) -> None:
+    def __init__(self, outputs: deque[Output], reruns: int = 0) -> None:
         self.discovered: Discovered | None = None
         # In pytest's order; None until a file is collected.
         self.files: dict[str, File | None] = {}
@@ -82,6 +85,7 @@ class Suite:
         self.failures = 0
         self.finished = 0
         self._outputs = outputs
+        self._reruns = reruns
 
     def collected_files(self) -> list[File]:
         return [file for file in self.files.values() if file]
@@ -126,18 +130,40 @@ class Suite:
             for report in source.reports
         )
 
-    def finish(self, view: View, result: Result, machine: Machine) -> None:
-        """Enter a result, unless its test has one already."""
-        position = view.in_book(result.position)
-        if position is None or position in view.file.done:
-            return
-        view.file.done.add(position)
+    def finish(self, view: View, result: Result, machine: Machine, final: bool = False) -> bool:
+        """Enter a result, unless its test has one already. Returns False if it is to run again."""
+        position, file = view.in_book(result.position), view.file
+        if position is None or position in file.done:
+            return True
+        machine.test_seconds += sum(r.seconds for r in result.reports if r.subtest is None)
+        before = file.held.pop(position, None)
+        earlier = (*before.earlier, before) if before else ()
+        done = TestDone(file, position, view.cases[result.position], result, machine, earlier)
+        if result.failures and not final and self._may_run_again(done):
+            file.held[position] = done
+            return False
+        # Only a pass outweighs a failure.
+        skipped = before and any(r.outcome == "skipped" and not r.subtest for r in result.reports)
+        self._enter(before if before and skipped and not before.result.crowded else done)
+        return True
+
+    def _may_run_again(self, done: TestDone) -> bool:
+        """Running out of memory on a shared card does not count as an attempt, once."""
+        crowded = any(each.result.crowded for each in (*done.earlier, done))
+        return len(done.earlier) - crowded < self._reruns
+
+    def _enter(self, done: TestDone) -> None:
+        done.file.done.add(done.position)
         self.finished += 1
-        machine.tests_done += 1
-        self.failures += sum(report.outcome == "failed" for report in result.reports)
-        case = view.cases[result.position]
-        done = TestDone(view.file, position, case, result.reports, result.warnings, machine)
+        self.failures += done.result.failures
+        done.machine.tests_done += 1
         self._outputs.append(done)
+
+    def settle(self, files: Iterable[File]) -> None:
+        """No further attempt will come, so the failures stand."""
+        for file in files:
+            for position in sorted(file.held):
+                self._enter(file.held.pop(position))
 
     def without_result(self) -> Iterator[tuple[File, int]]:
         for file in self.collected_files():

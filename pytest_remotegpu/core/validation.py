@@ -24,8 +24,8 @@ LOGS_ARTIFACT_BYTES = 8 << 20
 JOURNAL_BYTES = 256 << 20
 # Each container is far larger in memory than its two bytes of JSON.
 _MOST_CONTAINERS = 1_000_000
-_MACHINE_PHASES = ("uploading", "cloning", "installing", "building", "collecting")
-_STEPS = ("boot", "check", "python", "clone", "install", "build", "agent")
+_MACHINE_PHASES = ("uploading", "cloning", "installing", "building", "checking", "collecting")
+_STEPS = ("boot", "check", "python", "clone", "install", "build", "framework", "gpu", "agent")
 _ABORT_REASONS = ("usage", "exit", "interrupt", "fail", "internal")
 
 
@@ -94,14 +94,21 @@ class Validator:
         match kind:
             case "pass":
                 times = (expect(ms, int) for ms in row(data.get("ms"), 3))
-                return records.Result(worker, whole(data.get("p"), MOST_TESTS), _plain_pass(*times))
+                position = whole(data.get("p"), MOST_TESTS)
+                return records.Result(worker, position, _plain_pass(*times), (), *_measures(data))
             case "result":
                 reports = self._take("reports", worker)
                 if any(report.when == "collect" for report in reports):
                     raise Misbehaviour("a collection's report as a test's")
-                position = whole(data.get("p"), MOST_TESTS)
-                warnings = self._take("warnings", worker)
-                return records.Result(worker, position, _with_verdict(reports), warnings)
+                return records.Result(
+                    worker,
+                    whole(data.get("p"), MOST_TESTS),
+                    _with_verdict(reports),
+                    self._take("warnings", worker),
+                    *_measures(data),
+                    each(data.get("numbers", []), fields.named_number),
+                    expect(data.get("crowded", False), bool),
+                )
             case "collected":
                 return self._collected(data, worker)
             case "started":
@@ -157,8 +164,14 @@ class Validator:
                 # A short root would let a machine inflate its text by having it replaced.
                 if root.startswith("/") and len(root) > 8:
                     fields.remote_root = root
-                names = each(data.get("gpus"), fields.name)
-                return records.Facts(tuple(name[:60] for name in names[:MOST_WORKERS]))
+                return records.Facts(each(data.get("cards"), fields.card)[:MOST_WORKERS])
+            case "log":
+                step = one_of(data.get("step"), _STEPS)
+                return records.SetupLog(step, fields.text(data.get("text")))
+            case "gpu_used":
+                return records.GpuUsed()
+            case "kept":
+                return records.Kept()
             case "failed":
                 step = one_of(data.get("step"), _STEPS)
                 text = fields.text(data.get("text"))
@@ -210,6 +223,11 @@ class Validator:
         if self._artifact_bytes_left < 0:
             raise Misbehaviour("artifacts past the size limit")
         return records.Artifact(path, offset, content)
+
+
+def _measures(data: dict[str, Any]) -> tuple[int | None, float, bool]:
+    peak = whole(data["mb"], 1 << 30) if "mb" in data else None
+    return peak, seconds(data["cpu"]) if "cpu" in data else 0.0, "cold" in data
 
 
 def _file_name(value: object) -> str:

@@ -23,6 +23,8 @@ class Recipe:
     install_origin: str
     workload: Workload = field(default_factory=Workload)
     keep_torch: bool = False
+    # The modules through which the default `check` computes, where they are installed.
+    frameworks: list[str] = field(default_factory=list)
     variables: dict[str, str] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
 
@@ -43,6 +45,8 @@ def make_recipe(project: Project, root: Path, settings: Settings, provider: Prov
     used = [name for name in used if name != "numba" or len(used) == 1]
 
     recipe = Recipe(interpreter, _given_install(settings), settings.origins.get("install", ""))
+    checkable = ("torch", "jax", "cupy", "warp")
+    recipe.frameworks = [name for name in checkable if name in used or not used]
     recipe.variables = version_variables(project)
     lock = find_uv_lock(project, root)
     reason = f"the project uses {' and '.join(used)}" if used else "the project names no framework"

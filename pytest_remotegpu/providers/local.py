@@ -5,10 +5,14 @@ from __future__ import annotations
 import os
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
+from typing import ClassVar
 
 from ..core.model import Instance, Offer
-from .base import KEY_VARIABLES, OwnedProvider, Route
+from ..errors import NoOffers
+from ..settings import Settings
+from .base import KEY_VARIABLES, OwnedProvider, Route, Workload
 
 
 class LocalProvider(OwnedProvider):
@@ -17,6 +21,10 @@ class LocalProvider(OwnedProvider):
     reconnects = False
     # Far more than a process takes to start: a short suite should look as it does in plain pytest.
     typical_boot = 20.0
+
+    unsupported: ClassVar[Mapping[str, str]] = {
+        "matrix": "it has only this computer's GPU. Leave it out",
+    }
 
     @property
     def most_machines(self) -> int:
@@ -28,6 +36,9 @@ class LocalProvider(OwnedProvider):
 
     def offers(self) -> list[Offer]:
         return [Offer(str(number), f"local-{number}", "") for number in range(256)]
+
+    def offers_for(self, settings: Settings, workload: Workload) -> list[Offer]:
+        raise NoOffers("this computer does not have it, and provider local has no other")
 
     def routes(self, instance: Instance, source: str, key: Path | None) -> list[Route]:
         withheld = (*KEY_VARIABLES, "PYTEST_ADDOPTS")

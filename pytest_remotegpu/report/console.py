@@ -150,7 +150,7 @@ class Console:
             return
         for machine in [] if self.quiet_about_machines else run.fleet.inventory.wanted():
             # Once the dots have begun, only what goes wrong interrupts them.
-            if self._phases.get(machine) != machine.phase and not run.suite.finished:
+            if self._phases.get(machine) != machine.phase and not run.tests_finished:
                 self._phases[machine] = machine.phase
                 self.show(Notice(describe_machine(machine)))
         if moment > self._screen.written_at + _LONGEST_SILENCE_S:

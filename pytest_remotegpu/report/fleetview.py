@@ -25,12 +25,11 @@ def describe_machine(machine: Machine) -> str:
 
 
 def progress_line(run: Run, now: float) -> str:
-    machines, suite = run.fleet.machines, run.suite
-    total = sum(len(file.cases) for file in suite.collected_files())
-    parts = [f"{suite.finished}/{total} tests" if suite.is_collected else f"{total} tests so far"]
+    machines, total, finished = run.fleet.machines, run.tests_known, run.tests_finished
+    parts = [f"{finished}/{total} tests" if run.is_collected else f"{total} tests so far"]
     began = min((m.phases["testing"] for m in machines if "testing" in m.phases), default=None)
-    if began is not None and 0 < suite.finished < total:
-        left = (now - began) * (total - suite.finished) / suite.finished
+    if began is not None and 0 < finished < total:
+        left = (now - began) * (total - finished) / finished
         parts.append(f"about {span(left)} left")
     if any(machine.offer.price_per_hour for machine in machines):
         spent = sum(likely_cost(machine, now) for machine in machines)

@@ -44,3 +44,15 @@ class LastFailed:
         if known and skipped_files:
             status += f" (skipped {count(skipped_files, 'file')})"
         plugin._report_status = status
+
+    def merge_models(self, entries: Sequence[dict[str, Any]]) -> None:
+        """After a matrix, a test has failed if it has on any model."""
+        results = [entry for entry in entries if "model" in entry]
+        if not (results and self._plugin):
+            return
+        failed = self._config.cache.get("cache/lastfailed", {})
+        for entry in results:
+            for key in (entry["nodeid"], f"{entry['nodeid']} [{entry['model']}]"):
+                failed.pop(key, None)
+        failed.update((e["nodeid"], True) for e in results if e["outcome"] in ("failed", "error"))
+        self._config.cache.set("cache/lastfailed", failed)

@@ -11,18 +11,19 @@ import pytest
 from _pytest.junitxml import xml_key
 
 from ..core import records
+from ..core.leg import Leg, NotRun, Stop
 from ..core.model import Machine, Notice
 from ..core.records import Case, Discovered, Report, Warned
-from ..core.run import NotRun, Stop
 from ..core.suite import Delivered, File, Output, TestDone
 from ..core.text import count, make_safe, one_line
 from . import rebuild
 from .artifacts import Artifacts
 from .console import Console
 from .coverage import Coverage
+from .health import Health
 from .lastfailed import LastFailed
 from .missing import MissingModules
-from .runreport import entry_for_test, outcome_of
+from .runreport import entry_for_result, entry_for_test, explanation, outcome_of
 
 T = TypeVar("T", bound=Hashable)
 
@@ -34,6 +35,34 @@ def _whole_file(name: str) -> Case:
     """Stands for a file in an error that belongs to none of its tests."""
     name = one_line(name, 4096)
     return Case(name, name, None, f"{name} (the whole file)")
+
+
+def _on(model: str, case: Case) -> Case:
+    """In a matrix each test has several results, which their names must tell apart."""
+    if not model:
+        return case
+    return case._replace(nodeid=f"{case.nodeid} [{model}]", domain=f"{case.domain} [{model}]")
+
+
+def _with_earlier_attempts(done: TestDone) -> list[Report]:
+    """Each shows as a rerun; if the test fails after all, its failure carries their text."""
+    reruns, sections = [], []
+    for number, attempt in enumerate(done.earlier, 1):
+        failure = next(each for each in attempt.result.reports if each.outcome == "failed")
+        reruns.append(failure._replace(outcome="rerun", status=None, subtest=None))
+        title = f"attempt {number}, on {attempt.machine.name}"
+        sections.append((title, failure.traceback or failure.message or ""))
+    return reruns + [
+        each._replace(sections=(*each.sections, *sections)) if each.outcome == "failed" else each
+        for each in done.result.reports
+    ]
+
+
+def _where_it_failed(attempts: Iterable[dict[str, Any]]) -> str:
+    return "; ".join(
+        f"failed on {each['machine']} ({each['gpu'] or 'no GPU'}): {one_line(each['message'], 150)}"
+        for each in attempts
+    )
 
 
 class Replay:
@@ -49,7 +78,6 @@ class Replay:
         self.split_cases = False
         self.bad_exit_code = 0
         self.entries: list[dict[str, Any]] = []
-        self.durations: dict[str, float] = {}
         self._last_failed = LastFailed(session.config)
         self._coverage: Coverage | None = None
         # Only where the environment is of our making.
@@ -59,9 +87,12 @@ class Replay:
         self._order: dict[str, int] = {}
         self._sizes: dict[File, int] = {}
         self._summaries: dict[str, str] = {}
-        self._bad_exits: list[records.BadExit] = []
+        self._bad_exits: list[tuple[records.BadExit, str]] = []
         self._unlisted: set[int] = set()
         self.problems: list[str] = []
+        self.health = Health()
+        self._remarks: list[str] = []
+        self._advice: list[str] = []
 
     def prepare(self, root: Path, here: Path, measures_coverage: bool) -> None:
         self._artifacts = Artifacts(here)
@@ -90,38 +121,47 @@ class Replay:
                 }
             )
 
-    def show_header(self, discovered: Discovered | None) -> None:
+    def show_header(self, discovered: Discovered | None, model: str) -> None:
         if discovered and not self.console.quiet_about_machines:
             for line in discovered.header:
-                self.console.show(Notice(line))
+                self.console.show(Notice(f"{model}: {line}" if model else line))
         elif discovered:
             # The local header has said the rest.
             for line in discovered.header:
                 if not line.startswith(("platform ", "plugins: ")):
                     self.console.header(line)
 
-    def collection(self, discovered: Discovered, files: Sequence[File]) -> None:
+    def collection(self, legs: Sequence[Leg]) -> None:
         session = self.session
         self.is_collected = True
+        found = [leg.suite.discovered or Discovered(()) for leg in legs]
+        self.several_at_once = sum(leg.plan.most_shards for leg in legs) * found[0].workers > 1
         if self.several_at_once:
             self.console.leave_out_file_names()
         try:
-            self._warn(self._new(discovered.warnings))
-            self._collect_reports(discovered.reports)
-            for file in files:
-                if session.shouldfail:
-                    raise session.Failed(session.shouldfail)
-                self._collect_file(file)
-            self._last_failed.collected(session.items, files, discovered.skipped_files)
+            for leg, discovered in zip(legs, found, strict=True):
+                self._warn(self._new(discovered.warnings))
+                self._collect_reports(discovered.reports, leg.model)
+                for file in leg.suite.collected_files():
+                    if session.shouldfail:
+                        raise session.Failed(session.shouldfail)
+                    self._collect_file(file, leg.model)
+            files = legs[0].suite.collected_files()
+            self._last_failed.collected(session.items, files, found[0].skipped_files)
         finally:
             self.hook.pytest_collection_finish(session=session)
         session.testscollected = len(session.items)
 
-    def _collect_reports(self, reports: Iterable[Report]) -> None:
-        for report in self._new(reports):
+    def _collect_reports(self, reports: Iterable[Report], model: str) -> None:
+        for report, _ in self._new((report, model) for report in reports):
+            outcome = outcome_of([report])
             self.has_failures |= report.outcome == "failed"
-            self.entries.append(entry_for_test(report.nodeid, outcome_of([report])))
-            built = rebuild.collect_report(report)
+            self.health.note(model, outcome, [report])
+            why = explanation([report], None, self.config.rootpath)
+            entry = entry_for_test(report.nodeid, outcome, model=model, whole_file=True, **why)
+            self.entries.append(entry)
+            named = report._replace(nodeid=_on(model, Case(report.nodeid)).nodeid)
+            built = rebuild.collect_report(named)
             self._fold_if_module_is_missing(built)
             self.hook.pytest_collectreport(report=built)
 
@@ -129,14 +169,14 @@ class Replay:
         if self.missing and report.failed and self.missing.is_repeat(str(report.longrepr)):
             self._unlisted.add(id(report))
 
-    def _collect_file(self, file: File) -> None:
+    def _collect_file(self, file: File, model: str) -> None:
         session, listing = self.session, file.listing
         self._warn(self._new(listing.warnings))
-        self._collect_reports(listing.reports)
-        items: list[Any] = [rebuild.make_item(session, case) for case in file.cases]
+        self._collect_reports(listing.reports, model)
+        items: list[Any] = [rebuild.make_item(session, _on(model, case)) for case in file.cases]
         self._sizes[file] = len(items)
-        for case in file.cases:
-            self._order.setdefault(case.nodeid, len(self._order))
+        for item in items:
+            self._order.setdefault(item.nodeid, len(self._order))
         session.items.extend(items)
         # Only the number of the others is known, and only that is shown.
         stand_in = rebuild.make_item(session, Case(make_safe(file.name)))
@@ -152,7 +192,7 @@ class Replay:
             self._test(output)
 
     def _test(self, done: TestDone) -> None:
-        file, case, reports, machine = done.file, done.case, done.reports, done.machine
+        file, case, reports, machine = done.file, done.case, done.result.reports, done.machine
         if not file.stable:
             # Its ids, and perhaps their number, have changed since it was first collected.
             change = len(file.cases) - self._sizes.get(file, 0)
@@ -167,14 +207,21 @@ class Replay:
             ("machine", machine.name),
             ("gpu", machine.gpu or "none"),
         ]
-        self._log(case, reports, properties)
-        self._warn(done.warnings)
-        outcome = outcome_of(reports)
-        seconds = sum(report.seconds for report in reports if report.subtest is None)
+        entry, model = entry_for_result(done, self.config.rootpath), machine.kind.model
+        case, outcome = _on(model, case), entry["outcome"]
+        if model:
+            properties.append(("model", model))
+        if "flaky" in entry:
+            properties.append(("flaky", _where_it_failed(entry["flaky"])))
+            self._remarks.append(f"FLAKY {case.nodeid} - {properties[-1][1]}")
+        elif "ran_alone" in entry:
+            self._remarks.append(f"ALONE {case.nodeid} - ran out of memory on a shared GPU")
+        self._log(case, _with_earlier_attempts(done) if done.earlier else reports, properties)
+        self._warn(done.result.warnings)
+        self.health.note(model, outcome, reports)
         self.has_failures |= outcome in ("failed", "error")
         self.split_cases |= outcome == "failed" and reports[-1].outcome == "failed"
-        self.durations[case.nodeid] = round(seconds, 3)
-        self.entries.append(entry_for_test(case.nodeid, outcome, seconds, machine))
+        self.entries.append(entry)
 
     def _log(
         self, case: Case, reports: Iterable[Report], properties: list[tuple[str, object]]
@@ -204,7 +251,9 @@ class Replay:
                     assert junit
                     junit.add_global_property(name, value)
             case records.BadExit():
-                self._bad_exits.append(record)
+                self._bad_exits.append((record, machine.kind.model))
+            case records.GpuUsed():
+                self.health.used_gpu.add(machine.kind.model)
             case records.Covered() if self._coverage:
                 self._coverage.add(record)
             case records.Artifact() if self._artifacts:
@@ -221,36 +270,49 @@ class Replay:
         """Report what has no result as errors, and what went wrong outside any test."""
         self.is_concluded = True
         self.config.option.maxfail = 0  # The stop has a cause of its own.
-        for bad_exit in self._bad_exits:
+        for bad_exit, model in self._bad_exits:
             self.bad_exit_code = self.bad_exit_code or bad_exit.code
-            self._error(_whole_file(bad_exit.file), bad_exit.text)
+            self._error(bad_exit.file, model, bad_exit.text)
         cause = stop.cause if stop else ""
         # Whoever interrupts a run knows why the rest is missing.
         interrupted = stop and stop.exit_code == pytest.ExitCode.INTERRUPTED
         self.incomplete = bool(not_run or cause)
         for index, missing in enumerate(not_run):
-            what = _whole_file(missing.what) if isinstance(missing.what, str) else missing.what
-            report = self._error(what, f"not run: {self.console.safe(missing.cause)}")
+            text = f"not run: {self.console.safe(missing.cause)}"
+            report = self._error(missing.what, missing.model, text)
             if index >= (1 if interrupted else _MOST_SHOWN_NOT_RUN):
                 self._unlisted.add(id(report))
         if self.incomplete:
-            causes = Counter((one_line(each.cause, 1000), type(each.what)) for each in not_run)
-            for (text, kind), number in causes.most_common(10):
-                noun = "file" if kind is str else "test"
-                self.problems.append(f"{count(number, noun)} did not run: {text}")
+            causes = Counter((one_line(n.cause, 1000), type(n.what), n.model) for n in not_run)
+            for (text, kind, model), number in causes.most_common(10):
+                what = count(number, "file" if kind is str else "test")
+                self.problems.append(f"{what} did not run{model and f' on {model}'}: {text}")
             self.problems += filter(None, ["" if not_run else cause, details])
+        if not stop and not self.config.option.collectonly:
+            self.problems += self.health.problems()
+            self.incomplete = bool(self.problems)
+            self._advice += () if self.incomplete else self.health.warnings()
         if self._coverage and self.incomplete:
             self._coverage.withhold()
             self.problems.append("Coverage is not reported for an incomplete run.")
         elif self._coverage:
             self._coverage.hand_over()
 
-    def _error(self, case: Case, text: str) -> pytest.TestReport:
+    def _error(self, what: Case | str, model: str, text: str) -> pytest.TestReport:
+        case = _whole_file(what) if isinstance(what, str) else what
+        more: dict[str, Any] = {"cause": text, "message": text.partition("\n")[0], "model": model}
+        self.entries.append(
+            entry_for_test(case.nodeid, "error", whole_file=case is not what, **more)
+        )
+        case = _on(model, case)
         if case.nodeid not in self._order:
             self.session.testscollected += 1
         failure = Report("setup", "failed", traceback=text + "\n", crash=(case.path, 0, text))
-        self.entries.append(entry_for_test(case.nodeid, "error", cause=text))
         return self._log(case, [failure, Report("teardown", "passed")], [])[0]
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self) -> None:
+        self._last_failed.merge_models(self.entries)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, Any] | None:
@@ -279,6 +341,11 @@ class Replay:
             if advice := list(self.missing.advice() if self.missing else ()):
                 terminalreporter.write_sep("=", "missing on the machines", yellow=True, bold=True)
                 terminalreporter.write_line("\n".join(advice))
+            if self._remarks:
+                terminalreporter.write_sep("=", "tests that ran again", yellow=True, bold=True)
+                terminalreporter.write_line("\n".join(self._remarks))
+            for text in self._advice:
+                self.console.show(Notice(text, warning=True))
             if self.problems and self.is_concluded:
                 terminalreporter.write_sep("=", "the remote run is incomplete", red=True, bold=True)
                 for text in self.problems:

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import pytest
 
+from ..agent.journal import clip
 from ..core.model import Machine, State
-from ..core.records import Report
+from ..core.records import Case, Report
+from ..core.suite import TestDone
 
 VERSION = 1
 CACHE_KEY = "remotegpu/report"
+_LONGEST_MESSAGE = 1000
+_LONGEST_DETAILS = 10_000
+_FRAME = re.compile(r"(?m)^([^\s:]{1,300}\.py):(\d{1,7}): ")
 
 
 def outcome_of(reports: Sequence[Report]) -> str:
@@ -39,11 +45,71 @@ def entry_for_test(
         "duration_s": round(seconds, 3),
         "machine": machine and machine.name,
         "gpu": (machine and machine.gpu) or None,
-        **more,
+        **{key: value for key, value in more.items() if value},
     }
 
 
-def machine_entry(machine: Machine, provider: str, cost: float, now: float) -> dict[str, Any]:
+def explanation(reports: Sequence[Report], case: Case | None, rootdir: Path) -> dict[str, Any]:
+    """Why a test did not simply pass, and where."""
+    report = next((each for each in reports if each.outcome == "failed"), None)
+    if report is None:
+        reasons = (each.skip[2] if each.skip else each.wasxfail for each in reports)
+        return {"message": next(filter(None, reasons), "").removeprefix("Skipped: ")}
+    details = (report.traceback or report.message or "").strip()
+    errors = re.findall(r"(?m)^E +(.+)", details)
+    message = report.crash[2] if report.crash else (errors or details.splitlines() or [""])[-1]
+    places = [(path, int(line)) for path, line in _FRAME.findall(details[-_LONGEST_DETAILS:])]
+    places += [report.crash[:2]] if report.crash else []
+    location = [case.path, (case.line or 0) + 1] if case else None
+    for path, line in places:
+        whole = Path(os.path.abspath(path))
+        if line and whole.is_relative_to(rootdir) and "-packages/" not in path:
+            location = [whole.relative_to(rootdir).as_posix(), line]
+    return {
+        "message": clip(message, _LONGEST_MESSAGE),
+        "details": clip(details, _LONGEST_DETAILS),
+        "location": location,
+    }
+
+
+def entry_for_result(done: TestDone, rootdir: Path) -> dict[str, Any]:
+    result, reports = done.result, done.result.reports
+    own = [report for report in reports if report.subtest is None]
+    outcome, seconds = outcome_of(reports), sum(report.seconds for report in own)
+    entry = entry_for_test(
+        done.case.nodeid,
+        outcome,
+        seconds,
+        done.machine,
+        model=done.machine.kind.model,
+        cold=result.cold,
+        cpu_s=result.cpu_seconds,
+        **{} if outcome == "passed" else explanation(reports, done.case, rootdir),
+    )
+    entry["call_s"] = next((each.seconds for each in reversed(own) if each.when == "call"), 0.0)
+    if result.peak_memory_mb is not None:
+        entry["peak_memory_mb"] = result.peak_memory_mb
+    numbers = [pair for pair in reports[-1].properties if type(pair[1]) in (int, float)]
+    if numbers or result.numbers:
+        entry["numbers"] = dict([*numbers, *result.numbers])
+    attempts = [each for each in done.earlier if not each.result.crowded]
+    if len(attempts) < len(done.earlier):
+        entry["ran_alone"] = True
+    if attempts and outcome not in ("failed", "error"):
+        entry["flaky"] = [
+            {
+                "machine": each.machine.name,
+                "gpu": each.machine.gpu or None,
+                "message": explanation(each.result.reports, each.case, rootdir)["message"],
+            }
+            for each in attempts
+        ]
+    return entry
+
+
+def machine_entry(
+    machine: Machine, provider: str, cost: float, began: float, now: float
+) -> dict[str, Any]:
     starts = sorted(machine.phases.items(), key=lambda phase: phase[1])
     ends = [start for _, start in starts[1:]] + [machine.gone_at or now]
     return {
@@ -53,6 +119,10 @@ def machine_entry(machine: Machine, provider: str, cost: float, now: float) -> d
         "host": machine.offer.host,
         "shard": machine.shard,
         "gpu": machine.gpu or None,
+        "model": machine.kind.model or None,
+        "started_s": round(machine.created_at - began, 3),
+        "workers": machine.workers,
+        "test_s": round(machine.test_seconds, 3),
         "price_per_hour": machine.offer.price_per_hour,
         "cost_usd": round(cost, 6),
         "fate": machine.fate,

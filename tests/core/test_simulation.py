@@ -48,9 +48,9 @@ def destroy_needs_no_confirming(original):
 
 
 def second_results_count(original):
-    def finish(self, view, result, machine):
-        view.file.done.discard(view.in_book(result.position))
-        original(self, view, result, machine)
+    def finish(self, view, *args, **options):
+        view.file.done.discard(view.in_book(args[0].position))
+        return original(self, view, *args, **options)
 
     return finish
 

@@ -22,7 +22,7 @@ def read(*records, artifact_bytes=10_000):
 
 def result(*reports, warnings=()):
     return read(
-        {"t": "facts", "root": "/root/project", "gpus": []},
+        {"t": "facts", "root": "/root/project", "cards": []},
         {"t": "reports", "w": 0, "values": reports},
         {"t": "warnings", "w": 0, "values": warnings},
         {"t": "result", "w": 0, "p": 0},

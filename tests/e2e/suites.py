@@ -1,5 +1,7 @@
 """Small projects that several tests run."""
 
+from tests.simulators.image import STANDINS
+
 MIXED = {
     "pytest.ini": "[pytest]\nmarkers = gpu\ntestpaths = tests\n",
     "tests/conftest.py": """
@@ -79,3 +81,9 @@ MIXED = {
 def passing(files, tests=2):
     body = "".join(f"def test_{number}(): pass\n" for number in range(tests))
     return {f"test_{number:02d}.py": body for number in range(files)}
+
+
+TORCH = {
+    "torch.py": (STANDINS / "torch.py").read_text(),
+    "pytest.ini": "[pytest]\npythonpath = .\naddopts = --strict-markers\n",
+}

@@ -16,18 +16,18 @@ ROOMS = (VastProvider.variables_room, VastProvider.loader_room)
 
 
 def test_the_packed_agent_fits():
-    assert len(packed_agent()) < 24_000
+    assert len(packed_agent()) < 30_000
 
 
 def test_the_largest_orders_fit_in_a_request():
     with pytest.raises(UsageProblem, match="too long for the logs link"):  # noqa: PT012
-        for size in range(10_000, 20_000, 100):
+        for size in range(9_000, 20_000, 100):
             loader, variables = logs_bundle({"args": os.urandom(size).hex()}, *ROOMS)
             script = onstart_script(Launch("label", 1e9, 1e9, None, loader), "https://host", 180)
             assert len(script) < 16_000
             assert script.isascii()
             assert sum(len(name) + len(value) for name, value in variables.items()) < 32_000
-    assert size > 12_000
+    assert size > 10_000
 
 
 class Unannotate(ast.NodeTransformer):

@@ -148,7 +148,7 @@ def test_a_listing_is_paged_and_retried(server, vast):
             {"actual_status": "running", "status_msg": "success, running unauthorized/x"},
             Status.RUNNING,
         ),
-        ({"actual_status": "loading", "intended_status": "stopped"}, Status.FAILED),
+        ({"actual_status": "loading", "intended_status": "stopped"}, Status.REVOKED),
         ({"actual_status": "created", "status_msg": "OCI RUNTIME create failed"}, Status.FAILED),
         ({"status_msg": "Error response from daemon: manifest unknown"}, Status.BAD_IMAGE),
         ({"actual_status": "exited", "intended_status": "running"}, Status.UNREACHABLE),

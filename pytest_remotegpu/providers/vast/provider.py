@@ -50,7 +50,7 @@ def _status(row: Row) -> tuple[Status, str]:
     if actual != "running" and _BAD_HOST.search(message):
         return Status.FAILED, message
     if _text(row, "intended_status") == "stopped" or actual == "stopped":
-        return Status.FAILED, "Vast has stopped it"
+        return Status.REVOKED, "Vast has stopped it"
     # `exited` is also what a container reads between two restarts.
     if actual in ("exited", "offline", "unknown"):
         return Status.UNREACHABLE, f"its status is {actual}"
@@ -89,7 +89,7 @@ class VastProvider(Provider):
     image_torch = "2.10.0"
     takes_image_login = True
     variables_room = 31_500
-    loader_room = 9_000
+    loader_room = 12_600
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)

@@ -41,6 +41,8 @@ def _offer(row: Row) -> Offer | None:
         # Without a figure, nine hosts in ten charge less than this.
         transfer_usd=_TRANSFER_GB * (0.039 if per_gb is None else per_gb),
         vram_gb=(number(row, "gpu_ram") or 0) / 1024,
+        capability=(number(row, "compute_cap") or 0) / 100,
+        count=int(number(row, "num_gpus") or 1),
     )
 
 

@@ -2,6 +2,8 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <stdio.h>
+#include <unistd.h>
 
 enum {
     SUCCESS = 0,
@@ -11,12 +13,14 @@ enum {
     NO_DEVICE = 100,
     INVALID_DEVICE = 101,
     INVALID_CONTEXT = 201,
+    ILLEGAL_ADDRESS = 700,
     COMPAT_NOT_SUPPORTED_ON_DEVICE = 804,
+    UNKNOWN = 999,
 };
 
 typedef unsigned long long CUdeviceptr;
 
-static int devices;
+static int devices, active, sticky;
 static __thread void *current;
 
 static int setting(const char *name) {
@@ -45,12 +49,22 @@ static int check_device(int device) {
 
 static int check_context(void) {
     if (!devices) return NOT_INITIALIZED;
-    return current ? SUCCESS : INVALID_CONTEXT;
+    return current ? sticky : INVALID_CONTEXT;
+}
+
+/* A kernel that goes wrong after its launch has returned. */
+void simulate_bad_kernel(void) { sticky = ILLEGAL_ADDRESS; }
+
+static int has_fallen_off_the_bus(void) {
+    char path[4096];
+    snprintf(path, sizeof path, "%s/gpu-lost", getenv("HOME"));
+    return !access(path, F_OK);
 }
 
 int cuInit(unsigned int flags) {
     if (flags) return INVALID_VALUE;
     if (setting("SIMULATED_BAD_GPU")) return COMPAT_NOT_SUPPORTED_ON_DEVICE;
+    if (has_fallen_off_the_bus()) return UNKNOWN;
     devices = visible_devices();
     return devices ? SUCCESS : NO_DEVICE;
 }
@@ -69,7 +83,13 @@ int cuDeviceGet(int *device, int ordinal) {
 
 int cuDevicePrimaryCtxRetain(void **context, int device) {
     int error = check_device(device);
-    if (!error) *context = &devices;
+    if (!error) *context = &devices, active = 1;
+    return error;
+}
+
+int cuDevicePrimaryCtxGetState(int device, unsigned int *flags, int *is_active) {
+    int error = check_device(device);
+    if (!error) *flags = 0, *is_active = active;
     return error;
 }
 
@@ -122,6 +142,8 @@ int cuGetErrorName(int error, const char **name) {
         NAME(NO_DEVICE);
         NAME(INVALID_DEVICE);
         NAME(INVALID_CONTEXT);
+        NAME(ILLEGAL_ADDRESS);
+        NAME(UNKNOWN);
         NAME(COMPAT_NOT_SUPPORTED_ON_DEVICE);
     }
     *name = NULL;

@@ -3,14 +3,22 @@
 from collections import deque
 
 from pytest_remotegpu.agent.listing import digest, from_ranges, shard_of
+from pytest_remotegpu.agent.needs import fits
 from pytest_remotegpu.core import records
-from pytest_remotegpu.core.records import Case, Listing, Report
+from pytest_remotegpu.core.records import NO_NEEDS, Card, Case, Listing, Report
+
+
+def cards(offer):
+    return (Card(offer.gpu, offer.vram_gb * 1024, offer.capability),) * offer.count
 
 
 class Agent:
     def __init__(self, world, box):
         self.world, self.box, self.suite = world, box, world.suite
         self.done = set()
+        # By worker: whether its order is to be alone on the machine.
+        self.busy = {}
+        self.shared = False
 
     def later(self, seconds, action):
         boot = self.box.boots
@@ -20,7 +28,7 @@ class Agent:
         self.world.deliver(self.box, list(said))
 
     def start(self):
-        self.say(records.Hello())
+        self.say(records.Hello(), records.Facts(cards(self.box.offer)))
         if self.box.fault == "bad_gpu":
             self.later(1, lambda: self.say(records.Failed("check", "CUDA error 804", True)))
         elif self.world.strikes("install_fails"):
@@ -32,38 +40,54 @@ class Agent:
         suffix = f"[{self.world.random.random()}]" if file in self.world.unstable else ""
         ids = [f"{file}::test_{n}{suffix}" for n in range(len(self.suite[file]))]
         reports = (Report("collect", "failed", nodeid=file),) if file == self.world.broken else ()
-        listing = Listing(tuple(map(Case, ids)), len(ids), reports=reports)
+        cases = tuple(Case(name, needs=self.needs(file, n)) for n, name in enumerate(ids))
+        listing = Listing(cases, len(ids), reports=reports)
         found = digest(ids)
         self.say(records.Collected(worker, file, found, None if found == known else listing, 0.5))
         return found
 
+    def needs(self, file, position):
+        return self.world.needs.get((file, position), NO_NEEDS)
+
     def run_test(self, worker, file, position, then):
         seconds, outcome = self.suite[file][position]
+        needs, alone = self.needs(file, position), self.busy.get(worker, True)
+        assert fits(needs, cards(self.box.offer)), "a test ran on a machine that does not fit it"
+        assert alone or not needs.alone, "an exclusive test ran as an ordinary one"
+        crowded = outcome == "hungry" and self.shared and not alone
+        if outcome == "hungry":
+            outcome = "failed" if crowded else "passed"
 
         def end():
             if outcome == "kills":
                 self.world.lose(self.box, "vanish")
                 return
-            self.world.executed.append((file, position, self.box))
+            self.world.executed.append((file, position, self.box, outcome))
             self.done.add((file, position))
-            self.say(records.Result(worker, position, (Report("call", outcome),)))
+            self.say(records.Result(worker, position, (Report("call", outcome),), crowded=crowded))
             then()
 
         self.later(seconds, end)
 
 
 class LiveAgent(Agent):
+    stopped = False
+
     def discover(self):
         workers = self.world.random.choice([1, 1, 2])
         self.queues = [deque() for _ in range(workers)]
         self.open = [None] * workers
-        self.stopped = False
+        self.shared = workers > 1
         self.say(records.Discovered(tuple(self.suite), workers))
 
     def obey(self, message):
         action, worker = message["do"], message.get("w")
         if action == "stop":
             self.stopped = True
+        elif action == "keep":
+            self.stopped = True
+            self.world.set_deadline(self.box, message["until"])
+            self.say(records.Kept())
         elif action == "finish":
             self.later(0.5, lambda: self.say(records.End()))
         elif action == "yield":
@@ -74,7 +98,8 @@ class LiveAgent(Agent):
             self.later(0.5, lambda: self.work(worker, message))
 
     def work(self, worker, message):
-        file = message["file"]
+        file, self.busy[worker] = message["file"], message.get("alone")
+        assert len(self.busy) == 1 or not any(self.busy.values()), "it was not alone"
         if self.open[worker] and self.open[worker][0] == file:
             self.say(records.Collected(worker, *self.open[worker], None))
         else:
@@ -95,13 +120,14 @@ class LiveAgent(Agent):
         if self.queues[worker] and not self.stopped:
             self.run_test(worker, file, self.queues[worker][0], finished)
         elif not self.stopped:
+            del self.busy[worker]
             self.say(records.Idle(worker))
 
 
 class RecordedAgent(Agent):
     def discover(self):
         share = self.box.share
-        if self.world.random.random() < 0.3:  # The list of what is done did not fit.
+        if self.world.faults and self.world.random.random() < 0.3:  # What is done did not fit.
             share = {**share, "files_done": [], "tests_done": {}}
         self.say(records.Discovered(tuple(self.suite)))
         pins = dict(share["pins"])
@@ -117,7 +143,10 @@ class RecordedAgent(Agent):
             skipped = from_ranges(share["tests_done"].get(digests[file], []))
             waiting = [p for p in range(len(self.suite[file])) if p not in skipped]
             waiting = [p for p in waiting if (file, p) not in self.done]
+            waiting = [p for p in waiting if fits(self.needs(file, p), cards(self.box.offer))]
+            again = [p for p in waiting if self.suite[file][p][1] == "failed"]
             steps.extend((file, p, p == waiting[0]) for p in waiting)
+            steps.extend((file, p, True) for p in again * self.world.policy.reruns)
         self.run_next(steps, digests)
 
     def run_next(self, steps, digests):

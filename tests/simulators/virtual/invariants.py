@@ -27,11 +27,18 @@ def check(seed, faults=None):
 
 
 def check_results(world):
-    run, stop = world.run, world.run.stop_reason
     assert world.trace[-1][0] < START + world.limits.timeout + 300, "the run ended late"
-    done = [output for output in run.outputs if isinstance(output, TestDone)]
+    endings = {check_leg(world, leg) for leg in world.run.legs.values()}
+    return min(endings, key=["failed", "incomplete", "green"].index)
+
+
+def check_leg(world, leg):
+    run, stop = world.run, leg.stop_reason or world.run.stop_reason
+    every = [output for output in run.outputs if isinstance(output, TestDone)]
+    done = [each for each in every if each.machine.kind.model == leg.model]
+    assert all(leg.model in ("", each.machine.gpu) for each in done), "a result on the wrong GPU"
     results = Counter((each.file.name, each.position) for each in done)
-    missing = run.not_run()
+    missing = [each for each in run.not_run() if each.model == leg.model]
     for each in missing:
         assert each.cause, "an error without its cause"
         if isinstance(each.what, str):
@@ -42,17 +49,31 @@ def check_results(world):
     assert set(results.values()) <= {1}, "a test has two results"
 
     tests = {(file, n) for file, cases in world.suite.items() for n in range(len(cases))}
-    failed = any(r.outcome == "failed" for each in done for r in each.reports)
-    failed |= run.suite.has_collection_errors()
+    failed = any(each.result.failures for each in every)
+    failed |= any(suite.has_collection_errors() for suite in run.suites)
     if not (stop and not stop.cause and failed):
         assert set(results) == tests, "a test has no result"
     complete = not missing and not (stop and stop.cause)
+    passes = [
+        (file, n)
+        for file, n, box, outcome in world.executed
+        if box.machine.kind.model == leg.model and outcome == "passed"
+    ]
     if not failed and complete:
-        assert {(file, n) for file, n, _ in world.executed} == tests, "falsely green"
-        assert all(world.suite[file][n][1] == "passed" for file, n in tests), "falsely green"
+        assert set(passes) == tests, "falsely green"
     if not world.faults:
         assert complete, "incomplete for no reason"
-        assert len(world.executed) == len({each[:2] for each in world.executed}), "a test ran twice"
+        # On a one-way link, the next machine cannot be told of tests whose ids keep changing.
+        told = [
+            each
+            for each in passes
+            if world.live or not world.needs or each[0] not in world.unstable
+        ]
+        assert len(told) == len(set(told)), "a test ran twice"
+        for each in done if not stop else ():
+            fails = world.suite[each.file.name][each.position][1] == "failed"
+            assert bool(each.result.failures) == fails, "a crowded test was not run alone"
+            assert not fails or len(each.earlier) == world.policy.reruns, "wrong number of reruns"
     return "failed" if failed else "green" if complete else "incomplete"
 
 
@@ -62,7 +83,7 @@ def check_money(world):
         due = box.machine.paid_until + DESTROY_MARGIN_S
         end = world.now if box.destroyed is None else box.destroyed
         could_end_itself = box.ends_itself and box.started <= box.machine.paid_until
-        if not could_end_itself and world.faults & HINDERING:
+        if not could_end_itself and (world.faults & HINDERING or box.kept):
             end = min(end, due)
         assert end <= max(due, box.created + DESTROY_MARGIN_S), "billing past its paid-until time"
         spent += (
@@ -76,10 +97,11 @@ def check_nothing_is_left(world):
         named = {machine.label for machine in world.run.survivors()}
         ended_at = world.trace[-1][0]
         alive = {b.label for b in world.boxes if b.destroyed is None or b.destroyed > ended_at}
+        named |= {box.label for box in world.boxes if box.kept}
         assert alive <= named, "a machine is billing, and the run did not say so"
     # One `reap`, by the ledger of the dead run or, from another computer, by expiry alone.
     by_ledger = world.random.random() < 0.5
-    world.now += 60 if by_ledger else world.limits.timeout + 120
+    world.now += 60 if by_ledger else world.run.fleet.latest - START + 120
     for instance in world.listing():
         label = parse_label(instance.label)
         alive = False if label and label.run == RUN and by_ledger else None

@@ -6,13 +6,15 @@ import random
 from dataclasses import dataclass
 
 from pytest_remotegpu import errors
+from pytest_remotegpu.agent.needs import fits
 from pytest_remotegpu.core import model, records
 from pytest_remotegpu.core.labels import Label
+from pytest_remotegpu.core.leg import Stop
 from pytest_remotegpu.core.model import Instance, Limits, Offer, Status
 from pytest_remotegpu.core.planning import PlannedFile, make_plan
-from pytest_remotegpu.core.run import Run, Stop
+from pytest_remotegpu.core.run import Run
 from pytest_remotegpu.core.scheduler import Policy
-from tests.simulators.virtual.agents import LiveAgent, RecordedAgent
+from tests.simulators.virtual.agents import LiveAgent, RecordedAgent, cards
 
 START = 1_800_000_000.0
 RUN = "0123456789ab"
@@ -28,6 +30,7 @@ CALL_FAULTS = {
 BOOT_FAULTS = ("slow_pull", "never_starts", "boot_error", "early_start", "bad_gpu", "ssh_trouble")
 MID_RUN_FAULTS = ("outbid", "host_offline", "vanish", "restart")
 OTHER_FAULTS = ("watchdog_blocked", "client_killed", "signal", "outage", "killer_test", "sleep")
+NEEDS = (records.Needs(vram=24), records.Needs(cards=2), records.Needs(exclusive=True))
 FAULTS = (*CALL_FAULTS, *BOOT_FAULTS, *MID_RUN_FAULTS, *OTHER_FAULTS)
 
 
@@ -52,6 +55,7 @@ class Box:
     ends_itself: bool = False
     agent: object = None
     connected: bool = False
+    kept: bool = False
     delivered_at: float = 0.0
     ordered_at: float = 0.0
     lease: float = None
@@ -75,10 +79,17 @@ class World:
             poll=10,
             retries=rng.choice([0, 3, 3]),
             typical_boot=30,
+            keep=rng.choice([0, 0, 0, 300]),
         )
+        self.models = ["A", "B"] if rng.random() < 0.2 else [""]
+        # With markers or a matrix, a small market would leave tests without a machine.
+        demanding = self.needs or all(self.models)
         self.offers = [
-            Offer(f"o{n}", f"h{n // 2}", rng.choice("AB"), 0.1 + n / 50, 0.01, rng.random() / 200)
-            for n in range(rng.choice([1, 4, 40]))
+            Offer(
+                *(f"o{n}", f"h{n // 2}", "AB"[n // 2 % 2], 0.1 + n / 50, 0.01, rng.random() / 200),
+                *((24, 8.9, 2) if n > 19 else (8, 7.5, 1)),
+            )
+            for n in range(rng.choice([40] if demanding and not self.faults else [1, 4, 40]))
         ]
         theirs = ["mine", "", str(Label("ba9876543210", 0, int(START) + 10**6))]
         self.foreign = [
@@ -89,15 +100,26 @@ class World:
         self.key_revoked = self.dead = self.settled = False
         self.asleep_until = 0.0
         files = {name: PlannedFile(len(tests)) for name, tests in self.suite.items()}
-        self.policy = Policy(maxfail=rng.choice([0, 0, 0, 1]), artifacts=rng.random() < 0.2)
+        self.policy = Policy(
+            maxfail=rng.choice([0, 0, 0, 1]),
+            artifacts=rng.random() < 0.2,
+            reruns=rng.choice([0, 0, 2]),
+        )
         plan = make_plan(files, {}, rng.randint(1, 4), 30, 64)
-        self.run = Run(self.limits, plan, self.policy, (RUN, ""), START, live=self.live)
+        self.run = Run(
+            self.limits,
+            dict.fromkeys(self.models, plan),
+            self.policy,
+            (RUN, ""),
+            START,
+            live=self.live,
+        )
         if rng.random() < 0.5:
             self.run.allow_fallback()
 
     def make_suite(self):
         rng = self.random
-        outcomes = ["passed"] * 20 + ["failed"] * rng.choice([0, 0, 1])
+        outcomes = ["passed"] * 20 + ["failed"] * rng.choice([0, 0, 1]) + ["hungry"]
         outcomes += ["kills"] * ("killer_test" in self.faults)
         self.suite = {
             f"test_{n}.py": [
@@ -105,6 +127,13 @@ class World:
                 for _ in range(rng.choice([0, 1, 3, 9]))
             ]
             for n in range(rng.randint(1, 4))
+        }
+        marked = rng.choice([0, 0, 0.3])
+        self.needs = {
+            (name, position): rng.choice(NEEDS)
+            for name, tests in self.suite.items()
+            for position in range(len(tests))
+            if rng.random() < marked
         }
         self.unstable = {name for name in self.suite if rng.random() < 0.25}
         self.broken = "test_0.py" if rng.random() < 0.03 else None
@@ -171,16 +200,19 @@ class World:
         pass
 
     def on_search(self, action):
+        kind = action.kind
+
         def search():
             if self.strikes("search_quota"):
-                return model.Searched([], errors.ProviderError("quota"))
+                return model.Searched([], errors.ProviderError("quota"), kind)
             rented = {box.offer for box in self.billing()}
             offers = [
                 o for o in self.offers if o not in rented and not self.strikes("loose_search")
             ]
-            return model.Searched(offers, None if offers else errors.NoOffers("no offers"))
+            offers = [o for o in offers if kind.model in ("", o.gpu) and fits(kind.needs, cards(o))]
+            return model.Searched(offers, None if offers else errors.NoOffers("no offers"), kind)
 
-        self.call(search, lambda error: model.Searched([], error))
+        self.call(search, lambda error: model.Searched([], error, kind))
 
     def on_create(self, action):
         machine = action.machine
@@ -246,6 +278,9 @@ class World:
                 box.agent = LiveAgent(self, box)
                 box.agent.start()
                 self.set_deadline(box, box.lease or box.deadline)
+
+    def on_leavewarm(self, action):
+        self.box_of(action.machine).kept = True
 
     def on_disconnect(self, action):
         pass

@@ -1,0 +1,66 @@
+"""The tasks that wait on a live link, and which machines may take them."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from ..agent.needs import fits
+from .fleet import Shard
+from .model import Machine
+from .pieces import Task
+from .records import NO_NEEDS, Card, Needs
+
+
+def has(machine: Machine, needs: Needs) -> bool:
+    """Whether its cards fit. Until it has told them, its offer's word is taken."""
+    offer = machine.offer
+    if machine.cards is not None:
+        return fits(needs, machine.cards)
+    if not offer.vram_gb or needs.joined(machine.kind.needs).hardware == machine.kind.needs:
+        return True
+    return fits(needs, [Card("", round(offer.vram_gb * 1024), offer.capability)] * offer.count)
+
+
+def describe_cards(machine: Machine) -> str:
+    if not machine.cards:
+        return "no GPU"
+    card = min(machine.cards, key=lambda card: card.memory_mib)
+    memory = f"{card.memory_mib / 1024:.0f} GB"
+    return f"{len(machine.cards)} x {card.name} ({memory}, capability {card.capability:g})"
+
+
+class Backlog:
+    def __init__(self, tasks: Iterable[Task]) -> None:
+        self._queues: dict[Needs, deque[Task]] = {}
+        # Set once no ordinary machine can be had.
+        self.any_machine_will_do = False
+        for task in tasks:
+            self._queues.setdefault(task.needs, deque()).append(task)
+
+    def put_first(self, task: Task) -> None:
+        self._queues.setdefault(task.needs, deque()).appendleft(task)
+
+    def needs(self) -> list[Needs]:
+        """What few machines can run goes first, and what keeps a machine to itself last."""
+        waiting = (needs for needs, tasks in self._queues.items() if tasks)
+        return sorted(waiting, key=lambda needs: (not needs.alone, needs), reverse=True)
+
+    def tasks(self, needs: Needs) -> deque[Task]:
+        return self._queues[needs]
+
+    def suits(self, shard: Shard, needs: Needs) -> bool:
+        """Cheap tests stay on cheap cards."""
+        own = shard.kind.needs
+        if needs.hardware == NO_NEEDS:
+            return own == NO_NEEDS or self.any_machine_will_do
+        if shard.machine:
+            return has(shard.machine, needs)
+        return needs.joined(own).hardware == own
+
+    def next_for(self, shard: Shard, acceptable: Callable[[Task], bool]) -> Task | None:
+        queues = (self._queues[needs] for needs in self.needs() if self.suits(shard, needs))
+        return next((task for tasks in queues for task in tasks if acceptable(task)), None)
+
+    def remove(self, task: Task) -> None:
+        self._queues[task.needs].remove(task)
