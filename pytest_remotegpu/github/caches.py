@@ -47,8 +47,11 @@ def pack_history(history: Path, pytest_cache: str) -> bool:
     return history.exists()
 
 
-def is_complete(report: Entry) -> bool:
-    return report["exit_code"] in (0, 1) and not report.get("problems")
+def can_be_baseline(report: Entry) -> bool:
+    """Whether the run is whole, and has failed in nothing that a baseline could not excuse."""
+    flaws = [report.get(name) for name in ("problems", "stopped_early", "failed_otherwise")]
+    unexcused = (report.get("regressions") or {}).get("unexcused")
+    return report["exit_code"] in (0, 1) and not any(flaws) and not unexcused
 
 
 def has_regressions(report: Entry) -> bool:

@@ -36,8 +36,9 @@ def read_event() -> Event:
         payload = {}
     name, repository, run = variable("EVENT_NAME"), variable("REPOSITORY"), variable("RUN_ID")
     number = _field(payload, "pull_request.number")
-    # A fork that has been deleted has no name.
-    from_fork = bool(number) and _field(payload, "pull_request.head.repo.full_name") != repository
+    # What cannot be shown to be ours, such as a deleted fork, counts as a fork.
+    head = _field(payload, "pull_request.head.repo.full_name")
+    from_fork = name.startswith("pull_request") and head != repository
     default_branch = f"refs/heads/{_field(payload, 'repository.default_branch')}"
     # Other events may run under the default branch's name while they test something else.
     tests_its_ref = name in ("push", "workflow_dispatch", "repository_dispatch")

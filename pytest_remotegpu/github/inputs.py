@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -47,7 +48,7 @@ def _parsed(name: str, parse: Callable[[str], Any]) -> Any:
 
 def _arguments(text: str) -> list[str]:
     """Split as a shell would, with nothing expanded or run."""
-    return shlex.split(text.replace("\r\n", "\n").replace("\\\n", ""))
+    return shlex.split(re.sub("\r\n?", "\n", text).replace("\\\n", ""))
 
 
 def wants_comment() -> bool:

@@ -60,7 +60,7 @@ def _tag(name: str, text: str, limit: int = 300) -> str:
 
 
 def _words(text: str) -> str:
-    return text if len(text) < 80 and _HARMLESS.fullmatch(text) else _tag("code", text)
+    return text if len(text) < 300 and _HARMLESS.fullmatch(text) else _tag("code", text)
 
 
 def _more(hidden: int) -> Iterator[str]:
@@ -72,8 +72,10 @@ def _table(table: Table, most: int) -> Iterator[str]:
     def row(tag: str, cells: Sequence[str]) -> str:
         return f"<tr>{''.join(f'<{tag}>{_words(cell)}</{tag}>' for cell in cells)}</tr>"
 
-    yield f"<h4>{_words(table.title)}</h4>"
-    if table.rows:
+    if not table.rows:
+        yield f"<p>{_words(table.title)}</p>"
+    else:
+        yield f"<h4>{_words(table.title)}</h4>"
         body = "".join(row("td", cells) for cells in table.rows[:most])
         yield f"<table>{row('th', table.headings)}{body}</table>"
         yield from _more(len(table.rows) - most)
@@ -95,9 +97,12 @@ def _totals(report: Entry, event: Event) -> str:
         for name in OUTCOMES
         if outcomes[name]
     ]
-    parts = [f"<b>{', '.join(counted) or 'No test ran'}</b>"]
+    parts = [f"<b>{', '.join(counted) or 'No results'}</b>"]
     if used := sum(bool(machine.get("instance")) for machine in report["machines"]):
-        parts += [count(used, "machine"), span(report["duration_s"]), dollars(report["cost_usd"])]
+        parts += [count(used, "machine"), span(report["duration_s"])]
+    # Zero is also what a provider without prices gives.
+    if report["cost_usd"]:
+        parts.append(dollars(report["cost_usd"]))
     if event.commit:
         parts.append(_tag("code", event.commit[:7]))
     if event.run_url:
@@ -145,9 +150,9 @@ def _machines(report: Entry) -> Iterator[Table]:
         [
             machine["id"],
             machine.get("gpu") or "",
-            dollars(machine["price_per_hour"]),
+            dollars(machine["price_per_hour"]) if machine["price_per_hour"] else "",
             span(sum(machine["phases"].values())),
-            dollars(machine["cost_usd"]),
+            dollars(machine["cost_usd"]) if machine["price_per_hour"] else "",
             machine["fate"] or "",
         ]
         for machine in report["machines"]

@@ -41,7 +41,7 @@ def _deliver(source: Path, copy: str) -> str:
 
 def _tend_baseline(plan: Plan, report: Entry) -> bool:
     """Returns whether it has changed."""
-    if not plan.advances_baseline or not caches.is_complete(report):
+    if not plan.advances_baseline or not caches.can_be_baseline(report):
         return False
     if caches.has_regressions(report):
         if not plan.accepts_regressions:
@@ -86,7 +86,9 @@ def _conclude(plan: Plan, event: Event) -> str:
             "exit-code": report["exit_code"],
             "total": outcomes.total(),
             **{name.replace("error", "errors"): outcomes[name] for name in OUTCOMES},
-            "cost": f"{report['cost_usd']:.4f}",
+            "cost": ""
+            if plan.exit_code is None and not plan.refusal
+            else f"{report['cost_usd']:.4f}",
             "junit": _deliver(plan.junit, plan.junit_copy),
             "report": _deliver(plan.report, plan.report_copy),
             "save-baseline": status != "skipped" and _tend_baseline(plan, report),

@@ -62,7 +62,7 @@ def run() -> int:
     plan.exit_code = _test(plan)
     plan.save()
     report = plan.read_report()
-    if plan.accepts_regressions and report and caches.is_complete(report):
+    if plan.accepts_regressions and report and caches.can_be_baseline(report):
         return INCOMPLETE if survivors_of(report) else 0
     return plan.exit_code
 

@@ -1,0 +1,290 @@
+"""The action's decisions. Its steps run in this process, around a pytest that is made up."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from pytest_remotegpu.cli.action import renting
+from pytest_remotegpu.cli.action.__main__ import STEPS
+from pytest_remotegpu.github.inputs import KEY_VARIABLE
+from pytest_remotegpu.providers.builtin import pytest_remotegpu_providers
+from tests.github.reports import failure, machine, passed, run_report
+from tests.simulators.github.api import PERSONAL_TOKEN, READ_ONLY_TOKEN
+from tests.simulators.github.runner import Repository, on_branch, pull_request
+
+KEY = "k3y-of-the-account"
+GREEN = run_report(0, passed("a.py::test"))
+RED = run_report(1, failure("a.py::test", ["a.py", 1]))
+SLOWER = {"nodeid": "a.py::test", "before": 1.0, "after": 2.0, "ratio": 2.0}
+NIGHT = on_branch("schedule")
+
+
+@pytest.fixture
+def act(project, api, monkeypatch, capsys):
+    """Runs a job. `job.pytest` and `job.reap` get the arguments and variables of those calls."""
+    repository = Repository(project, api_url=api.url)
+    project.write(test_a="")
+
+    def in_process(name):
+        def step(environment):
+            monkeypatch.chdir(project.path)
+            with mock.patch.dict(os.environ, environment, clear=True):
+                return STEPS[name](), capsys.readouterr().out
+
+        return step
+
+    def run(inputs=(), event=None, report=GREEN, meanwhile=None, reap_code=0, **options):
+        job = repository.job({"api-key": KEY, **dict(inputs)}, event, **options)
+        job.pytest = job.reap = None
+
+        def run_pytest(args):
+            job.pytest = args, dict(os.environ)
+            if meanwhile:
+                meanwhile()
+            if isinstance(report, int):
+                return report
+            path = [arg for arg in args if arg.startswith("--remote-gpu-report=")][-1]
+            Path(path.partition("=")[2]).write_text(json.dumps(report))
+            return report["exit_code"]
+
+        def reap(args):
+            job.reap = args, dict(os.environ)
+            return reap_code
+
+        monkeypatch.setattr(renting, "run_pytest", run_pytest)
+        monkeypatch.setattr(renting, "main", reap)
+        installed = dict.fromkeys(("look", "install"), lambda environment: (0, ""))
+        return job.run(instead={**installed, **{name: in_process(name) for name in STEPS}})
+
+    run.baselines = lambda: [
+        json.loads(copy.read_text()) for _, key, _, copy in repository.caches if "baseline" in key
+    ]
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    return run
+
+
+def holders(call):
+    return {name for name, value in call[1].items() if KEY in value}
+
+
+@pytest.mark.parametrize(
+    ("provider", "variable"),
+    [
+        ("vast", "VAST_API_KEY"),
+        ("vast-serverless", "VAST_API_KEY"),
+        ("RunPod", "RUNPOD_API_KEY"),
+        ("hf", "HF_TOKEN"),
+        ("nvidia", "NGC_API_KEY"),
+    ],
+)
+def test_the_key_goes_to_the_provider_alone(act, provider, variable):
+    job = act({"provider": provider})
+    assert holders(job.pytest) == holders(job.reap) == {variable}
+    without = act({"provider": provider, "api-key": " "})
+    assert (without.failed, without.pytest, without.reap) == (True, None, None)
+    assert "name is spelled right" in without.messages("error")[0]
+    assert not act({"provider": provider, "api-key": ""}, env={variable: KEY}).failed
+
+
+def test_every_provider_is_accounted_for():
+    names = {kind.name for kind in pytest_remotegpu_providers()}
+    assert names - KEY_VARIABLE.keys() <= {"slurm", "ssh", "local"}
+
+
+@pytest.mark.parametrize("provider", ["slurm", "ssh", "local"])
+def test_some_providers_need_no_key(act, provider):
+    job = act({"provider": provider, "api-key": "", "args": "--remote-gpu-hosts login"})
+    assert not job.failed, job
+    assert job.reap[0][2:] == [f"--provider={provider}", "--hosts=login"]
+    assert holders(act({"provider": provider}).pytest) == set()
+
+
+TABLE = "[tool.pytest.ini_options]\n[tool.remotegpu{}]\nprovider = 'hf'"
+
+
+@pytest.mark.parametrize(
+    ("inputs", "env", "files"),
+    [
+        ({"args": "--remote-gpu-provider hf", "provider": "runpod"}, {}, {}),
+        ({}, {"REMOTE_GPU_PROVIDER": "hf"}, {}),
+        ({}, {"PYTEST_ADDOPTS": "--remote-gpu-provider=hf"}, {}),
+        ({}, {}, {"pytest.ini": "[pytest]\naddopts = -p absent --remote-gpu-provider=hf"}),
+        ({"args": "@listed"}, {}, {"listed": "\ufeff--remote-gpu-provider=hf\r\n"}),
+        ({"args": "sub -k x"}, {}, {"sub/pyproject.toml": TABLE.format("")}),
+        ({"profile": "ci"}, {}, {"pyproject.toml": TABLE.format(".profiles.ci")}),
+    ],
+)
+def test_the_provider_may_be_chosen_anywhere(act, project, inputs, env, files):
+    project.write(files)
+    job = act(inputs, env=env)
+    assert holders(job.pytest) == holders(job.reap) == {"HF_TOKEN"}
+
+
+def test_a_skip_is_visible(act, api):
+    job = act({"api-key": "", "if-no-key": "Skip", "comment": "true"}, pull_request())
+    assert (job.failed, job.pytest, job.outputs["status"]) == (False, None, "skipped")
+    assert "`api-key` is empty" in job.messages("warning")[0]
+    assert "skipped" in job.summary
+    assert "skipped" in api.bodies[0]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "words"),
+    [
+        ({"args": "-k 'a"}, "`args`: No closing quotation"),
+        ({"args": "--remote-gpu-budget"}, "expected one argument"),
+        ({"budget": "lots"}, "expected dollars"),
+        ({"working-directory": "no\n::error::such"}, "is not a folder"),
+        ({"if-no-key": "maybe"}, "expected one of fail, skip"),
+        ({"accept-regressions": "true"}, "needs `baseline: auto`"),
+    ],
+)
+def test_bad_input_is_refused_everywhere(act, api, inputs, words):
+    job = act({"comment": "true", "if-no-key": "skip", **inputs}, pull_request())
+    assert (job.failed, job.pytest, job.outputs["status"]) == (True, None, "refused")
+    (error,) = job.messages("error")
+    assert words in error
+    assert "could not start" in job.summary
+    assert "could not start" in api.bodies[0]
+
+
+def test_a_fork_is_refused_where_it_would_have_the_secrets(act):
+    assert act(event=pull_request("someone/repo", "pull_request_target")).pytest is None
+    assert act(event=on_branch("pull_request_target")).pytest is None
+    assert not act(event=pull_request(name="pull_request_target")).failed
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_arguments_may_take_several_lines(act, end):
+    job = act({"args": f"-k 'a or $b' \\{end}  *.py{end}{end}-x{end}"})
+    assert job.pytest[0][:4] == ["-k", "a or $b", "*.py", "-x"]
+
+
+def test_an_empty_input_leaves_a_variable_alone(act):
+    job = act({"shards": "2"}, env={"REMOTE_GPU_BUDGET": "5", "REMOTE_GPU_SHARDS": "9"})
+    variables = {name: value for name, value in job.pytest[1].items() if "REMOTE_GPU" in name}
+    assert variables == {"REMOTE_GPU_BUDGET": "5", "REMOTE_GPU_SHARDS": "2"}
+
+
+def test_the_label_is_ours_whatever_the_arguments_say(act):
+    job = act({"args": "--remote-gpu-label=mine -- test_a.py"})
+    *_, label, dashes, path = job.pytest[0]
+    assert (dashes, path) == ("--", "test_a.py")
+    assert job.reap[0][:2] == ["reap", label.replace("remote-gpu-", "")]
+
+
+def test_a_run_that_never_began_leaves_no_old_results(act, project):
+    project.write({"old.xml": "<testsuites/>"})
+    job = act({"args": "--junitxml=old.xml"}, report=4)
+    assert (job.failed, job.outputs["junit"], job.outputs["exit-code"]) == (True, "", "4")
+    assert not (project.path / "old.xml").exists()
+    assert "did not start" in job.summary
+
+
+@pytest.mark.parametrize("gone", [True, False])
+def test_a_failed_sweep_fails_the_job_if_a_machine_may_be_left(act, gone):
+    job = act(report=run_report(0, machines=[machine(gone=gone)]), reap_code=3)
+    assert job.failed != gone
+    assert ("remotegpu reap --label=gh-" in "".join(job.messages("error"))) != gone
+
+
+def test_history_reaches_a_pull_request_of_another_workflow(act, project):
+    files = [
+        project.path / ".pytest_cache/v/remotegpu/history-vast",
+        project.base / "home/.cache/remotegpu/hosts.json",
+    ]
+    private = [files[0].with_name("report"), files[1].with_name("agent") / "token"]
+
+    def write():
+        for path in (*files, *private):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text("learned")
+
+    act(event=NIGHT, report=RED, meanwhile=write)
+    act({"args": "-k other"}, pull_request(), env={"GITHUB_JOB": "other"})
+    assert [path.read_text() for path in files] == ["learned"] * 2
+    assert not any(path.exists() for path in private)
+
+
+@pytest.mark.parametrize(
+    ("event", "report", "accept", "advances", "green"),
+    [
+        (on_branch("push"), GREEN, "", True, True),
+        (NIGHT, RED, "", False, False),
+        (NIGHT, {**GREEN, "regressions": {"slower": [SLOWER]}}, "", False, True),
+        (NIGHT, run_report(3, problems=["no offers"]), "", False, False),
+        (pull_request(), GREEN, "", False, True),
+        (on_branch("workflow_dispatch"), RED, "true", True, True),
+        (on_branch("workflow_dispatch"), {**RED, "problems": ["lost"]}, "true", False, False),
+        (NIGHT, {**RED, "stopped_early": True}, "true", False, False),
+        (NIGHT, {**RED, "failed_otherwise": True}, "true", False, False),
+        (NIGHT, {**RED, "regressions": {"unexcused": [{"nodeid": "a"}]}}, "true", False, False),
+        (on_branch("workflow_dispatch", "topic"), RED, "true", False, False),
+        (on_branch("issue_comment"), RED, "true", False, False),
+    ],
+)
+def test_when_the_baseline_advances(act, event, report, accept, advances, green):
+    job = act({"baseline": "auto", "accept-regressions": accept}, event, report)
+    assert act.baselines() == [report] * advances
+    assert job.failed != green
+
+
+def test_a_held_baseline_forgets_what_was_fixed(act):
+    old, new = failure("a.py::old", ["a.py", 1]), failure("a.py::new", ["a.py", 2])
+    before = run_report(0, old, passed(new["nodeid"]))
+    act({"baseline": "auto"}, NIGHT, before)
+    changes = {"fixed": [{"nodeid": old["nodeid"], "model": None}]}
+    act({"baseline": "auto"}, NIGHT, run_report(1, passed("a.py::old"), new, regressions=changes))
+    assert act.baselines()[-1]["tests"] == [passed(new["nodeid"])]
+
+
+def test_a_baseline_is_shared_by_name_but_not_between_legs(act, project):
+    def finds(**options):
+        job = act({"baseline": "auto", "name": "gpu"}, pull_request(), **options)
+        return os.path.exists(job.pytest[1]["REMOTE_GPU_BASELINE"])
+
+    act({"baseline": "auto", "name": "gpu"}, NIGHT, matrix={"torch": "2.9"})
+    assert finds(matrix={"torch": "2.9"}, env={"GITHUB_JOB": "other"})
+    assert not finds(matrix={"torch": "2.10"})
+
+
+@pytest.mark.parametrize("token", [{}, {"github-token": PERSONAL_TOKEN}])
+def test_one_comment_is_kept_up_to_date(act, api, token):
+    inputs = {"comment": "true", **token}
+    act(inputs, pull_request())
+    ours = api.comments.pop()
+    forged = api.add(ours["body"])
+    for _ in range(150):
+        api.add("A word")
+    api.comments.append(ours)
+    act(inputs, pull_request(), run_report(3, problems=["no offers"]))
+    act(inputs, pull_request(), env={"GITHUB_RUN_ID": "5"})
+    assert len(api.comments) == 152
+    assert "no offers" in ours["body"]
+    assert "passed" in forged["body"]
+
+
+def test_each_leg_has_its_own_comment(act, api):
+    for version in ("2.9", "2.10", "2.9"):
+        act({"comment": "true"}, pull_request(), matrix={"torch": version})
+    assert len(api.bodies) == 2
+    assert "(gpu, 2.10)" in api.bodies[1]
+
+
+def test_a_comment_fits_and_is_posted_once(act, api):
+    api.lost_answers = 1
+    tests = [failure(f"a.py::test[{n}]", ["a.py", 1], details="x" * 9000) for n in range(200)]
+    job = act({"comment": "true"}, pull_request(), run_report(1, *tests))
+    (body,) = api.bodies
+    assert "200 failed" in body
+    assert not job.messages("warning")
+
+
+def test_a_refused_comment_is_a_warning(act):
+    job = act({"comment": "true", "github-token": READ_ONLY_TOKEN}, pull_request())
+    assert not job.failed
+    assert "pull-requests: write" in job.messages("warning")[0]
