@@ -1,11 +1,14 @@
 """Compares remote runs of three real suites with plain pytest, test by test.
 
-    .venv/bin/python -m scripts.compare_suites [SUITE...]
+    .venv/bin/python -m scripts.compare_suites [--provider NAME]... [SUITE...]
 
 It downloads their source distributions, and installs this plugin outside the checkout twice:
-from a wheel, and from the checkout's git URL (so commit first). Vast is the simulator.
+from a wheel, and from the checkout's git URL (so commit first). Slurm and sshd are real, on
+loopback; every other provider is its simulator.
 """
 
+import argparse
+import contextlib
 import os
 import subprocess
 import sys
@@ -19,13 +22,29 @@ from junitparser import JUnitXml
 
 from pytest_remotegpu.settings import read_toml
 from tests.harness import LOCAL, LOGS, SSH, Project
+from tests.simulators.hf import HfSimulator
+from tests.simulators.login import OwnHosts
+from tests.simulators.nvidia import NvidiaSimulator
+from tests.simulators.slurm import SlurmCluster
 from tests.simulators.vast import Image, VastSimulator
+from tests.simulators.vast_serverless import ServerlessSimulator, worker_image
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 SUITES = {"toolz": "1.2.0", "click": "8.5.1", "more-itertools": "11.2.1"}
 SHARDS = "--remote-gpu-shards=3"
 # One of its files needs a module that only another file imports, so it fails when run alone.
 NEEDS_ONE_PROCESS = "click"
+# Each is called with a folder and an image, and has `env()` and `billing()`.
+OTHER_PROVIDERS = {
+    "ssh": lambda folder, image: OwnHosts(folder, image, "one,two,three"),
+    "slurm": lambda folder, image: SlurmCluster(folder, image, login_node=True),
+    "hf": HfSimulator,
+    "nvidia": NvidiaSimulator,
+    "vast-serverless": lambda folder, image: ServerlessSimulator(
+        folder, worker_image(image.folder, offline=False)
+    ),
+}
+PROVIDERS = ("local", "vast", *OTHER_PROVIDERS)
 
 
 def pip(python, *args):
@@ -74,75 +93,104 @@ def outcomes(result):
     )
 
 
-def compare(name, base, installs, image):
-    project = Project(base)
-    project.autoload_plugins()
-    project.environment["PATH"] = os.environ["PATH"]
-    download(name, project)
-    for scripts in installs.values():
-        pip(scripts / "python", "install", "-U", pytest_for(project), "-e", project.path)
-    project.push()
+class Comparison:
+    """One suite. `same` turns false once any run differs from plain pytest's."""
 
-    def start(install, *args):
-        return project.spawn(installs[install] / "pytest", *args, outputs=True)
+    def __init__(self, name, base, installs, image):
+        self.name, self.installs, self.image = name, installs, image
+        self.same = True
+        self.project = project = Project(base)
+        project.autoload_plugins()
+        project.environment.update(PATH=os.environ["PATH"], REMOTE_GPU_POLL="0.5")
+        download(name, project)
+        for scripts in installs.values():
+            pip(scripts / "python", "install", "-U", pytest_for(project), "-e", project.path)
+        project.push()
 
-    def over_ssh_with_a_loss(install):
-        earlier = len(sim.instances)
-        run = start(install, *SSH, SHARDS, "-v")
-        run.wait_for(lambda: run.output.count("PASSED") > sum(expected.values()) / 2)
-        sim.vanish(next(each for each in sim.instances[earlier:] if not each.destroyed_at))
-        return run
+    def start(self, install, *args, env=()):
+        return self.project.spawn(self.installs[install] / "pytest", *args, outputs=True, env=env)
 
-    def check(label, run):
+    def expect(self, *plain_runs):
+        self.code = max(plain_runs, key=lambda result: result.code == 1).code
+        self.expected = sum(map(outcomes, plain_runs), Counter())
+
+    def check(self, label, run, sim=None):
         result = run.finish()
-        found = outcomes(result)
-        same = (result.code, found) == (plain.code, expected) and not sim.billing()
-        lost = sum(machine["fate"].startswith("lost") for machine in result.report["machines"])
+        # A run that is refused writes neither file.
+        reported = (result.folder / "report.json").exists()
+        found, expected = outcomes(result) if reported else Counter(), self.expected
+        machines = result.report["machines"] if reported else []
+        same = (result.code, found) == (self.code, expected) and not (sim and sim.billing())
+        lost = sum(machine["fate"].startswith("lost") for machine in machines)
         print(
-            f"{name} {SUITES[name]} | {label} | {sum(found.values())} cases | exit {result.code}"
-            f" | {lost} lost | {'same' if same else 'DIFFERENT'}",
+            f"{self.name} {SUITES[self.name]} | {label} | {sum(found.values())} cases"
+            f" | exit {result.code} | {lost} lost | {'same' if same else 'DIFFERENT'}",
             flush=True,
         )
         if not same:
-            print(
-                "only plain:",
-                [*(expected - found)][:5],
-                "\nonly remote:",
-                [*(found - expected)][:5],
-            )
+            self.same = False
+            print("only plain:", [*(expected - found)][:5])
+            print("only remote:", [*(found - expected)][:5])
             print(repr(result))
-        return same
 
-    with VastSimulator(base / "vast", image=image) as sim:
-        project.environment.update(sim.env(), REMOTE_GPU_POLL="0.5")
-        verdicts = []
-        if name == NEEDS_ONE_PROCESS:
-            alone = [
-                start("wheel", path).finish() for path in project.path.glob("tests/**/test_*.py")
-            ]
-            plain = max(alone, key=lambda result: result.code == 1)
-            expected = sum(map(outcomes, alone), Counter())
-            verdicts.append(check("local, against a run per file", start("wheel", *LOCAL, SHARDS)))
-            project.environment["REMOTE_GPU_ISOLATE"] = "none"
-        plain = start("wheel").finish()
-        expected = outcomes(plain)
-        verdicts += [
-            check(f"{link}, from the {install}", start(install, *args, SHARDS))
-            for install in installs
-            for link, args in (("local", LOCAL), ("logs", LOGS))
-        ]
-        edited = min(project.path.rglob("test_*.py"))
-        edited.write_text(edited.read_text() + "\n\ndef test_uncommitted():\n    assert False\n")
-        plain = start("wheel").finish()
-        expected = outcomes(plain)
-        verdicts.append(check("ssh, with an edit", start("wheel", *SSH, SHARDS)))
-        verdicts.append(check("ssh, a machine destroyed", over_ssh_with_a_loss("git URL")))
-    for scripts in installs.values():
-        pip(scripts / "python", "uninstall", "-y", name)
-    return all(verdicts)
+    def run(self, providers):
+        if self.name == NEEDS_ONE_PROCESS:
+            if "local" in providers:
+                files = self.project.path.glob("tests/**/test_*.py")
+                self.expect(*(self.start("wheel", path).finish() for path in files))
+                self.check("local, against a run per file", self.start("wheel", *LOCAL, SHARDS))
+            self.project.environment["REMOTE_GPU_ISOLATE"] = "none"
+        self.expect(self.start("wheel").finish())
+        for install in self.installs if "local" in providers else ():
+            self.check(f"local, from the {install}", self.start(install, *LOCAL, SHARDS))
+        for provider in OTHER_PROVIDERS:
+            if provider in providers:
+                self.through(provider)
+        if "vast" in providers:
+            self.through_vast()  # Last, since it edits the suite.
+
+    def through(self, provider):
+        with OTHER_PROVIDERS[provider](self.project.base / provider, self.image) as sim:
+            env = {**sim.env(), "REMOTE_GPU_PROVIDER": provider, "REMOTE_GPU_BUDGET": "20"}
+            if provider == "vast-serverless":
+                create = (self.installs["wheel"] / "remotegpu", "endpoint", "create")
+                made = self.project.spawn(*create, "--max-workers=3", env=env).finish()
+                assert made.code == 0, made
+            self.check(provider, self.start("wheel", "--remote-gpu", SHARDS, env=env), sim)
+
+    def through_vast(self):
+        with VastSimulator(self.project.base / "vast", image=self.image) as sim:
+
+            def start(install, *args):
+                return self.start(install, *args, SHARDS, env=sim.env())
+
+            for install in self.installs:
+                self.check(f"vast logs, from the {install}", start(install, *LOGS), sim)
+            edited = min(self.project.path.rglob("test_*.py"))
+            failing = "\n\ndef test_uncommitted():\n    assert False\n"
+            edited.write_text(edited.read_text() + failing)
+            self.expect(self.start("wheel").finish())
+            self.check("vast ssh, with an edit", start("wheel", *SSH), sim)
+
+            earlier, half = len(sim.instances), sum(self.expected.values()) / 2
+            run = start("git URL", *SSH, "-v")
+            run.wait_for(lambda: run.output.count("PASSED") > half)
+            sim.vanish(next(each for each in sim.instances[earlier:] if not each.destroyed_at))
+            self.check("vast ssh, a machine destroyed", run, sim)
+
+    def close(self):
+        self.project.close()
+        for scripts in self.installs.values():
+            pip(scripts / "python", "uninstall", "-y", self.name)
 
 
-def main(names):
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--provider", action="append", choices=PROVIDERS, help="by default, all")
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
+    options = parser.parse_args()
+    if unknown := set(options.suites) - set(SUITES):
+        parser.error(f"no suite {', '.join(sorted(unknown))}; there are {', '.join(SUITES)}")
     with tempfile.TemporaryDirectory() as folder:
         base = Path(folder)
         pip(sys.executable, "wheel", "--no-deps", "-w", base, CHECKOUT)
@@ -152,11 +200,13 @@ def main(names):
             for install, source in sources.items()
         }
         image, verdicts = Image(base / "images", offline=False), []
-        for name in names:
+        for name in options.suites or SUITES:
             (base / name).mkdir()
-            verdicts.append(compare(name, base / name, installs, image))
+            with contextlib.closing(Comparison(name, base / name, installs, image)) as comparison:
+                comparison.run(options.provider or PROVIDERS)
+            verdicts.append(comparison.same)
     return 0 if all(verdicts) else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:] or SUITES))
+    sys.exit(main())

@@ -14,7 +14,7 @@ from typing import ClassVar
 import pytest
 
 from ..cli.machines import reap
-from ..controller.sweep import destroy_confirmed
+from ..controller.sweep import destroy_confirmed, find_machines
 from ..core.labels import Label, parse_label
 from ..core.model import Instance
 from ..errors import KeyRefused, OfferTaken, ProviderError, RentingRefused
@@ -178,6 +178,8 @@ class ProviderContract:
         assert foreign >= 3
         labels = self._label(provider, 0, expires_in=-5), self._label(provider, 1)
         _, live = self._launch(provider, backend, *labels)
+        runs = {found.label.run for found in find_machines(provider)}
+        assert runs == {self._run}, "the account has machines of other runs, which this would end"
         for everything, left in ((False, [live]), (True, [])):
             options = argparse.Namespace(all=everything, label=None, dry_run=False, json=True)
             assert reap(provider, options) == 0

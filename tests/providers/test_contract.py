@@ -7,8 +7,7 @@ from typing import ClassVar
 import pytest
 
 from pytest_remotegpu.testing import Backend, ProviderContract
-from tests.simulators.login import own_hosts_env
-from tests.simulators.sshd import Sshd
+from tests.simulators.login import OwnHosts
 
 NOTHING_IS_RENTED = {
     "lost_create": "a launch sends no request",
@@ -76,29 +75,16 @@ class TestLocal(ProviderContract):
         return ThisComputer(tmp_path_factory.mktemp("local"))
 
 
-class OwnHosts(Backend):
-    def __init__(self, sshd):
-        self.sshd = sshd
-
-    def env(self):
-        hosts = {"REMOTE_GPU_HOSTS": "one,two", "REMOTE_GPU_SHARDS": "1"}
-        return own_hosts_env(self.sshd) | hosts
-
-    def billing(self):
-        """The processes beside the server itself."""
-        return self.sshd.pids()[1:]
-
-
 @pytest.mark.machines
 class TestSsh(ProviderContract):
     provider_name = "ssh"
     not_applicable: ClassVar = NOTHING_IS_RENTED
 
     @pytest.fixture
-    def backend(self, tmp_path, image):
-        host = image.container(tmp_path / "host")
-        with Sshd(tmp_path / "sshd", home=host.home, env=host.env) as sshd:
-            yield OwnHosts(sshd)
+    def backend(self, tmp_path, image, monkeypatch):
+        monkeypatch.setenv("REMOTE_GPU_SHARDS", "1")
+        with OwnHosts(tmp_path, image, "one,two") as hosts:
+            yield hosts
 
 
 @pytest.mark.parametrize("declared", [{"launch": "hard"}, {"paged_list": " "}, {"pages": "none"}])

@@ -4,8 +4,9 @@ import os
 import shlex
 import shutil
 
+from pytest_remotegpu.testing import Backend
 from tests.simulators.processes import write_script
-from tests.simulators.sshd import make_key
+from tests.simulators.sshd import Sshd, make_key
 
 
 def own_hosts_env(sshd, port=None):
@@ -18,3 +19,26 @@ def own_hosts_env(sshd, port=None):
         ssh = shlex.join([shutil.which("ssh"), *sshd.client_options(key), *address])
         write_script(tools / "ssh", f'#!/bin/sh\nexec {ssh} "$@"\n')
     return {"PATH": f"{tools}:{os.environ['PATH']}"}
+
+
+class OwnHosts(Backend):
+    """For provider ssh: hosts of these names, which are all one server. Use it with `with`."""
+
+    def __init__(self, folder, image, names):
+        host = image.container(folder / "host")
+        self._sshd = Sshd(folder / "sshd", home=host.home, env=host.env)
+        self._names = names
+
+    def __enter__(self):
+        self._sshd.start()
+        return self
+
+    def __exit__(self, *error):
+        self._sshd.stop()
+
+    def env(self):
+        return {**own_hosts_env(self._sshd), "REMOTE_GPU_HOSTS": self._names}
+
+    def billing(self):
+        """The processes beside the server itself."""
+        return self._sshd.pids()[1:]
