@@ -25,6 +25,7 @@ from tests.harness import LOCAL, LOGS, SSH, Project
 from tests.simulators.hf import HfSimulator
 from tests.simulators.login import OwnHosts
 from tests.simulators.nvidia import NvidiaSimulator
+from tests.simulators.runpod import RunpodSimulator
 from tests.simulators.slurm import SlurmCluster
 from tests.simulators.vast import Image, VastSimulator
 from tests.simulators.vast_serverless import ServerlessSimulator, worker_image
@@ -38,6 +39,7 @@ NEEDS_ONE_PROCESS = "click"
 OTHER_PROVIDERS = {
     "ssh": lambda folder, image: OwnHosts(folder, image, "one,two,three"),
     "slurm": lambda folder, image: SlurmCluster(folder, image, login_node=True),
+    "runpod": RunpodSimulator,
     "hf": HfSimulator,
     "nvidia": NvidiaSimulator,
     "vast-serverless": lambda folder, image: ServerlessSimulator(
