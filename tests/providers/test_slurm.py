@@ -295,7 +295,7 @@ class TestFaults:
         job = launch(provider).id
         listed_as(provider, Status.RUNNING)
         cluster.call("scontrol", "update", f"job={job}", "EndTime=now+2")
-        assert listed_as(provider, Status.FAILED).detail == f"job {job} reached its time limit"
+        assert listed_as(provider, Status.REVOKED).detail == f"job {job} reached its time limit"
         assert_left_clean(cluster)
 
     def test_controller_down_is_not_a_job_gone(self, project, cluster):

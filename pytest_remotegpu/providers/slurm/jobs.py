@@ -25,6 +25,7 @@ _ENDED = {
     "DEADLINE": "reached its deadline",
     "FAILED": "failed",
 }
+_TAKEN_AWAY = ("CANCELLED", "TIMEOUT", "PREEMPTED", "DEADLINE")
 _TOO_LONG = "`timeout` is longer than a job may be. Lower it, or change `partition`"
 _REASONS = {
     "Resources": "the GPUs are busy",
@@ -67,7 +68,8 @@ class Job:
             return Status.FAILED, f"job {self.id} found no Python 3.9+ on its node. {advice}"
         if self.ended:
             why = f" ({reason})" if reason and self.state == "FAILED" else ""
-            return Status.FAILED, f"job {self.id} {_ENDED[self.state]}{why}"
+            status = Status.REVOKED if self.state in _TAKEN_AWAY else Status.FAILED
+            return status, f"job {self.id} {_ENDED[self.state]}{why}"
         known = {"RUNNING": Status.RUNNING, "CONFIGURING": Status.STARTING}
         return known.get(self.state, Status.UNREACHABLE), f"job {self.id} is {self.state.lower()}"
 
