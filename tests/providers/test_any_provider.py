@@ -12,7 +12,7 @@ from pytest_remotegpu.core.labels import Label
 from pytest_remotegpu.core.model import Instance, Offer, Status
 from pytest_remotegpu.errors import UsageProblem
 from pytest_remotegpu.providers import Launch, Provider, load_provider
-from tests.harness import NOWHERE
+from tests.harness import NOWHERE, SSH
 from tests.providers.support import settings_with
 
 
@@ -116,3 +116,12 @@ def test_an_unknown_price_is_not_shown_as_free(monkeypatch, tmp_path, capsys):
         command(with_links(("logs",)), argparse.Namespace(json=True))
         (row,) = json.loads(capsys.readouterr().out)
         assert (row["price_per_hour"], row.get("cost_usd")) == (None, None)
+
+
+def test_a_run_shows_and_stores_no_login(project, sim):
+    project.write(test_a="def test_a(): pass")
+    options = ("--remote-gpu-image=me/hush-hush", "--remote-gpu-image-login", "me:hush-hush")
+    result = project.pytest(*SSH, *options, "--remote-gpu-debug", "--remote-gpu-install=false")
+    assert sim.calls("create")[0].body["image_login"] == "-u me -p hush-hush docker.io"
+    assert "image: me/***" in result.output
+    assert "hush-hush" not in result.output + json.dumps(result.report)

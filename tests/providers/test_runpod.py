@@ -1,10 +1,13 @@
 """Provider `runpod` against its simulator: its requests, and each fault that it must get over."""
 
+import itertools
 import json
+import random
 import re
 import time
 import urllib.error
 import urllib.request
+import zlib
 
 import pytest
 
@@ -219,6 +222,41 @@ def test_the_commands(held, monkeypatch, project, capsys):
         monkeypatch.setenv("RUNPOD_API_KEY", key)
         assert main(["ps"]) == 4
         assert words in capsys.readouterr().err
+
+
+def test_a_run_gets_past_no_capacity_a_lost_reply_and_a_bad_proxy(project, backend):
+    data = random.Random(0).randbytes(1 << 20)
+    (project.path / "data.bin").write_bytes(data)
+    project.write(
+        test_a=f"""
+        import os, zlib
+        def test_upload(): assert zlib.crc32(open("data.bin", "rb").read()) == {zlib.crc32(data)}
+        def test_no_key(): assert [n for n in os.environ if "RUNPOD" in n] == ["RUNPOD_POD_ID"]
+        """
+    )
+    faults = itertools.cycle([524, None, None, 404, None, None, None, 502, None, None])
+    backend.proxy = lambda answer: (status, PAGE) if (status := next(faults)) else answer
+    backend.sold_out = {"NVIDIA L4", "NVIDIA A40"}
+    create = backend.create
+
+    def create_twice_and_fail(request):
+        create(request), create(request)
+        return backend.error(500, "Oops")
+
+    backend.create, backend.fates = create_twice_and_fail, ["run", "wait"]
+    result = project.pytest("--remote-gpu", "--remote-gpu-retries=0")
+    assert (result.code, result.totals, backend.billing()) == (0, {"passed": 2}, []), result
+    asked = [call.body["gpu"]["id"] for call in backend.calls("create")]
+    assert asked == ["NVIDIA L4", "NVIDIA A40", "NVIDIA GeForce RTX 4090"]
+    assert [pod.message for pod in backend.jobs] == ["the account"] * 2
+
+
+def test_when_every_gpu_is_refused_the_reason_is_shown(project, held):
+    project.write(passing(1))
+    held.fail("create", 400, {"detail": "disk is too large"}, times=99)
+    result = project.pytest("--remote-gpu")
+    assert (result.code, len(held.calls("create"))) == (3, 4), result
+    assert "disk is too large" in result.output
 
 
 def test_pods_that_never_start_are_deleted(project, backend):

@@ -13,10 +13,9 @@ from urllib.parse import parse_qsl, urlencode
 from pytest_remotegpu.links.decoding import FrameDecoder
 from tests.simulators.exposed import BAD_GATEWAY, ExposedContainer
 from tests.simulators.image import Gpu
-from tests.simulators.service import Cut, Job, Service, ServiceHandler, timestamp
+from tests.simulators.service import Cut, Job, Service, timestamp
 from tests.simulators.vast.replies import Reply
 
-HfHandler = ServiceHandler
 JOBS = "/api/jobs/([^/]+)"
 _CAPABILITIES = {"T4": "7.5", "L4": "8.9", "A10G": "8.6", "A100": "8.0", "H200": "9.0"}
 _KEEP_ALIVE_S = 30

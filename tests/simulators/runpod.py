@@ -9,9 +9,8 @@ import secrets
 import time
 
 from tests.simulators.exposed import BAD_GATEWAY, ExposedContainer
-from tests.simulators.hf import Cut, HfHandler
 from tests.simulators.image import Gpu
-from tests.simulators.service import Job, Service, timestamp
+from tests.simulators.service import Cut, Job, Service, timestamp
 from tests.simulators.vast.replies import Refusal, Reply
 
 POD = "/v2/pods/([^/]+)"
@@ -120,7 +119,6 @@ class Pod(Job):
 
 
 class RunpodSimulator(Service):
-    handler = HfHandler
     page_size = 10
     routes = (
         ("catalog", "GET", "/v2/catalog/gpus"),

@@ -10,13 +10,14 @@ from typing import ClassVar
 from urllib.parse import quote, unquote
 
 from ...core.model import Instance, Offer, Status
-from ...errors import KeyRefused, ProviderError, SoldOut, UsageProblem
+from ...errors import SoldOut, UsageProblem
 from ...settings import Settings
 from ..base import Launch, Tunnel
 from ..container import PORT, ContainerProvider
 from ..events import seconds_of
 from ..gpus import flavor_of, offers_from
 from ..http import PlainTransport, base_url
+from ..jobs import cancel_each
 from .api import Row, RunpodApi
 from .catalog import amount, flavors, placement_of
 from .logs import read_log
@@ -149,16 +150,7 @@ class RunpodProvider(ContainerProvider):
         return [self._instance(pod) for pod in self.api.pods() if pod.get("status") != "TERMINATED"]
 
     def destroy(self, ids: Sequence[str]) -> None:
-        failure = None
-        for pod in ids:
-            try:
-                self.api.delete(pod)
-            except KeyRefused:
-                raise
-            except ProviderError as error:
-                failure = error
-        if failure:
-            raise failure
+        cancel_each(ids, self.api.delete, set())
 
     def tunnel(self, instance: Instance) -> Tunnel:
         url = self._proxy.replace("{id}", instance.id).replace("{port}", str(PORT))
