@@ -79,7 +79,7 @@ def _run_command(options: argparse.Namespace) -> int:
         options.remote_gpu_profile = None
         settings = load_settings(options, {}, None)
     provider = load_provider(settings)
-    mask = Masker(provider.secrets)
+    mask = Masker(provider.masked)
     if provider.settings.debug:
         provider.debug = lambda line: print(make_safe(mask(line)), file=sys.stderr)
     commands = {"offers": machines.offers, "ps": machines.ps, "reap": machines.reap}

@@ -117,8 +117,8 @@ def _readable(log: str) -> Iterator[str]:
     """The log's own lines, then what its frames say, as far as its tail reaches."""
     yield from without_frames(log)
     validator = Validator("<project>", str, LOGS_ARTIFACT_BYTES)
-    results = 0
-    for record in map(validator.read, FrameDecoder().feed(log)):
+    decoder, results = FrameDecoder(), 0
+    for record in map(validator.read, decoder.feed(log)):
         match record:
             case records.Phase(name):
                 yield f"phase: {name}"
@@ -131,6 +131,8 @@ def _readable(log: str) -> Iterator[str]:
                 yield "The agent has finished."
     if results:
         yield f"{count(results, 'test')} reported."
+    if decoder.has_gap:
+        yield "Part of the journal is missing from this log, so what follows it is not shown."
 
 
 def logs(provider: Provider, options: argparse.Namespace) -> int:

@@ -11,6 +11,7 @@ import zlib
 
 import pytest
 
+from pytest_remotegpu.agent.frames import encode_frame
 from pytest_remotegpu.cli import main
 from pytest_remotegpu.core.model import Status
 from pytest_remotegpu.errors import (
@@ -202,6 +203,21 @@ def test_a_log_is_read_whole_and_once(held, monkeypatch, replays):
     held.log_breaks, held.log_replays = [120, 50], replays
     assert provider.read_log(instance.id).splitlines() == lines
     assert held.calls("logs")[-1].headers["Last-Event-ID"]
+
+
+def test_a_gap_in_a_log_is_reported(held, capsys):
+    instance = rent(load())
+    held.jobs[0].lines += [(time.time(), "hello"), (time.time(), encode_frame(0, 1, b"later"))]
+    assert main(["logs", instance.id]) == 0
+    assert capsys.readouterr().out.startswith("hello\nPart of the journal is missing")
+
+
+def test_a_stopped_pod_is_listed_as_taken_away(held):
+    provider = load()
+    instance = rent(provider)
+    wait_until(lambda: held.jobs[0].state == "STARTING")
+    held.jobs[0].enter("EXITED")
+    assert listed(provider, instance).status is Status.REVOKED
 
 
 def test_the_commands(held, monkeypatch, project, capsys):

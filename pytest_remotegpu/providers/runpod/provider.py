@@ -31,7 +31,7 @@ _ROUNDING = 0.006
 _STATES = {
     # Only the gateway's answer proves that it is ready, so it is tried even without a `runtime`.
     "RUNNING": (Status.RUNNING, ""),
-    "EXITED": (Status.FAILED, "it has been stopped"),
+    "EXITED": (Status.REVOKED, "it has been stopped"),
     "ERROR": (Status.FAILED, "RunPod reports an error. If others fail too, check `image`"),
 }
 
