@@ -112,7 +112,7 @@ def test_the_budget_allows_for_whole_minutes(waiting):
         assert bill <= budget.reserved([machine], 0) == pytest.approx(dollars)
 
 
-@pytest.mark.parametrize(("dollars", "least", "most"), [("2", 3500, 3600), ("0.041", 359, 360)])
+@pytest.mark.parametrize(("dollars", "least", "most"), [("2", 3500, 3600), ("0.041", 299, 300)])
 def test_the_request_has_limits_and_no_token(waiting, dollars, least, most):
     provider = load(account="acme", budget=dollars)
     now = provider.now()

@@ -101,7 +101,7 @@ class HuggingFaceProvider(ContainerProvider):
         if flavor in self._sold_out:
             raise SoldOut(f"Hugging Face has no capacity for {flavor}")
         # Leases are renewed, and this limit cannot be, so it is the most that they could add up to.
-        affordable = settings.budget / offer.price_per_hour * 3600
+        affordable = settings.budget / offer.price_per_hour * 3600 - offer.billing_step_s
         seconds = math.floor(min(launch.latest - self.now(), affordable))
         if seconds < 1:
             raise RentingRefused("the run has no time left")
