@@ -187,8 +187,9 @@ def _timing(old: Entry, new: Entry, warm_up: float) -> Timing:
     field = "duration_s" if None in (old.get("call_s"), new.get("call_s")) else "call_s"
     function = new["nodeid"].partition("[")[0]
     machines = (old.get("machine"), new.get("machine"))
-    cpu = old.get("cpu_s")
-    waits = cpu is not None and cpu < (old.get("duration_s") or 0.0) / 4
+    # JUnit has neither field. A report leaves out a `cpu_s` that is next to nothing.
+    measured = next((each for each in (old, new) if each.get("call_s") is not None), {})
+    waits = (measured.get("cpu_s") or 0.0) < (measured.get("duration_s") or 0.0) / 4
     return Timing(function, old.get(field) or 0.0, new.get(field) or 0.0, machines, warm_up, waits)
 
 

@@ -109,8 +109,10 @@ def test_a_noisy_host_raises_the_bar_and_says_so():
 
 def test_waiting_tests_are_judged_apart_from_those_that_compute():
     def run(seed, wait):
-        busy = [{**each, "cpu_s": each["duration_s"]} for each in timed_run(seed, 40, [1], 0.3)]
-        return busy + [entry(f"w{n}", seconds=s, cpu_s=0) for n, s in enumerate([1, 2, wait])]
+        busy = timed_run(seed, 40, [1], 0.3)
+        for each in busy:
+            each["cpu_s"] = each["call_s"] = each["duration_s"]
+        return busy + [entry(f"w{n}", seconds=s, call_s=s) for n, s in enumerate([1, 2, wait])]
 
     assert changes(run(1, 0.5), run(2, 1.0)) == {"slower": ["w2"]}
 
