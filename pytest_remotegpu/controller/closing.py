@@ -224,6 +224,7 @@ class Closing:
         self._report = report = {
             "exit_code": exit_code,
             "cost_usd": round(sum(costs), 6),
+            "priced": not job or job.provider.priced,
             "duration_s": round(time.monotonic() - self._began, 3),
             "job": {**described, "seal": seal(described)} if job else described,
             "problems": self.console.masked(self.replay.problems),

@@ -147,6 +147,8 @@ class Comparison:
             elif is_whole_file(old) and name in with_tests:
                 if was in FAILING:
                     found["fixed"].append(_change(old, was, "collected"))
+            elif is_whole_file(old) and did_not_run(old):
+                continue  # Nothing is known of what it held.
             elif file or after.get("stopped_early") or was_left_out(old):
                 unjudged += 1
             else:
@@ -189,7 +191,7 @@ def _timing(old: Entry, new: Entry, warm_up: float) -> Timing:
     machines = (old.get("machine"), new.get("machine"))
     # JUnit has neither field. A report leaves out a `cpu_s` that is next to nothing.
     measured = next((each for each in (old, new) if each.get("call_s") is not None), {})
-    waits = (measured.get("cpu_s") or 0.0) < (measured.get("duration_s") or 0.0) / 4
+    waits = (measured.get("cpu_s") or 0.0) < (measured.get("duration_s") or 0.0) / 10
     return Timing(function, old.get(field) or 0.0, new.get(field) or 0.0, machines, warm_up, waits)
 
 

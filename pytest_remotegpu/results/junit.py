@@ -20,6 +20,7 @@ _DECLARATION = re.compile(r"\A\s*<\?xml\s[^>]*>")
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 _OUR_CAUSE = re.compile(rf'(?:failed on setup with ")?({NOT_RUN}: .*?)"?\Z', re.DOTALL)
 _CRASH_AT_EXIT = re.compile(r'failed on setup with "The test process .{,80} after its last test')
+_WITH_MODEL = re.compile(r"([^\[]*|.*\]) \[(\w[\w .+-]{0,59})\]")
 _DEEPEST = 100
 _NO_TEST = ("collection failure", "collection skipped", "internal error")
 
@@ -114,6 +115,9 @@ def _entry(element: ElementTree.Element) -> dict[str, Any]:
     }
     if outcome == "error" and (ours := _OUR_CAUSE.match(message)):
         entry["cause"] = ours[1]
+        # What did not run has no properties, so only its name has the model.
+        if not model and (named := _WITH_MODEL.fullmatch(str(entry["nodeid"]))):
+            entry.update(nodeid=named[1], model=named[2])
     if result is not None:
         entry.update(message=message, details=result.text or "")
     return entry

@@ -7,7 +7,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
-from ..core.text import dollars
 from .entries import (
     NOT_RUN,
     OUTCOMES,
@@ -18,7 +17,7 @@ from .entries import (
     is_whole_file,
     outcome_word,
 )
-from .table import Table, make_table, memory, seconds
+from .table import Table, cost, make_table, memory, seconds
 
 ByModel = dict[str, list[Entry]]
 _ALWAYS_COUNTED = ("passed", "failed")
@@ -27,7 +26,7 @@ _ALWAYS_COUNTED = ("passed", "failed")
 def matrix_tables(report: Report) -> Iterator[Table]:
     by_model = _by_model(report)
     if by_model:
-        yield _overview(by_model, report.get("machines") or [])
+        yield _overview(by_model, report)
         yield from (table for table in (_machines(by_model), _numbers(by_model)) if table.rows)
         yield from _differences(by_model)
 
@@ -54,7 +53,8 @@ def _range(times: Sequence[float]) -> list[str]:
     return [seconds(pick(times)) for pick in (min, fmean, max)] if times else []
 
 
-def _overview(by_model: ByModel, machines: Sequence[Entry]) -> Table:
+def _overview(by_model: ByModel, report: Report) -> Table:
+    machines = report.get("machines") or ()
     counts = {model: Counter(map(outcome_word, entries)) for model, entries in by_model.items()}
     words = [
         word
@@ -73,7 +73,7 @@ def _overview(by_model: ByModel, machines: Sequence[Entry]) -> Table:
                 seconds(sum(totals)) if totals else "",
                 " / ".join(_range(totals)),
                 memory(max(peaks, default=None)),
-                dollars(sum(each.get("cost_usd") or 0.0 for each in own)),
+                cost(report, sum(each.get("cost_usd") or 0.0 for each in own)),
             ]
         )
     measures = ("test time", "per machine: min / mean / max", "peak memory", "cost")

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..core.text import count, dollars, one_line, span
 from .entries import FAILING, NOT_RUN, OUTCOMES, Entry, Report, label, outcome_word
-from .table import Table, make_table, seconds
+from .table import Table, cost, make_table, seconds
 from .tables import tables_of
 
 KINDS = ("boot", "install", "tests", "idle", "lost")
@@ -83,11 +83,11 @@ def spending(report: Report) -> dict[str, dict[str, float]]:
     """Machine-seconds and dollars by kind. A machine's cost is spread evenly over its life."""
     spent = {kind: {"seconds": 0.0, "cost_usd": 0.0} for kind in KINDS}
     for machine, _, stretches in timelines(report):
-        cost, life = machine.get("cost_usd") or 0.0, sum(each.seconds for each in stretches)
+        paid, life = machine.get("cost_usd") or 0.0, sum(each.seconds for each in stretches)
         for stretch in stretches:
             spent[stretch.kind]["seconds"] += stretch.seconds
-            spent[stretch.kind]["cost_usd"] += cost * stretch.seconds / life
-        spent["idle"]["cost_usd"] += 0.0 if life else cost
+            spent[stretch.kind]["cost_usd"] += paid * stretch.seconds / life
+        spent["idle"]["cost_usd"] += 0.0 if life else paid
     return spent
 
 
@@ -109,8 +109,8 @@ def headline(report: Report) -> str:
     parts = [", ".join(f"{number} {word}" for word, number in counts.items()) or "no results"]
     if report.get("exit_code") is not None:
         machines = count(len(report.get("machines") or ()), "machine")
-        took, cost = span(report.get("duration_s") or 0), dollars(report.get("cost_usd") or 0)
-        parts += [f"{machines}, {took}, {cost}", f"exit code {report['exit_code']}"]
+        took, paid = span(report.get("duration_s") or 0), cost(report, report.get("cost_usd"))
+        parts += [f"{machines}, {took}, {paid}", f"exit code {report['exit_code']}"]
     return f"{verdict(report)}: {'; '.join(parts)}"
 
 
@@ -124,7 +124,7 @@ def _machine_table(report: Report) -> Table:
                 machine.get("gpu") or "",
                 str(results),
                 *(span(time) if time else "" for time in times),
-                dollars(machine.get("cost_usd") or 0),
+                cost(report, machine.get("cost_usd")),
                 one_line(machine.get("fate") or ""),
             ]
         )

@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ..core.text import one_line, span
+from ..core.text import dollars, one_line, span
+from .entries import Report
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
@@ -36,6 +37,11 @@ def make_table(
 
 def seconds(amount: float) -> str:
     return span(amount) if amount >= 100 else f"{amount:.{3 if 0 < amount < 0.1 else 2}f}s"
+
+
+def cost(report: Report, amount: float | None) -> str:
+    """Where the provider has no prices, $0.00 would be false."""
+    return dollars(amount or 0.0) if report.get("priced", True) else "$?"
 
 
 def memory(megabytes: float | None) -> str:

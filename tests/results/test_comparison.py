@@ -47,7 +47,7 @@ def test_a_file_that_has_no_results_of_its_own():
     assert changes(tests, broken) == {"new_failures": [file]}
     assert changes(broken, broken) == {"unexcused": [file]}
     assert changes(broken, tests) == {"fixed": [file]}
-    assert changes(tests, [not_run(file)]) == {}
+    assert changes(tests, [not_run(file)]) == changes([not_run(file)], []) == {}
     assert changes(tests, tests[:1], stopped_early=True) == {}
 
 

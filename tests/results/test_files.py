@@ -51,7 +51,7 @@ def test_what_junit_cases_mean(tmp_path):
     <testcase classname="a" name="t"><skipped type="pytest.xfail"/></testcase>
     <testcase classname="a" name="u" status="notrun" time="NaN"/>
     <testcase classname="a" name="v"><flakyFailure/></testcase>
-    <testcase classname="a" name="w">
+    <testcase classname="a" name="w[a [b] [H100]">
       <error message='failed on setup with "not run: no offers"'/></testcase>
     <testcase classname="" name="b"><error message="collection failure"/></testcase>
     <testcase classname="ci.a" name="x [A100]"><failure/><properties>
@@ -60,9 +60,10 @@ def test_what_junit_cases_mean(tmp_path):
     baseline = Baseline(save(tmp_path / "junit.xml", cases))
     words = [outcome_word(each) for each in baseline.report["tests"]]
     assert words == ["xfailed", "skipped", "passed", "not run", "error", "failed"]
+    assert baseline.report["tests"][3]["model"] == "H100"
     comparison = baseline.comparison("ci")
     assert comparison.is_known(entry("a.py::x", "failed", model="A100"))
-    assert not comparison.is_known(entry("a.py::w", "error"))
+    assert not comparison.is_known(entry("a.py::w[a [b]", "error"))
     assert not comparison.is_known(entry("b.py", "error"))
 
 

@@ -83,6 +83,12 @@ def test_the_summary_says_where_time_and_dollars_went(tmp_path, capsys, monkeypa
     assert '<i class="is-lost" style="left:80.000%;width:20.000%"' in page
 
 
+def test_an_unknown_cost_is_not_shown_as_nothing(tmp_path, capsys):
+    unpriced = {**MATRIX, "priced": False, "machines": [machine("m0", {"testing": 1})]}
+    assert "$0" not in as_page(unpriced)
+    assert "$0" not in command(capsys, "report", save(tmp_path / "report", unpriced))[1]
+
+
 class Page(HTMLParser):
     def __init__(self, source):
         super().__init__()

@@ -12,10 +12,10 @@ import shlex
 from collections.abc import Iterator
 from importlib import resources
 
-from ...core.text import count, dollars, make_safe, span
+from ...core.text import count, make_safe, span
 from ..entries import FAILING, Entry, Report, label, outcome_word
 from ..summary import flaky_table, message_of, outcome_counts, verdict
-from ..table import without_colour
+from ..table import cost, without_colour
 from ..tables import tables_of
 from .charts import spending_chart, text, timeline
 
@@ -89,7 +89,7 @@ def _header(report: Report) -> Iterator[str]:
     if report.get("exit_code") is not None:
         machines = count(len(report.get("machines") or ()), "machine")
         cards.append((span(report.get("duration_s") or 0), "from start to end", ""))
-        cards.append((dollars(report.get("cost_usd") or 0), f"for {machines}", ""))
+        cards.append((cost(report, report.get("cost_usd")), f"for {machines}", ""))
     for figure, caption, tone in cards:
         yield f'<div><b class="{tone}">{figure}</b>{caption}</div>'
     yield "</div>"

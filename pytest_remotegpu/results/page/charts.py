@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import html
 from collections.abc import Iterator
+from functools import partial
 
-from ...core.text import dollars, make_safe, span
+from ...core.text import make_safe, span
 from ..entries import Report
 from ..summary import KINDS, spending, timelines
-from ..table import seconds, without_colour
+from ..table import cost, seconds, without_colour
 
 _STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600)
 _MOST_TICKS = 8
@@ -52,7 +53,7 @@ def timeline(report: Report) -> Iterator[str]:
             yield f'<i class="is-{each.kind}" style="{place}" title="{title}"></i>'
             at += each.seconds
         yield f'</div><div class="figure">{results:,} results</div>'
-        yield f'<div class="figure">{dollars(machine.get("cost_usd") or 0)}</div>'
+        yield f'<div class="figure">{cost(report, machine.get("cost_usd"))}</div>'
         if (fate := machine.get("fate") or "finished") != "finished":
             yield f'<div class="fate">{text(fate[:500])}</div>'
     yield '<div class="axis">'
@@ -70,7 +71,7 @@ def spending_chart(report: Report) -> Iterator[str]:
     yield '<th colspan="2"></th><th colspan="2">machine time</th><th colspan="2">dollars</th></tr>'
     for kind, amounts in spent.items():
         yield f'<tr><td><b>{kind}</b></td><td class="dim">{_MEANINGS[kind]}</td>'
-        for name, show in (("seconds", span), ("cost_usd", dollars)):
+        for name, show in (("seconds", span), ("cost_usd", partial(cost, report))):
             width = _share(amounts[name], totals[name])
             yield f'<td class="figure">{show(amounts[name])}</td>'
             yield f'<td class="bar"><i class="is-{kind}" style="width:{width}"></i></td>'
