@@ -24,6 +24,13 @@ def serve(descriptor: int) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     sys.path[:1] = [os.getcwd()] if job["cwd_on_path"] else []
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    run = run_session
+    if job.get("command"):
+        from .command import run_command as run
+    if job.get("preload"):
+        from .preload import preload
+
+        preload(job["preload"], job["root"])
     gc.freeze()
     woken, wake = os.pipe()
     os.set_blocking(wake, False)
@@ -66,4 +73,4 @@ def serve(descriptor: int) -> None:
     with open(path, "rb") as file:
         order = json.load(file)
     # An ordinary exit: exit handlers run and threads are joined, as after plain pytest.
-    sys.exit(run_session(job, order, control))
+    sys.exit(run(job, order, control))

@@ -54,12 +54,12 @@ class Health:
             self.cuda = self.first_answer.split()[-1]
 
     def check_project(self, python: str) -> None:
-        job = self.job
+        job, passed = self.job, os.path.join(self.shell.home, "checked")
         if job["check"] != "":
             self.shell.journal.append("phase", name="checking")
         if job["check"]:
             self.shell.run("check", job["check"], True)
-        elif job["check"] is None and job["frameworks"]:
+        elif job["check"] is None and job["frameworks"] and not os.path.exists(passed):
             # Not as a script, whose folder would let our modules stand in for the framework's.
             run = f"import runpy; runpy.run_path({_PROBE!r}, {{}}, '__main__')"
             command = shlex.join([python, "-c", run, "frameworks", *job["frameworks"]])
@@ -68,6 +68,7 @@ class Health:
             except SetupError as error:
                 text = error.args[1].replace(command, "(a sum on the GPU)")
                 raise SetupError("framework", text, not text.endswith(f" {CPU_ONLY}.")) from None
+            open(passed, "w").close()
 
     def recheck(self, thorough: bool) -> None:
         """Raises if a GPU has dropped out, before any test is blamed or skipped for it."""

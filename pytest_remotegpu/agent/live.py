@@ -41,6 +41,7 @@ class Agent:
         self.expires = float("inf")
         # Held by the one connection that may deliver messages.
         self.turn = threading.Lock()
+        self.kept = False
         self.journal.append("hello")
 
     def serve(self, reader: IO[bytes], writer: IO[bytes]) -> None:
@@ -52,6 +53,8 @@ class Agent:
                 if not line.endswith(b"\n"):
                     break
                 self.receive(json.loads(line), reader, writer)
+        if self.kept:
+            os.killpg(0, signal.SIGKILL)
 
     def receive(self, message: Record, reader: IO[bytes], writer: IO[bytes]) -> None:
         action = message["do"]
@@ -66,6 +69,8 @@ class Agent:
                 self.journal.append("phase", name="uploading")
             with open(archive_path(self.home), "ab") as archive:
                 self.uploaded += archive.write(reader.read(message["size"]))
+        elif action == "keep":
+            self.keep(message["until"])
         elif action == "quit":
             self.quit()
         else:
@@ -84,6 +89,19 @@ class Agent:
                 writer.write(file.read(min(waiting, 1 << 20)) or HEARTBEAT)
                 writer.flush()
 
+    def keep(self, until: float) -> None:
+        """Leave the machine as the next run, or a shell, needs it. We end with the connection."""
+        self.boss.stopped = self.kept = True
+        kill_descendants(_OWNER_VARIABLE, self.home)
+        machine, job = self.boss.machine, self.boss.job
+        variables = {k: v for k, v in machine.environment.items() if k not in job["secrets"]}
+        with open(os.path.join(self.home, "shell"), "w") as file:
+            json.dump([os.path.join(job["root"], job["cwd"]), variables], file)
+        set_deadline(self.home, str(until))
+        for name in ("socket", "journal", os.path.basename(archive_path(self.home))):
+            os.unlink(os.path.join(self.home, name))
+        self.journal.append("kept")
+
     def quit(self) -> None:
         """Leave no process behind, and no file on a machine that stays."""
         try:
@@ -96,7 +114,7 @@ class Agent:
                 time.sleep(0.02)
             for worker in self.boss.workers:
                 with contextlib.suppress(OSError):
-                    worker.server.close()
+                    worker.end_servers()
             kill_descendants(_OWNER_VARIABLE, self.home)
             if not self.disposable:
                 shutil.rmtree(self.home, ignore_errors=True)

@@ -57,17 +57,17 @@ class Machine:
     def prepare(self) -> None:
         job, shell = self.job, self.shell
         os.makedirs(self.root, exist_ok=True)
+        # After a container restart, and on a kept machine, what was done stays done.
+        saved, uploaded = os.path.join(self.home, "prepared"), "deleted" in job
+        if uploaded:
+            from . import sync
+
+            sync.receive(job, saved)
         self.journal.append("facts", root=self.root, cards=[*self.health.cards.values()])
         self.health.check_driver()
         self.seat_workers()
         if not self.in_place:
             self.fit_to_hardware()
-        # After a container restart, what was done stays done.
-        saved = os.path.join(self.home, "prepared")
-        if "repo" not in self.source and not self.in_place:
-            from .upload import receive
-
-            receive(job, saved)
         self.newly_installed = not os.path.exists(saved)
         if self.newly_installed and "repo" in self.source:
             self.clone()
@@ -83,6 +83,8 @@ class Machine:
             shell.run("build", job["build"], False, **job["install_env"])
         with open(saved, "w") as file:
             file.write(self.python)
+        if uploaded and (self.newly_installed or job["build"]):
+            sync.take_stock(job)
 
     def summary(self) -> list[str]:
         if self.in_place:
@@ -210,7 +212,8 @@ class Machine:
             locked = job["install"].startswith("uv sync")
             if locked:
                 variables["UV_PYTHON"] = self.python
-            self.shell.run("install", job["install"], False, **variables)
+            if not self.install_with_uv(variables):
+                self.shell.run("install", job["install"], False, **variables)
             folder = self.project
             while folder.startswith(self.root) and (locked or not job["python"]):
                 if os.path.exists(folder + "/.venv/bin/python"):
@@ -222,6 +225,24 @@ class Machine:
             for name, oldest in job["needs"].items():
                 if name not in packages:
                     self.pip_install(f"{name}>={oldest}")
+
+    def install_with_uv(self, variables: dict[str, str]) -> bool:
+        """Not if pip has been told of an index, which uv would pass over."""
+        if not (self.job["uv_install"] and self.which("uv")):
+            return False
+        if re.search(
+            "(index|links)[^=]*='[^']", self.ask(self.python, "-m", "pip", "config", "list")
+        ):
+            return False
+        constraints = variables.get("PIP_CONSTRAINT", "").strip()
+        chosen = {
+            "UV_PYTHON": self.python,
+            **({"UV_CONSTRAINT": constraints} if constraints else {}),
+        }
+        with contextlib.suppress(SetupError):
+            self.shell.run("install", self.job["uv_install"], False, None, **variables, **chosen)
+            return True
+        return False  # pip is more forgiving.
 
     def worker_environments(self) -> list[dict[str, str]]:
         return [

@@ -19,7 +19,7 @@ from collections.abc import Callable
 from .journal import Record, dump
 
 _TAIL_BYTES = 16_000
-_PROCESS_VARIABLE = "REMOTE_GPU_PROCESS"
+PROCESS_VARIABLE = "REMOTE_GPU_PROCESS"
 
 
 def describe_exit(code: int) -> str:
@@ -90,7 +90,8 @@ class ForkServer:
         raise RuntimeError(f"the process that starts pytest has died:\n{tail_of(self.log)}")
 
     def close(self) -> None:
-        self.socket.shutdown(socket.SHUT_RDWR)
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
         self.process.wait()
 
 
@@ -106,7 +107,7 @@ class TestProcess:
         self.received = bytearray()
         path = os.path.join(self.scratch, "order")
         with open(path, "wb") as file:
-            order["env"][_PROCESS_VARIABLE] = self.scratch
+            order["env"][PROCESS_VARIABLE] = self.scratch
             file.write(dump({**order, "scratch": self.scratch}))
         self.control, theirs = socket.socketpair()
         self.pipe, writer = os.pipe()
@@ -172,7 +173,7 @@ class TestProcess:
         self.unsent = self.unsent[cut:]
 
     def kill_all(self) -> None:
-        kill_descendants(_PROCESS_VARIABLE, self.scratch, self.pid if self.code is None else 0)
+        kill_descendants(PROCESS_VARIABLE, self.scratch, self.pid if self.code is None else 0)
         self.signal(signal.SIGKILL)
 
     def stack(self) -> str:

@@ -14,7 +14,6 @@ from typing import Any
 from .journal import Journal, Record, batches
 from .listing import NO_FILE, from_ranges, is_many_files
 from .machine import Machine
-from .process import ForkServer
 from .shell import SetupError
 from .worker import Worker
 
@@ -76,9 +75,13 @@ class Supervisor:
         self.journal.output_left = job["output_limit"]
         self.machine = machine = Machine(job, self.journal)
         machine.prepare()
-        job["shared"] = machine.shared
+        job["shared"], kind = machine.shared, Worker
+        if job.get("preload"):
+            from .preloaded import PreloadedWorker
+
+            kind = PreloadedWorker
         for index, environment in enumerate(machine.worker_environments()):
-            self.workers.append(Worker(self, index, ForkServer(job, machine.python, environment)))
+            self.workers.append(kind(self, index, environment))
             if index:
                 self.add_inbox()
         machine.health.check_project(machine.python)
@@ -174,7 +177,7 @@ class Supervisor:
             inbox.join()
         for worker in self.workers:
             worker.close()
-            worker.server.close()
+            worker.end_servers()
         self.send_artifacts()
         self.journal.append("end")
 
@@ -186,7 +189,8 @@ class Supervisor:
                 inside = (os.path.join(top, n) for top, _, files in os.walk(match) for n in files)
                 names.update([match] if os.path.isfile(match) else filter(os.path.isfile, inside))
         room = self.job["artifact_limit"]
-        for path in sorted(names):
+        # A kept machine still has what earlier runs have written.
+        for path in sorted(n for n in names if os.path.getmtime(n) >= self.job.get("since", 0)):
             name = os.path.relpath(path, folder)
             # Each file counts for a disk block at least, which bounds their number too.
             size = os.path.getsize(path)

@@ -6,8 +6,6 @@ import os
 import tarfile
 from typing import Any
 
-from .journal import Record
-
 
 def archive_path(home: str) -> str:
     return os.path.join(home, "upload.tar.gz")
@@ -20,7 +18,3 @@ def unpack(home: str, root: str) -> None:
         for member in archive:
             member.uid, member.gid = os.getuid(), os.getgid()
             archive.extract(member, root, **trusted)
-
-
-def receive(job: Record, prepared: str) -> None:
-    unpack(job["home"], job["root"])

@@ -21,11 +21,11 @@ _PLAIN_PASS = [("setup", "passed", 3), ("call", "passed", 3), ("teardown", "pass
 
 
 class Worker:
-    def __init__(self, boss: Supervisor, index: int, server: ForkServer) -> None:
+    def __init__(self, boss: Supervisor, index: int, environment: dict[str, str]) -> None:
         self.boss = boss
         self.journal = boss.journal
         self.index = index
-        self.server = server
+        self.server = ForkServer(boss.job, boss.machine.python, environment)
         self.process: TestProcess | None = None
         self.file = ""
         self.rows: list[Any] = []
@@ -291,6 +291,9 @@ class Worker:
         process.release()
         self.process = None
         return int(last.get("code", 5))
+
+    def end_servers(self) -> None:
+        self.server.close()
 
     def report_ending(self, process: TestProcess, last: Record) -> None:
         closing = {key: last[key] for key in ("summary", "properties", "warnings") if last.get(key)}

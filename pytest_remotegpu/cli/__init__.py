@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import USAGE, RemoteGpuError, UsageProblem
-from . import endpoint, results
+from . import endpoint, remote, results
 from .commands import FOR_ACCOUNTS, FOR_OFFERS, add_command
 
 
@@ -33,9 +33,11 @@ def _parser() -> argparse.ArgumentParser:
     reap = command("reap", "destroy the machines of runs that are dead or expired")
     reap.add_argument("--label", help="instead, destroy all machines with this `label` setting")
     reap.add_argument("--all", action="store_true", help="those of live runs too, anyone's")
+    reap.add_argument("--kept", action="store_true", help="those kept for a next run too")
     reap.add_argument("--dry-run", action="store_true", help="only show what would be destroyed")
     command("logs", "show a machine's output").add_argument("machine", help="its id in `ps`")
     command("doctor", "check the key, credit, ssh, git and settings", *FOR_OFFERS)
+    remote.add_commands(commands)
     results.add_commands(commands)
     endpoint.add_commands(commands)
     return parser

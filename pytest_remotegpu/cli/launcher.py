@@ -80,3 +80,14 @@ def run_pytest(typed: list[str]) -> int:
             plugins += ["-p", module]
     blanks = [f"--override-ini={each}" for each in _BLANKED]
     return int(pytest.main([*plugins, *blanks, "--remote-gpu", *local], [Launched(typed, saved)]))
+
+
+def run_command(settings: list[str], command: tuple[str, ...]) -> int:
+    """pytest only hosts the run: it has no terminal, no cache and none of the `addopts`."""
+    saved = {name: os.environ.pop(name) for name in _HIDDEN_VARIABLES if name in os.environ}
+    saved.pop("PYTEST_ADDOPTS", None)
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    plugins = ("pytest_remotegpu.plugin", "no:terminal", "no:capture", "no:cacheprovider")
+    args = [word for plugin in plugins for word in ("-p", plugin)]
+    args += [f"--override-ini={each}" for each in _BLANKED]
+    return int(pytest.main([*args, "--remote-gpu", *settings], [Launched([], saved, command)]))

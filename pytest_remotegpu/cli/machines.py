@@ -11,6 +11,7 @@ from typing import Any
 
 from ..controller.sweep import Found, destroy_confirmed, find_machines, reap_command
 from ..core import records
+from ..core.labels import RunState
 from ..core.model import Offer
 from ..core.text import count, dollars, make_safe, span
 from ..core.validation import LOGS_ARTIFACT_BYTES, Validator
@@ -92,7 +93,11 @@ def reap(provider: Provider, options: argparse.Namespace) -> int:
     if options.label:
         chosen = [found for found in machines if found.label.text == options.label.strip()]
     else:
-        chosen = [found for found in machines if found.abandoned or options.all]
+        chosen = [
+            found
+            for found in machines
+            if found.abandoned or options.all or (options.kept and found.run_state is RunState.KEPT)
+        ]
     instances = [found.instance for found in chosen]
     left = instances if options.dry_run else destroy_confirmed(provider, instances)
     kept = "would destroy" if options.dry_run else "NOT DESTROYED"
@@ -104,7 +109,7 @@ def reap(provider: Provider, options: argparse.Namespace) -> int:
     print_listing(rows, columns, options.json, _nothing(provider, "Nothing to destroy"))
     if len(machines) > len(chosen) and not options.json and not options.label:
         spared = count(len(machines) - len(chosen), "machine")
-        print(f"Spared {spared} whose run may be alive; see `remotegpu ps`.")
+        print(f"Spared {spared} whose run may be alive, or has kept it; see `remotegpu ps`.")
     if left and not options.dry_run:
         ids = ", ".join(each.id for each in left)
         advice = f"Run `{reap_command(provider)}` again, or destroy them in the provider's console."

@@ -58,6 +58,8 @@ class Arguments:
     # The value of `-n`, and whether it was typed rather than found in the project's `addopts`.
     numprocesses: str | None = None
     numprocesses_typed: bool = False
+    # What `remotegpu exec` runs in place of the tests.
+    command: tuple[str, ...] = ()
 
 
 @dataclass(eq=False)
@@ -66,6 +68,7 @@ class Launched:
 
     arguments: list[str]
     variables: dict[str, str]
+    command: tuple[str, ...] = ()
 
 
 def started_as_module() -> bool:
@@ -148,7 +151,8 @@ def sort_arguments(config: pytest.Config, parser: pytest.Parser, args: list[str]
     positional = [*paths, *(arg for arg in strangers if arg not in unknown)]
     is_typed = _take_numprocesses(given) is not None
     forwarded = list(_without_local(given, unknown))
-    return Arguments(forwarded, unknown, list(map(str, positional)), numprocesses, is_typed)
+    command = launched[0].command if launched else ()
+    return Arguments(forwarded, unknown, [*map(str, positional)], numprocesses, is_typed, command)
 
 
 def refuse_what_cannot_work(config: pytest.Config, arguments: Arguments) -> None:

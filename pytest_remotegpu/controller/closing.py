@@ -12,9 +12,9 @@ from typing import Any
 
 import pytest
 
-from ..core.budget import likely_cost
+from ..core.budget import likely_cost, worst_cost_of
 from ..core.leg import Stop
-from ..core.model import Notice
+from ..core.model import Notice, State
 from ..core.text import count, dollars, span
 from ..errors import INCOMPLETE, ProviderError
 from ..report.console import Console
@@ -267,6 +267,16 @@ class Closing:
             span(time.monotonic() - self._began),
             dollars(sum(self._costs())) if provider.priced else "cost unknown (set `rate`)",
         ]
-        if provider.rents and used:
-            parts.append("SOME NOT DESTROYED" if any_survivor else provider.when_released)
+        kept = [machine for machine in used if machine.state is State.KEPT]
+        if any_survivor and provider.rents:
+            parts.append("SOME NOT DESTROYED")
+        if kept:
+            seconds = max(machine.paid_until for machine in kept) - provider.now()
+            most = sum(worst_cost_of(m.offer, seconds) - m.offer.transfer_usd for m in kept)
+            parts.append(
+                f"{len(kept)} kept for {span(seconds)}, at most {dollars(most)} more "
+                f"(`{reap_command(provider)} --kept` ends that)"
+            )
+        elif provider.rents and used and not any_survivor:
+            parts.append(provider.when_released)
         self.console.last_line(", ".join(parts))

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from _pytest.pathlib import fnmatch_ex
 
+from ..agent import command
 from ..core.planning import PlannedFile
 from ..errors import UsageProblem
 from ..project.worktree import is_environment
@@ -70,6 +71,8 @@ def _walk(config: pytest.Config, top: Path) -> Iterator[Path]:
 
 
 def list_test_files(config: pytest.Config, arguments: Arguments) -> dict[str, PlannedFile]:
+    if arguments.command:
+        return {command.NAME: PlannedFile(1, 1)}
     files: dict[str, PlannedFile] = {}
     counted = 0
     for target in _targets(config, arguments):

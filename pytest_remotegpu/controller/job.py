@@ -23,6 +23,7 @@ from .arguments import Arguments
 from .files import list_test_files, refuse_missing_paths
 from .history import load_history
 from .layout import Layout
+from .preloading import modules_to_preload
 from .source import Source
 
 _MOST_MODELS = 16
@@ -65,11 +66,18 @@ class Job:
         self.variables = {**named_variables(settings.env, "env", provider.secrets), **secrets}
         self.layout = layout = Layout(config, settings, arguments, provider.in_place)
         self.source = Source(provider, layout)
+        if not self.source.live and (settings.keep or arguments.command):
+            what = "`keep`" if settings.keep else "`remotegpu exec`"
+            raise UsageProblem(f"{what} needs a live link, and this run would use the logs link.")
+        self.source.may_fall_back &= not (settings.keep or arguments.command)
         self.project = nearest_project(layout.project_search_start(), layout.root)
         self.recipe = make_recipe(self.project, layout.root, settings, provider)
         provider.prepare(self.recipe.workload)
 
         files = list_test_files(config, arguments)
+        self.preload = modules_to_preload(
+            settings, config.rootpath, files, self.recipe.frameworks_used
+        )
         self.notices = [*self.source.notices(files), *self.recipe.notices]
         self.last_gpu = load_history(getattr(config, "cache", None), provider.name).gpu
         self.baseline = Baseline(Path(settings.baseline)) if settings.baseline else None
@@ -144,7 +152,9 @@ class Job:
             **(self.baseline.durations(files, gpu) if self.baseline else {}),
             **load_history(getattr(self.config, "cache", None), provider.name, gpu).durations,
         }
-        shards = 1 if self.config.option.collectonly else self.settings.shards
+        shards = (
+            1 if self.config.option.collectonly or self.arguments.command else self.settings.shards
+        )
         return make_plan(
             files,
             durations,

@@ -23,10 +23,11 @@ from ..errors import ProviderError, RemoteGpuError, RentingRefused, UsageProblem
 from ..links.base import Link
 from ..links.logs import LogsLink
 from ..links.stream import QUIT_S, StreamLink
-from ..project.worktree import pack
+from ..project.worktree import WorkTree, pack
 from ..providers.base import Launch
 from ..report.console import Console
 from .job import Job
+from .keeping import Keeping
 from .ledger import Ledger
 from .orders import Orders, artifact_limit
 from .sweep import destroy_confirmed
@@ -63,6 +64,8 @@ class Controller:
         over_ssh = job.source.tree and "ssh" in provider.links
         self._key = self._make_key() if over_ssh and provider.rents else None
         self.started = provider.now()
+        self._keeping = Keeping(job)
+        self._instances: dict[int, model.Instance] = {}
         run_id = uuid.uuid4().hex[:12]
         self.run = Run(
             job.limits(budget),
@@ -72,17 +75,16 @@ class Controller:
             self.started,
             live=job.source.live,
             last_gpu=job.last_gpu,
+            warm=self._keeping.warm,
         )
         expires = self.run.fleet.latest + 3600
         self._ledger = (
             Ledger(run_id, provider.account, expires) if provider.needs_sweeping else None
         )
-        self._upload: Future[Path] | None = Future() if job.source.tree else None
+        self._upload: Future[Path] | None = None
         self._fallback_checked = False
         self._alarm: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._in_thread(self._guard)
-        if self._upload:
-            self._in_thread(self._pack)
         provider.debug = self._debug if job.settings.debug else provider.debug
 
     def _debug(self, line: str) -> None:
@@ -96,22 +98,27 @@ class Controller:
             raise UsageProblem(f"ssh-keygen failed: {done.stderr.strip()}. Use link=logs.")
         return key
 
-    def _pack(self) -> None:
-        assert self._upload
-        assert self.job.source.tree
+    def _whole_upload(self) -> Future[Path] | None:
+        if self.job.source.tree and not self._upload:
+            self._upload = self._start_packing(self.job.source.tree, "tree")
+        return self._upload
 
+    def _start_packing(self, tree: WorkTree, name: str) -> Future[Path]:
+        upload: Future[Path] = Future()
+        self._in_thread(lambda: self._pack(tree, self._folder / f"{name}.tar.gz", upload))
+        return upload
+
+    def _pack(self, tree: WorkTree, target: Path, upload: Future[Path]) -> None:
         def warn(text: str) -> None:
             self._events.put(Notice(text, warning=True))
 
         try:
-            archive = pack(
-                self.job.source.tree, self._folder / "tree.tar.gz", self.provider.secrets, warn
-            )
+            archive = pack(tree, target, self.provider.secrets, warn)
         except Exception as error:
             stop = Stop(f"the working tree could not be packed: {error}")
             self._events.put(lambda: self.run.abandon(stop, self.provider.now()))
         else:
-            self._upload.set_result(archive)
+            upload.set_result(archive)
 
     def wake(self) -> None:
         """For a signal handler, which must take no lock."""
@@ -192,6 +199,7 @@ class Controller:
         provider = self.provider
         match action:
             case model.Search(kind):
+                self._whole_upload()
                 self._ask(
                     lambda: model.Searched(self.job.offers(kind), None, kind),
                     lambda e: model.Searched([], e, kind),
@@ -210,7 +218,12 @@ class Controller:
             case model.Destroy(ids):
                 self._ask(lambda: self._destroy(ids), lambda e: model.DestroyAnswered(ids, e))
             case model.Connect(machine, instance):
+                self._instances[machine.number] = instance
                 self._link(machine).connect(instance)
+            case model.TakeWarm(machine):
+                self._keeping.take(machine)
+            case model.LeaveWarm(machine):
+                self._leave(machine)
             case model.Send(machine, message):
                 self._link(machine).send(message)
             case model.Lease(machine, until):
@@ -239,6 +252,14 @@ class Controller:
         launch = Launch(machine.label, action.paid_until, latest, public_key, loader, variables)
         return model.Created(machine.number, self.provider.launch(machine.offer, launch))
 
+    def _leave(self, machine: Machine) -> None:
+        try:
+            self._keeping.leave(machine, self._instances[machine.number], self._key)
+        except OSError as error:
+            self._show(Notice(f"{machine.name} cannot be kept without a record: {error}", True))
+            self.run.fleet.inventory.teardown.begin(machine)
+            machine.fate = "finished"
+
     def _destroy(self, ids: tuple[str, ...]) -> Event:
         self.provider.destroy(ids)
         return model.DestroyAnswered(ids)
@@ -249,8 +270,19 @@ class Controller:
             live = number not in self._on_logs
             validator = Validator(str(self.job.layout.root), self._mask, artifact_limit(live))
             common = (number, validator, self._events.put, self.provider)
-            link = StreamLink(*common, self._key, self._upload) if live else LogsLink(*common)
-            link.send(self._orders.start_message(machine.shard, machine.offer.count, live))
+            deleted: list[str] = []
+            if machine.was_warm:
+                changed, deleted = self._keeping.changes(machine)
+                key, upload = (
+                    self._keeping.key_of(machine),
+                    self._start_packing(changed, machine.name),
+                )
+                link: Link = StreamLink(*common, key, upload)
+            elif live:
+                link = StreamLink(*common, self._key, self._whole_upload())
+            else:
+                link = LogsLink(*common)
+            link.send(self._orders.start_message(machine.shard, machine.offer.count, live, deleted))
             self._links[number] = link
         return self._links[number]
 
@@ -277,6 +309,7 @@ class Controller:
         deadline = time.monotonic() + (1 if self.provider.rents else QUIT_S + 2)
         for link in self._links.values():
             link.join(max(0, deadline - time.monotonic()))
+        self._keeping.close(all_gone)
         if self._ledger:
             # A request that was never answered clearly may yet turn into a machine.
             self._ledger.close(all_gone and not self.run.fleet.any_unclear)

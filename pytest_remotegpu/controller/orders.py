@@ -6,6 +6,7 @@ import json
 import os
 import random
 import shutil
+from collections.abc import Sequence
 from typing import Any
 
 import pytest
@@ -45,6 +46,7 @@ def _for_setting_up(job: Job) -> dict[str, Any]:
         "python": recipe.interpreter.command,
         "pythons": recipe.interpreter.versions,
         "install": recipe.install,
+        "uv_install": recipe.uv_install,
         "install_env": {**recipe.variables, **(_PIP_IN_A_CONTAINER if provider.rents else {})},
         "keep_torch": recipe.keep_torch,
         "build": settings.build,
@@ -103,13 +105,15 @@ class Orders:
     def __init__(self, job: Job, colour: bool) -> None:
         self._job = job
         self._shared = {**_for_setting_up(job), **_for_pytest(job, colour)}
-        text = json.dumps([self._shared, job.settings.label])
+        text = json.dumps([self._shared, job.settings.label, job.arguments.command])
         if any(key in text for key in job.provider.secrets):
             raise UsageProblem("An argument or setting holds the account key. No machine gets it.")
         if job.source.commit:
             self._check_size()
 
-    def start_message(self, shard: int, cards: int, live: bool) -> dict[str, Any]:
+    def start_message(
+        self, shard: int, cards: int, live: bool, deleted: Sequence[str] = ()
+    ) -> dict[str, Any]:
         root, commit = self._job.layout.root, self._job.source.commit
         settings = self._job.settings
         source = {"name": root.name or "project"}
@@ -126,6 +130,13 @@ class Orders:
             "output_limit": validation.LIVE_OUTPUT_BYTES if live else validation.LOGS_OUTPUT_BYTES,
             "artifact_limit": artifact_limit(live),
         }
+        if live:
+            secrets = [entry.partition("=")[0] for entry in settings.secret]
+            job.update(keep=bool(settings.keep), secrets=secrets, preload=self._job.preload)
+        if live and not self._job.provider.in_place:
+            job["deleted"] = deleted
+        if command := self._job.arguments.command:
+            job.update(command=command, workers=1, worker_per_gpu=False, preload=None, stream=True)
         return {"do": "start", "job": job}
 
     def recorded(self, share: dict[str, Any], cards: int) -> tuple[str, dict[str, str]]:

@@ -26,7 +26,7 @@ def opening_lines(job: Job) -> Iterator[str]:
             f", no prices: only the timeout of {span(settings.timeout)} bounds the bill "
             "(set `rate` for a budget)"
         )
-    files = count(len(plan.weights), "test file")
+    files = "a command" if job.arguments.command else count(len(plan.weights), "test file")
     yield f"{provider.name}, {files}, {count(shards, 'shard')}{reason}{limits}"
     if settings.matrix:
         yield f"matrix: {', '.join(job.plans)}"

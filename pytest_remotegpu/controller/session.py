@@ -17,6 +17,7 @@ from ..core.text import Masker, make_safe
 from ..errors import INCOMPLETE, USAGE, RemoteGpuError
 from ..github.output import GitHubOutput
 from ..providers import load_provider
+from ..report.command import CommandReplay
 from ..report.console import Console
 from ..report.coverage import silence_local_coverage
 from ..report.missing import MissingModules
@@ -90,7 +91,7 @@ class RemoteSession:
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self.console = Console(self.config, lambda text: self.mask(text))
-        self.replay = Replay(session, self.console)
+        self.replay = (CommandReplay if self.arguments.command else Replay)(session, self.console)
         self.config.pluginmanager.register(self.replay, "remotegpu-replay")
         self.closing = Closing(self.config, self.settings, self.console, self.replay)
         self.signals.install()
@@ -103,7 +104,7 @@ class RemoteSession:
         job = self.closing.job = self._make_job()
         orders = Orders(job, console.has_colour)
         self.replay.prepare(job.layout.root, job.layout.here, job.policy.coverage)
-        self.replay.health.expects_gpu = job.checks_gpu
+        self.replay.health.expects_gpu = job.checks_gpu and not self.arguments.command
         console.quiet_about_machines = job.provider.in_place
         if not job.provider.in_place:
             self.replay.missing = MissingModules(job.project.folder, job.project.names_in_extras())
@@ -183,6 +184,8 @@ class RemoteSession:
             self._replay_outputs()
             self._raise_usage_error()
         stop = self._conclude()
+        if isinstance(self.replay, CommandReplay) and not stop:
+            self.closing.exit_code = self.replay.exit_code
         aborted = stop.aborted if stop else None
         if stop and stop.exit_code == pytest.ExitCode.INTERRUPTED:
             raise session.Interrupted(stop.cause.removeprefix("the run was interrupted "))

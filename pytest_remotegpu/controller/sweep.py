@@ -11,6 +11,7 @@ from ..core.model import Instance
 from ..errors import KeyRefused, ProviderError
 from ..providers.base import Provider
 from .ledger import recorded_runs
+from .warm import kept_machines
 
 _ROUNDS = 4
 _LISTING_LAG_S = 2.0
@@ -32,16 +33,33 @@ def reap_command(provider: Provider) -> str:
     return "remotegpu reap" + ("" if provider.name == "vast" else f" --provider={provider.name}")
 
 
+def _states_of_kept(provider: Provider, listed: set[tuple[str, str]]) -> dict[str, RunState]:
+    states = {}
+    for kept in kept_machines(provider.account):
+        if not kept.claim():
+            states[kept.instance.id] = RunState.LIVE
+        elif (kept.instance.id, kept.instance.label) in listed:
+            states[kept.instance.id] = (
+                RunState.KEPT if provider.now() < kept.until else RunState.DEAD
+            )
+            kept.release()
+        else:
+            kept.forget()
+    return states
+
+
 def find_machines(provider: Provider) -> list[Found]:
     """Only machines with our label. All others in the account are somebody else's."""
     labelled = [(each, parse_label(each.label)) for each in provider.instances()]
     now = provider.now()
     runs = {run.id: run for run in recorded_runs(provider.account)}
+    # After the ledger, since a run records what it keeps before it ends.
+    kept = _states_of_kept(provider, {(each.id, each.label) for each, _ in labelled})
     found = []
     for instance, label in labelled:
         if label:
             run = runs.get(label.run)
-            state = run_state(label, now, run.alive if run else None)
+            state = kept.get(instance.id) or run_state(label, now, run.alive if run else None)
             found.append(Found(instance, label, state))
     for run in runs.values():
         if not run.alive and now > run.expires and all(f.label.run != run.id for f in found):

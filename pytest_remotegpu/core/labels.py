@@ -30,6 +30,7 @@ def parse_label(label: str) -> Label | None:
 
 class RunState(enum.Enum):
     LIVE = "live"
+    KEPT = "kept"
     DEAD = "dead"
     EXPIRED = "expired"
     ELSEWHERE = "elsewhere"

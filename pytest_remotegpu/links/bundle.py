@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import functools
+import hashlib
 import json
 import lzma
 import zlib
@@ -18,7 +19,7 @@ from ..packing import strip_source
 STREAM_LOADER = (
     "import sys,zlib,base64;exec(zlib.decompress(base64.b64decode(sys.stdin.buffer.readline())))"
 )
-_ONLY_LIVE = ("live", "upload", "overlay")
+_ONLY_LIVE = ("live", "upload", "sync", "overlay", "preload", "preloaded", "command")
 _ONLY_RECORDED = ("recorded", "frames")
 # Expects MODULES, ENTRY, HOME and START. It is in old syntax, to be able to refuse an old Python.
 _LAUNCHER = """
@@ -62,6 +63,11 @@ def _program(entry: str, without: tuple[str, ...]) -> str:
 
 def _quoted(text: str) -> str:
     return text.replace("\\", "\\\\").replace("''", "'\\'") + "\n"
+
+
+def agent_digest() -> str:
+    """A kept machine has the agent of the run that rented it."""
+    return hashlib.sha256(_program("live", _ONLY_RECORDED).encode()).hexdigest()
 
 
 def stream_program(home: str, start: dict[str, Any]) -> bytes:

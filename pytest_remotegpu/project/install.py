@@ -57,14 +57,14 @@ class Selection:
         own = [name for name in ("pyproject.toml", "setup.py") if self.project.text(name)]
         return ", ".join([*own, *parts, *self.files]) or "no project file was found"
 
-    def pip_command(self, packages: Sequence[str]) -> str:
+    def pip_command(self, packages: Sequence[str], tool: str = "python -m pip install") -> str:
         project, before, arguments = self.project, "", []
         if project.is_package:
             if needed := _build_requirements(
                 project, [*self.requirements(), *parse_requirements(packages)]
             ):
                 # In isolation it would be built against another torch than the one that runs it.
-                before = f"python -m pip install {shlex.join(needed)} && "
+                before = f"{tool} {shlex.join(needed)} && "
                 arguments.append("--no-build-isolation")
             arguments += ["-e", f".[{','.join(self.extras)}]" if self.extras else "."]
         else:
@@ -72,11 +72,11 @@ class Selection:
         if any("--hash" in line for name in self.files for line in project.listed_in(name)):
             # With one hash, pip demands them of everything in that command.
             listed = shlex.join(word for name in self.files for word in ("-r", name))
-            before = f"python -m pip install {listed} && {before}"
+            before = f"{tool} {listed} && {before}"
         else:
             arguments += [word for name in self.files for word in ("-r", name)]
         arguments += dict.fromkeys([*self._grouped(), *packages])
-        command = f"python -m pip install {shlex.join(arguments)}" if arguments else ""
+        command = f"{tool} {shlex.join(arguments)}" if arguments else ""
         return (before + command).removesuffix(" && ")
 
     def uv_command(self, lock: Path, packages: Sequence[str]) -> str:

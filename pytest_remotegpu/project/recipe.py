@@ -15,6 +15,8 @@ from .interpreter import Interpreter, choose_interpreter
 from .metadata import Project, nearest_project, parse_requirements
 from .versions import version_variables
 
+_UV_PIP = "uv pip install --no-config --no-sources --break-system-packages"
+
 
 @dataclass
 class Recipe:
@@ -25,6 +27,9 @@ class Recipe:
     keep_torch: bool = False
     # The modules through which the default `check` computes, where they are installed.
     frameworks: list[str] = field(default_factory=list)
+    frameworks_used: list[str] = field(default_factory=list)
+    # The same as a detected `install`, for a machine that has uv.
+    uv_install: str = ""
     variables: dict[str, str] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
 
@@ -45,6 +50,7 @@ def make_recipe(project: Project, root: Path, settings: Settings, provider: Prov
     used = [name for name in used if name != "numba" or len(used) == 1]
 
     recipe = Recipe(interpreter, _given_install(settings), settings.origins.get("install", ""))
+    recipe.frameworks_used = used
     checkable = ("torch", "jax", "cupy", "warp")
     recipe.frameworks = [name for name in checkable if name in used or not used]
     recipe.variables = version_variables(project)
@@ -70,6 +76,9 @@ def make_recipe(project: Project, root: Path, settings: Settings, provider: Prov
         added += frameworks.cuda_builds(used, declared, max(12, major))
     recipe.install = selection.uv_command(lock, added) if lock else selection.pip_command(added)
     recipe.install_origin = f"detected: {'uv.lock, ' if lock else ''}{selection.describe()}"
+    # uv would not see the packages that an environment of our own inherits.
+    if not lock and provider.rents and not provider.reuses_machines:
+        recipe.uv_install = selection.pip_command(added, _UV_PIP)
     recipe.keep_torch = provider.rents and not lock and not conflict
     if ignored := ignored_files(project, root, bool(lock)):
         recipe.notices.append(

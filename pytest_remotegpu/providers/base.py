@@ -91,6 +91,8 @@ class Provider(abc.ABC):
     worker_per_gpu: ClassVar[bool] = False
     # By name: the settings that it cannot honour, and what to do instead.
     unsupported: ClassVar[Mapping[str, str]] = {}
+    # A machine can be left up for a later run, which reaches it over SSH with the same key.
+    keeps: ClassVar[bool] = False
     takes_image_login: ClassVar[bool] = False
     # For the HTTP link: the log holds a copy of the journal, to be read if the machine dies.
     mirrors_journal: ClassVar[bool] = False
@@ -161,6 +163,8 @@ class Provider(abc.ABC):
         """Not part of loading, since no setting may stand in the way of `reap`."""
         no_login = "it passes no login to a registry. Leave it out"
         refused = {} if self.takes_image_login else {"image-login": no_login}
+        if not self.keeps:
+            refused["keep"] = "it has no machine to keep from being destroyed. Leave it out"
         for name, advice in {**refused, **self.unsupported}.items():
             if given := self.settings.origins.get(name):
                 raise UsageProblem(f"Provider {self.name} cannot honour {given}: {advice}.")

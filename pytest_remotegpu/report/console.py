@@ -85,6 +85,9 @@ class Console:
     def broken(self) -> bool:
         return self._screen.broken
 
+    def lose_terminal(self) -> None:
+        self._screen.broken = True
+
     def safe(self, text: str) -> str:
         return make_safe(self._mask(text))
 

@@ -88,6 +88,7 @@ class VastProvider(Provider):
     links = ("ssh", "logs")
     image_torch = "2.10.0"
     takes_image_login = True
+    keeps = True
     variables_room = 31_500
     loader_room = 12_600
 

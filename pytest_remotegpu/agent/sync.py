@@ -1,0 +1,159 @@
+"""Brings a kept machine's tree up to date, and knows when that calls for a new install.
+
+A second, pristine copy holds the tree as it was sent. So whatever a test or a shell has done to
+the project's files is undone too.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import filecmp
+import glob
+import json
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import unquote
+
+from .journal import Record
+from .upload import unpack
+
+_AFFECTS_THE_INSTALL = re.compile(
+    r"(^|/)(pyproject\.toml|setup\.(py|cfg)|MANIFEST\.in|Pipfile|environment\.ya?ml|pixi\.toml"
+    r"|uv\.toml|pylock\..*toml|\.python-version|CMakeLists\.txt|(GNU)?[Mm]akefile|Cargo\.toml"
+    r"|meson[._].*|SCons.*|BUILD(\.bazel)?|(hatch_|pdm_|_?)build(_backend)?\.py)$"
+    r"|(requirements|constraints|reqs).*\.(txt|in)$"
+    r"|\.(lock|cmake|mk|bzl|cuh?|ptx|[ch](c|h|pp|xx|\+\+|ip)?|in[cl]|[it]pp|px[di]|pyx|rs|go|f(90|95)?"
+    r"|F(90)?|proto|asm|[sS])(\.in)?$"
+)
+_RECIPE = ("install", "project", "python", "pythons", "needs")
+
+
+def receive(job: Record, prepared: str) -> None:
+    """Unpack the upload. The file `prepared` is removed if the project must be installed again."""
+    home, root = Path(job["home"]), Path(job["root"])
+    pristine, incoming, notes = home / "pristine", home / "incoming", home / "synced"
+    if not (job["keep"] or pristine.exists()):
+        unpack(job["home"], job["root"])
+        return
+    job["since"] = time.time() - 1
+    unpack(job["home"], str(incoming))
+    before = json.loads(notes.read_text()) if notes.exists() else {"stamps": {}}
+    changed = {name for name in job["deleted"] if _remove(pristine, name)}
+    for name in _files(incoming):
+        if not _same(incoming / name, pristine / name):
+            changed.add(name)
+            _place(incoming / name, pristine, name)
+    shutil.rmtree(incoming, ignore_errors=True)
+    changed.update(name for name, stamp in before["stamps"].items() if _stamp(root / name) != stamp)
+
+    recipe = [job[key] for key in _RECIPE]
+    is_installed = os.path.exists(prepared) and recipe == before.get("recipe")
+    if not is_installed or _call_for_an_install(changed, job, Path(prepared).read_text()):
+        for done in (Path(prepared), home / "checked"):
+            done.unlink(missing_ok=True)
+        # Build tools miss some changes, such as a header's. Without the old binary they cannot.
+        _clear(root)
+        changed = set(_files(pristine))
+    for name in changed:
+        _remove(root, name)
+    for name in changed:
+        if os.path.lexists(pristine / name):
+            _place(pristine / name, root, name)
+    job["recipe"] = recipe
+    take_stock(job)
+
+
+def take_stock(job: Record) -> None:
+    """Note the state of the project's files, which is as it should be."""
+    home, root = Path(job["home"]), Path(job["root"])
+    if "recipe" in job:
+        stamps = {name: _stamp(root / name) for name in _files(home / "pristine")}
+        (home / "synced").write_text(json.dumps({"recipe": job["recipe"], "stamps": stamps}))
+
+
+def _call_for_an_install(changed: set[str], job: Record, python: str) -> bool:
+    if not job["install"]:
+        return False
+    # A script that `install` names is a build file too.
+    named = set(re.findall(r"[\w.-]+", job["install"]))
+    if any(_AFFECTS_THE_INSTALL.search(n) or os.path.basename(n) in named for n in changed):
+        return True
+    sources = (n for n in changed if not re.search(r"(^|/)(test_[^/]*|conftest\.py)$", n))
+    return any(sources) and _is_installed_as_a_copy(job, python)
+
+
+def _is_installed_as_a_copy(job: Record, python: str) -> bool:
+    """Unless the install is editable, an edited module would be tested in its old form."""
+    prefix = glob.escape(os.path.dirname(os.path.dirname(python)))
+    for folder in (f"{prefix}/lib", f"{prefix}/local/lib", os.path.expanduser("~/.local/lib")):
+        for path in glob.glob(f"{folder}/python*/*-packages/*.dist-info/direct_url.json"):
+            origin = json.loads(Path(path).read_text())
+            if job["root"] in unquote(origin["url"]) and not origin.get("dir_info", {}).get(
+                "editable"
+            ):
+                return True
+    return bool(re.search(r"setup\.py +install|\.whl|--target", job["install"]))
+
+
+def _files(folder: Path) -> Iterator[str]:
+    for top, folders, files in os.walk(folder):
+        links = [name for name in folders if os.path.islink(os.path.join(top, name))]
+        yield from (os.path.relpath(os.path.join(top, name), folder) for name in files + links)
+
+
+def _stamp(path: Path) -> list[int] | None:
+    with contextlib.suppress(OSError):
+        status = path.lstat()
+        return [status.st_size, status.st_mtime_ns, status.st_mode]
+    return None
+
+
+def _same(new: Path, old: Path) -> bool:
+    with contextlib.suppress(OSError):
+        if new.lstat().st_mode == old.lstat().st_mode:
+            if new.is_symlink():
+                return os.readlink(new) == os.readlink(old)
+            return filecmp.cmp(new, old, False)
+    return False
+
+
+def _place(source: Path, folder: Path, name: str) -> None:
+    """The copy has the time of now, so that it is newer than whatever was built from the last."""
+    target = folder / name
+    if target.is_dir() and not target.is_symlink():
+        shutil.rmtree(target)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.unlink(missing_ok=True)
+    shutil.copy(source, target, follow_symlinks=False)
+
+
+def _remove(folder: Path, name: str) -> bool:
+    path = folder / name
+    try:
+        path.unlink()
+    except OSError:
+        return False
+    # Bytecode goes by whole seconds, and a folder that is left would still import as a package.
+    for compiled in path.parent.glob(f"__pycache__/{glob.escape(path.stem)}.*"):
+        compiled.unlink()
+    with contextlib.suppress(OSError):
+        (path.parent / "__pycache__").rmdir()
+    with contextlib.suppress(OSError):
+        for parent in list(Path(name).parents)[:-1]:
+            (folder / parent).rmdir()
+    return True
+
+
+def _clear(folder: Path) -> None:
+    """Everything but virtual environments, which may hold gigabytes that are still good."""
+    for path in list(folder.iterdir()):
+        if path.is_symlink() or not path.is_dir():
+            path.unlink()
+        elif not (path / "pyvenv.cfg").exists():
+            _clear(path)
+            with contextlib.suppress(OSError):
+                path.rmdir()

@@ -1,0 +1,101 @@
+"""`remotegpu exec` and `remotegpu shell`: other work than tests on the same machines."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..errors import RemoteGpuError, UsageProblem
+from ..options import SETTINGS, destination
+from .commands import add_command
+
+if TYPE_CHECKING:
+    from .commands import Commands
+
+_ONLY_FOR_TESTS = ("shards", "workers", "isolate", "preload", "baseline")
+# Runs on the machine, where the agent has noted the project's folder and variables.
+_SHELL = """\
+import json, os, shutil
+folder, variables = json.load(open(os.path.expanduser({home!r} + "/shell")))
+os.chdir(folder)
+variables.update(TERM=os.environ.get("TERM", "dumb"), PS1="(remote-gpu) $ ")
+variables.pop("COLUMNS", None)
+command = {command!r} or (["bash", "--norc"] if shutil.which("bash") else ["sh"])
+os.execvpe("sh", ["sh", "-c", 'exec "$@"', "remotegpu", *command], variables)
+"""
+
+
+def add_commands(commands: Commands) -> None:
+    settings = [name for name in SETTINGS if name not in _ONLY_FOR_TESTS]
+    text = "run any command as the tests would be run, and pass on its exit code"
+    parser = add_command(commands, "exec", text, _exec, *settings)
+    parser.add_argument("words", nargs=argparse.REMAINDER, metavar="-- COMMAND")
+    text = "open a shell on a kept machine, in the project's folder and environment"
+    parser = add_command(commands, "shell", text, _shell, "provider", "profile")
+    parser.add_argument("--machine", help="its id in `ps`; by default the one that is kept longest")
+    parser.add_argument("words", nargs=argparse.REMAINDER, metavar="-- COMMAND")
+
+
+def _command(options: argparse.Namespace) -> tuple[str, ...]:
+    words = tuple(options.words[options.words[:1] == ["--"] :])
+    return ("sh", "-c", *words) if len(words) == 1 and " " in words[0] else words
+
+
+def _exec(options: argparse.Namespace) -> int:
+    from .launcher import run_command
+
+    command = _command(options)
+    if not command:
+        raise UsageProblem("Name a command, as in `remotegpu exec -- python train.py`.")
+    args = []
+    for name in SETTINGS:
+        given = getattr(options, destination(name), None)
+        for value in given if isinstance(given, list) else [] if given is None else [given]:
+            args.append(f"--remote-gpu-{name}" + ("" if value is True else f"={value}"))
+    return run_command(args, command)
+
+
+def _shell(options: argparse.Namespace) -> int:
+    from ..controller.warm import kept_machines
+    from ..core.text import span
+    from ..providers import load_provider
+    from ..providers.base import MACHINE_HOME
+    from ..settings import load_settings
+
+    here = Path.cwd().resolve()
+    provider = load_provider(load_settings(options, os.environ, here))
+    known = sorted(kept_machines(provider.account), key=lambda kept: -kept.until)
+    listed = {(each.id, each.label): each for each in provider.instances()} if known else {}
+    for kept in known:
+        instance = listed.get((kept.instance.id, kept.instance.label))
+        chosen = (
+            options.machine == kept.instance.id
+            if options.machine
+            else here.is_relative_to(kept.root)
+        )
+        if not (instance and chosen and kept.claim() and kept.until > provider.now()):
+            kept.release()
+            continue
+        left = span(kept.until - provider.now())
+        print(
+            f"remotegpu: machine {instance.id} ({kept.offer.gpu}) ends in {left}", file=sys.stderr
+        )
+        routes = provider.routes(instance, "", kept.key)
+        source = _SHELL.format(home=MACHINE_HOME, command=list(_command(options)))
+        try:
+            for probe, route in zip(
+                routes, provider.routes(instance, source, kept.key), strict=True
+            ):
+                if not subprocess.run(probe.command, input=b"", capture_output=True).returncode:
+                    terminal = "-t" if sys.stdin.isatty() else "-T"
+                    return subprocess.call([terminal if w == "-T" else w for w in route.command])
+        finally:
+            kept.release()
+        raise RemoteGpuError(f"Machine {instance.id} does not answer. See `remotegpu ps`.")
+    raise UsageProblem(
+        "No kept machine is free for this project. Run pytest with --remote-gpu-keep=10m first."
+    )

@@ -1,0 +1,71 @@
+"""Heavy modules are imported once, and no test can tell."""
+
+import pytest
+
+HEAVY = """
+    import os, warnings
+    MODE = os.environ.get("HEAVY_MODE")
+    open(os.environ["IMPORTS"], "a").write("x")
+    warnings.warn("heavy is old")
+"""
+USER = """
+    import heavy
+    def test_it():
+        assert (heavy.MODE, hasattr(heavy, "touched")) == (None, False)
+        heavy.touched = True
+"""
+
+
+@pytest.fixture
+def run(project, tmp_path):
+    def run(source=HEAVY):
+        project.write({"../site/heavy/__init__.py": source})
+        variables = {"PYTHONPATH": str(tmp_path / "site"), "IMPORTS": str(tmp_path / "imports")}
+        result = project.local("--remote-gpu-preload=heavy", "--remote-gpu-shards=1", env=variables)
+        assert (result.code, set(result.totals)) == (0, {"passed"}), result
+        return result, len((tmp_path / "imports").read_text())
+
+    return run
+
+
+def test_one_import_serves_every_file(project, run):
+    project.write(test_a=USER, test_b=USER, test_c=USER)
+    project.write(test_without="import sys\ndef test_it(): assert 'heavy' not in sys.modules")
+    result, imports = run()
+    assert imports == 1
+    assert "heavy is old" in result.output
+
+
+def test_a_file_that_prepares_its_import_gets_a_fresh_one(project, run):
+    project.write(
+        {
+            "own/heavy.py": "MODE = 'own'",
+            "own/test_shadow.py": "import heavy\ndef test_it(): assert heavy.MODE == 'own'",
+        },
+        test_early="""
+        import os
+        os.environ["HEAVY_MODE"] = "early"
+        import heavy
+        def test_it(): assert heavy.MODE == "early"
+        """,
+        test_late="""
+        def test_it(monkeypatch):
+            monkeypatch.setenv("HEAVY_MODE", "late")
+            import heavy
+            assert heavy.MODE == "late"
+        """,
+        test_plain=USER,
+    )
+    assert run()[0].totals == {"passed": 4}
+
+
+@pytest.mark.parametrize("trouble", ["conftest", "thread"])
+def test_where_forking_is_unsafe_each_file_imports_for_itself(project, run, trouble):
+    if trouble == "conftest":
+        project.write(conftest="import os\nos.environ['HEAVY_MODE'] = 'c'\nimport heavy")
+        project.write(test_it="import heavy\ndef test_it(): assert heavy.MODE == 'c'")
+        assert run()[1] > 1
+    else:
+        thread = "threading.Thread(target=threading.Event().wait, daemon=True)"
+        project.write(test_it="import heavy\ndef test_it(): assert heavy.thread.is_alive()")
+        assert run(f"{HEAVY}\n    import threading; thread = {thread}; thread.start()")[1] > 1

@@ -1,0 +1,161 @@
+"""Kept machines, and the commands that use machines for other things than tests."""
+
+import json
+import signal
+import sys
+
+import pytest
+
+from tests.e2e.suites import passing
+from tests.harness import LOGS, SCRIPTS, SSH, gate, reached, wait_until
+
+KEEP = (*SSH, "--remote-gpu-keep=10m", "--remote-gpu-check=")
+
+
+def states(project):
+    return [row["run_state"] for row in json.loads(project.remotegpu("ps", "--json").output)]
+
+
+def test_the_next_runs_get_only_what_changed(project, sim):
+    project.write(
+        {"kernel.cu": "one", "old/gone.py": "", "data.txt": "sound"},
+        test_it="""
+        import os, pathlib
+        def test_it(record_property):
+            record_property("installs", len(open(os.path.expanduser("~/installs")).read()))
+            assert open("kernel.so").read() == open("kernel.cu").read()
+            assert open("data.txt").read() == "sound"
+            pathlib.Path("data.txt").write_text("spoilt")
+        """,
+    )
+    # As with many a build tool, a binary that exists is taken to be up to date.
+    install = (
+        "--remote-gpu-install=printf x >> ~/installs; cp -n kernel.cu kernel.so; test ! -e bad"
+    )
+
+    def run(*options, keep=KEEP):
+        result = project.pytest(*keep, install, *options)
+        assert result.code == 0, result
+        return result
+
+    project.write({"bad": ""})
+    failed = project.pytest(*KEEP, install)
+    assert failed.code == 3, failed
+    assert "1 kept for " in failed.output.splitlines()[-1]
+    assert failed.report["machines"][0]["fate"] == "kept"
+    assert "Spared 1 machine" in project.remotegpu("reap").output
+
+    (project.path / "bad").unlink()
+    project.write(test_old="def test_old(): import old.gone")
+    assert run("-o", "pythonpath=.").tests["test_it"]["numbers"] == {"installs": 2}
+
+    (project.path / "old/gone.py").unlink()
+    (project.path / "kernel.cu").touch()
+    project.write(
+        test_old="import pytest\ndef test_gone(): pytest.raises(ImportError, __import__, 'old')"
+    )
+    result = run(
+        "-o", "pythonpath=.", "--remote-gpu-secret=TOKEN=hush-hush", "--remote-gpu-env=A=b c"
+    )
+    assert (result.tests["test_it"]["numbers"], len(result.tests)) == ({"installs": 2}, 2)
+
+    shell = project.remotegpu("shell", "--", 'cat data.txt; echo " $A.$TOKEN."; exit 7')
+    assert (shell.code, shell.output.splitlines()[-1]) == (7, "spoilt b c.."), shell
+
+    project.write({"kernel.cu": "two"})
+    assert run(keep=SSH).tests["test_it"]["numbers"] == {"installs": 3}
+    assert (len(sim.instances), len(sim.calls("search")), sim.billing()) == (1, 1, [])
+    assert not list(project.base.glob("home/.local/state/remotegpu/kept/*"))
+    assert project.remotegpu("shell").code == 4
+
+
+def test_a_project_that_is_installed_as_a_copy_is_installed_again(project, sim):
+    project.write(
+        {
+            "pyproject.toml": "[project]\nname = 'lib'\nversion = '1'",
+            "src/lib/__init__.py": "VALUE = 1",
+            "tests/test_it.py": "import lib\ndef test_it(): assert lib.VALUE == 1",
+        }
+    )
+    assert project.pytest(*KEEP, "--remote-gpu-install=pip install .").code == 0
+    project.write({"src/lib/__init__.py": "VALUE = 2"})
+    result = project.pytest(*KEEP, "--remote-gpu-install=pip install .")
+    assert (result.code, len(sim.instances)) == (1, 1), result
+
+
+def test_two_runs_never_share_one_and_a_killed_taker_is_swept(project, sim, tmp_path):
+    project.write(passing(1))
+    assert project.pytest(*KEEP).code == 0
+    assert states(project) == ["kept"]
+    project.write(test_slow=f"def test_slow(): {gate(tmp_path / 'go')}")
+    taker = project.start(*KEEP, "test_slow.py")
+    taker.wait_for(lambda: reached(tmp_path / "go"))
+    assert project.pytest(*KEEP, "test_00.py").code == 0
+    assert states(project) == ["live", "kept"]
+    taker.process.send_signal(signal.SIGKILL)
+    taker.finish()
+    project.remotegpu("reap")
+    assert sim.billing() == sim.instances[1:]
+
+    assert project.pytest(*SSH, "test_00.py", "--remote-gpu-vram=20").code == 0
+    assert (len(sim.instances), len(sim.billing())) == (3, 1)
+    project.remotegpu("reap", "--kept")
+    assert not sim.billing()
+
+
+def test_a_kept_machine_ends_itself_within_the_budget(project, sim):
+    project.write(passing(1))
+    result = project.pytest(*SSH, "--remote-gpu-keep=4s", "--remote-gpu-lease=1h")
+    assert result.code == 0, result
+    wait_until(lambda: not sim.billing())
+    assert all(call.from_container for call in sim.calls("destroy"))
+
+    result = project.pytest(*SSH, "--remote-gpu-keep=8h", "--remote-gpu-budget=0.1")
+    assert " kept for 1h" in result.output, result
+
+
+@pytest.mark.parametrize("link", [LOGS, ("--remote-gpu", "--remote-gpu-provider=local")])
+def test_keep_is_refused_where_it_cannot_work(project, sim, link):
+    project.write(passing(1))
+    project.push()
+    result = project.pytest(*link, "--remote-gpu-keep=1m")
+    assert (result.code, sim.instances) == (4, []), result
+    assert "keep" in result.output
+
+
+def test_exec_runs_a_command_on_each_model(project, sim):
+    project.write(
+        {"pytest.ini": "[pytest]\naddopts = -p missing --cov -x"},
+        train="""
+        import subprocess, sys
+        name = subprocess.check_output(["nvidia-smi", "-L"], text=True)
+        print("::error::", sys.argv[1:], open("installed").read())
+        open("model.bin", "w").write(name)
+        sys.exit(42 if "3090" in name else 0)
+        """,
+    )
+    options = ("--matrix=3090,4090", "--install=printf yes > installed", "--artifacts=*.bin")
+    result = project.remotegpu("exec", *options, "--", "python", "train.py", "$(id)", "--budget")
+    assert result.code == 42, result
+    for model in ("3090", "4090"):
+        assert f"[{model}] : :error:: ['$(id)', '--budget'] yes" in result.output
+    assert len(list(project.path.glob("remote-gpu-artifacts/*/model.bin"))) == 2
+    assert not sim.billing()
+
+
+@pytest.mark.parametrize(
+    ("words", "code", "output"),
+    [
+        (["--", sys.executable, "-c", "print('a\\n\\nb', end='')"], 0, "a\n\nb"),
+        (["no-such-program"], 127, "not found"),
+        (["--", "kill -9 $$"], 137, ""),
+        (["--install=false", "true"], 3, ""),
+        ([], 4, ""),
+    ],
+)
+def test_exec_passes_on_output_and_exit_code(project, words, code, output):
+    script = '"$@" 2>errors'
+    command = ("sh", "-c", script, "sh", SCRIPTS / "remotegpu", "exec", "--provider=local", *words)
+    result = project.spawn(*command).finish()
+    assert result.code == code, (project.path / "errors").read_text()
+    assert output in result.output if code == 127 else result.output == output
