@@ -179,10 +179,11 @@ def test_the_label_is_ours_whatever_the_arguments_say(act):
 
 def test_a_run_that_never_began_leaves_no_old_results(act, project):
     project.write({"old.xml": "<testsuites/>"})
-    job = act({"args": "--junitxml=old.xml"}, report=4)
+    job = act({"args": "--junitxml=old.xml"}, report=4, reap_code=4)
     assert (job.failed, job.outputs["junit"], job.outputs["exit-code"]) == (True, "", "4")
     assert not (project.path / "old.xml").exists()
     assert "did not start" in job.summary
+    assert "billing" not in job.output
 
 
 @pytest.mark.parametrize("gone", [True, False])

@@ -67,6 +67,12 @@ def run() -> int:
     return plan.exit_code
 
 
+def _left_nothing(plan: Plan) -> bool:
+    if report := plan.read_report():
+        return plan.exit_code is not None and all(each["gone"] for each in report["machines"])
+    return plan.exit_code in (0, USAGE)  # A dry run, or one that never began.
+
+
 def sweep() -> int:
     plan = load_plan()
     if plan.refusal:
@@ -80,8 +86,7 @@ def sweep() -> int:
         code = main(plan.sweep)
     if not code:
         return 0
-    report = plan.read_report()
-    if report and plan.exit_code is not None and all(each["gone"] for each in report["machines"]):
+    if _left_nothing(plan):
         print(command("warning", "The sweep failed, but the run had left no machine for it."))
         return 0
     text = f"Machines may still be billing. Run: remotegpu {shlex.join(plan.sweep)}"

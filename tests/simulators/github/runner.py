@@ -95,7 +95,7 @@ class Job:
             self.context[f"inputs.{each}"] = inputs.get(each, default)
         self.failed = False
         self.output = self.summary = ""
-        self.commands, self.artifacts = [], {}
+        self.commands, self.groups, self.artifacts = [], {}, {}
 
     def __repr__(self):
         return f"{'failed' if self.failed else 'succeeded'}\n{self.output[-4000:]}"
@@ -159,7 +159,9 @@ class Job:
             code, output = started.finish().code, started.output
         self.failed |= code != 0
         self.output += output
-        self.commands += read_log(output).commands
+        log = read_log(output)
+        self.commands += log.commands
+        self.groups |= log.groups
         self.summary += files["GITHUB_STEP_SUMMARY"].read_text()
         for name, value in read_outputs(files["GITHUB_OUTPUT"].read_text()).items():
             self.context[f"steps.{step['id']}.outputs.{name}"] = value
