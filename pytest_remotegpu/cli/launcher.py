@@ -18,11 +18,11 @@ from ..errors import UsageProblem
 
 # The plugins that act on this side, and the options that call for them.
 _LOCAL_PLUGINS = {
-    "--cov": "pytest_cov.plugin",
-    "-n": "xdist.plugin",
-    "--numprocesses": "xdist.plugin",
-    "--html": "pytest_html.plugin",
-    "--report-log": "pytest_reportlog.plugin",
+    "--cov": ("pytest_cov.plugin",),
+    "-n": ("xdist.plugin",),
+    "--numprocesses": ("xdist.plugin",),
+    "--html": ("pytest_metadata.plugin", "pytest_html.plugin"),
+    "--report-log": ("pytest_reportlog.plugin",),
 }
 _BLANKED = ("addopts=", "required_plugins=", "filterwarnings=", "minversion=")
 _HIDDEN_VARIABLES = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS", "PYTEST_DISABLE_PLUGIN_AUTOLOAD")
@@ -72,9 +72,10 @@ def run_pytest(typed: list[str]) -> int:
     plugins = ["-p", "pytest_remotegpu.plugin"]
     for module in dict.fromkeys(
         module
-        for option, module in _LOCAL_PLUGINS.items()
+        for option, modules in _LOCAL_PLUGINS.items()
         for arg in local
         if arg.startswith(option)
+        for module in modules
     ):
         if importlib.util.find_spec(module.partition(".")[0]):
             plugins += ["-p", module]
