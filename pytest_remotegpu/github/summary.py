@@ -12,7 +12,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ..core.text import count, dollars, span
+from ..core.text import count, span
+from ..results.table import cost
 from ..results.tables import Table, tables_of
 from .commands import plain
 from .event import Event
@@ -31,7 +32,7 @@ _VERDICTS = {
 # Rows per table, failures, and characters per failure. The first that fits is used.
 _SIZES = ((200, 100, 6000), (100, 50, 3000), (30, 15, 2000), (10, 5, 1000), (3, 2, 300))
 # Text in which GitHub finds no address, commit, issue, mention or emoji.
-_HARMLESS = re.compile(r"(?!.*(www\.|[0-9a-f]{7}|gh-))([\w $%.,()/+-]|: )*", re.I | re.ASCII)
+_HARMLESS = re.compile(r"(?!.*(www\.|[0-9a-f]{7}|gh-))([\w $?%.,()/+-]|: )*", re.I | re.ASCII)
 
 
 def name_of(test: Entry) -> str:
@@ -99,10 +100,8 @@ def _totals(report: Entry, event: Event) -> str:
     ]
     parts = [f"<b>{', '.join(counted) or 'No results'}</b>"]
     if used := sum(bool(machine.get("instance")) for machine in report["machines"]):
-        parts += [count(used, "machine"), span(report["duration_s"])]
-    # Zero is also what a provider without prices gives.
-    if report["cost_usd"]:
-        parts.append(dollars(report["cost_usd"]))
+        spent = cost(report, report["cost_usd"])
+        parts += [count(used, "machine"), span(report["duration_s"]), spent]
     if event.commit:
         parts.append(_tag("code", event.commit[:7]))
     if event.run_url:
@@ -150,9 +149,9 @@ def _machines(report: Entry) -> Iterator[Table]:
         [
             machine["id"],
             machine.get("gpu") or "",
-            dollars(machine["price_per_hour"]) if machine["price_per_hour"] else "",
+            cost(report, machine["price_per_hour"]),
             span(sum(machine["phases"].values())),
-            dollars(machine["cost_usd"]) if machine["price_per_hour"] else "",
+            cost(report, machine["cost_usd"]),
             machine["fate"] or "",
         ]
         for machine in report["machines"]

@@ -193,6 +193,11 @@ def test_a_failed_sweep_fails_the_job_if_a_machine_may_be_left(act, gone):
     assert ("remotegpu reap --label=gh-" in "".join(job.messages("error"))) != gone
 
 
+def test_an_unknown_cost_is_not_zero(act):
+    assert act().outputs["cost"] == "0.0410"
+    assert act(report={**GREEN, "cost_usd": 0.0, "priced": False}).outputs["cost"] == ""
+
+
 def test_history_reaches_a_pull_request_of_another_workflow(act, project):
     files = [
         project.path / ".pytest_cache/v/remotegpu/history-vast",

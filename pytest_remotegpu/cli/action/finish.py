@@ -79,6 +79,7 @@ def _conclude(plan: Plan, event: Event) -> str:
         report = dict(_final_report(plan, event))
         text = summary(report, event, comment.ROOM, plan.title)
         status = _STATUS.get(report["exit_code"], "incomplete")
+    cost_is_known = report.get("priced", True) and (plan.refusal or plan.exit_code is not None)
     outcomes = Counter(test["outcome"] for test in report["tests"])
     set_outputs(
         {
@@ -86,9 +87,7 @@ def _conclude(plan: Plan, event: Event) -> str:
             "exit-code": report["exit_code"],
             "total": outcomes.total(),
             **{name.replace("error", "errors"): outcomes[name] for name in OUTCOMES},
-            "cost": ""
-            if plan.exit_code is None and not plan.refusal
-            else f"{report['cost_usd']:.4f}",
+            "cost": f"{report['cost_usd']:.4f}" if cost_is_known else "",
             "junit": _deliver(plan.junit, plan.junit_copy),
             "report": _deliver(plan.report, plan.report_copy),
             "save-baseline": status != "skipped" and _tend_baseline(plan, report),
