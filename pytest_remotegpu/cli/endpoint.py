@@ -44,7 +44,7 @@ def add_commands(commands: Commands) -> None:
         "--idle",
         type=_checked(values.duration),
         default=120.0,
-        help="how long workers stay warm, and bill, after a run (default: 2m)",
+        help="the least time that workers stay warm, and bill, after a run (default: 2m)",
     )
     create.add_argument("--dry-run", action="store_true", help="only show what would be made")
     text = "delete an endpoint that this tool made, with its workers"

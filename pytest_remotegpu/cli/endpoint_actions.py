@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..controller.sweep import destroy_confirmed, find_machines
-from ..core.text import Masker, count, dollars, make_safe, span
+from ..core.text import Masker, count, make_safe, span
 from ..errors import INCOMPLETE, ProviderError, RemoteGpuError, UsageProblem
 from ..project.recipe import prepare_for_project_here
 from ..providers.images import needed_cuda
@@ -111,8 +111,8 @@ def _create(
         f"{'Would create' if options.dry_run else 'Created'} endpoint {name}: up to "
         f"{count(plan.max_workers, 'worker')} ({plan.gpu}), each at most ${plan.max_price:.3f}/h.",
         f"Image: {plan.image}",
-        f"After a run, workers bill for {span(plan.idle_s)} more (at most "
-        f"{dollars(most * plan.idle_s / 3600)}), then for their disks until Vast destroys them.",
+        f"After a run, Vast lets the workers idle for at least {span(plan.idle_s)}, at up to "
+        f"${most:.3f}/h in all. Stopped ones bill for their disks, perhaps for hours.",
         f"Run on it: pytest --remote-gpu --remote-gpu-provider=vast-serverless "
         f"--remote-gpu-endpoint={name}",
         f"End all its billing: remotegpu endpoint delete {name}",

@@ -84,7 +84,7 @@ class VastServerlessProvider(ContainerProvider):
     @property
     def when_released(self) -> str:
         idle = span(self._plan.idle_s)
-        return f"all sessions ended; workers bill for {idle} more, then for their disks"
+        return f"all sessions ended; their workers bill for at least {idle} more"
 
     def prepare(self, workload: Workload) -> None:
         self.workload = workload
@@ -163,20 +163,20 @@ class VastServerlessProvider(ContainerProvider):
 
     def instances(self, labels: Collection[str] | None = None) -> list[Instance]:
         """Also takes each session that is waiting for a worker one step further."""
-        known = self._present()
-        _for_each(self._refresh, known)
+        _for_each(self._refresh, self._present(labels))
         if labels is None or not set(labels) <= {each.label for each in self._known()}:
             named = self.settings.endpoint
             for endpoint in [self._endpoint] if named else own_endpoints(self.api):
                 self._discover(endpoint)
-        return [self._instance(session) for session in self._present()]
+        return [self._instance(session) for session in self._present(labels)]
 
     def _known(self) -> list[Session]:
         with self._lock:
             return list(self._sessions.values())
 
-    def _present(self) -> list[Session]:
-        return [session for session in self._known() if not session.gone]
+    def _present(self, labels: Collection[str] | None = None) -> list[Session]:
+        present = (session for session in self._known() if not session.gone)
+        return [session for session in present if labels is None or session.label in labels]
 
     def _refresh(self, session: Session) -> None:
         try:
@@ -219,6 +219,11 @@ class VastServerlessProvider(ContainerProvider):
             price_per_hour=number(row, "dph_total") or 0.0,
             created_at=number(row, "since"),
         )
+
+    def read_log(self, instance_id: str) -> str:
+        if not (row := self._worker_of(self._sessions[instance_id])):
+            raise ProviderError("the session has no worker")
+        return self.api.log(str(row["id"]))
 
     def destroy(self, ids: Sequence[str]) -> None:
         if not set(ids) <= {session.id for session in self._known()}:

@@ -52,7 +52,7 @@ class Session:
         """One try for a worker. After a ProviderError with `worker` set, a session may exist."""
         with self._lock:
             assert self._request
-            if self.gone or self._request.cancelled.is_set():
+            if self.gone or self.worker or self._request.cancelled.is_set():
                 return
             try:
                 worker = self._routed(self._request)

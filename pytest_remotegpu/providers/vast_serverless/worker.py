@@ -39,14 +39,23 @@ def trusting(root: str) -> ssl.SSLContext:
 
 
 class _Adapter(requests.adapters.HTTPAdapter):
-    def __init__(self, context: ssl.SSLContext) -> None:
-        super().__init__()
-        self._context = context
+    """Verifies with its context alone, to which requests would add the public authorities."""
 
-    def send(self, request: requests.PreparedRequest, *args: Any, **options: Any) -> Any:
-        for manager in (self.poolmanager, *self.proxy_manager.values()):
-            manager.connection_pool_kw["ssl_context"] = self._context
-        return super().send(request, *args, **options)
+    def __init__(self, context: ssl.SSLContext) -> None:
+        self._context = context
+        super().__init__()
+
+    def init_poolmanager(self, *args: Any, **options: Any) -> None:
+        super().init_poolmanager(*args, **options, ssl_context=self._context)
+
+    def proxy_manager_for(self, proxy: str, **options: Any) -> Any:
+        return super().proxy_manager_for(proxy, **options, ssl_context=self._context)
+
+    def build_connection_pool_key_attributes(self, *args: Any, **options: Any) -> Any:
+        return super().build_connection_pool_key_attributes(*args, **options)[0], {}
+
+    def cert_verify(self, *args: Any, **options: Any) -> None:
+        pass
 
 
 class Worker:

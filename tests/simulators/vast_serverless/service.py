@@ -100,7 +100,7 @@ class Service:
 
     def endpoints(self, request):
         if not self._sim.endpoints:
-            return replies.error(400, "no_endpoints", "No endpoints for user found")
+            return replies.error(400, "invalid_args", f"No endpoints for user {USER_ID} found.")
         return replies.success(results=self._sim.endpoints)
 
     def delete_endpoint(self, request):

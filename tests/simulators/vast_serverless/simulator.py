@@ -10,6 +10,7 @@ service   destroy_worker                        True: the worker is among `faile
 `times=None` means always.
 """
 
+import functools
 import threading
 from dataclasses import dataclass
 
@@ -20,6 +21,7 @@ from tests.simulators.vast_serverless.service import Service
 from tests.simulators.vast_serverless.worker import Worker
 
 
+@functools.cache
 def worker_image(folder, **options):
     """It has the SDK already, so that no worker needs the network to install it."""
     return Image(folder, packages=("pytest", "pip", "setuptools", "vastai"), **options)

@@ -49,6 +49,7 @@ class Worker(Instance):
         self.state, self.report, self.calls = "LOADING", {}, []
         # The grant of each session that was made, by its id.
         self._grants = {}
+        self._idle = []
         self._port, self._plain_port = _free_ports(2)
         self._trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         self._trust.load_verify_locations(cadata=sim.authority.root)
@@ -88,13 +89,19 @@ class Worker(Instance):
 
     def post(self, path, body):
         """To the real Worker, past the front."""
-        connection = http.client.HTTPSConnection(
-            LOOPBACK, self._port, timeout=60, context=self._trust
-        )
-        with contextlib.closing(connection):
+        try:
+            connection = self._idle.pop()
+        except IndexError:
+            connection = http.client.HTTPSConnection(LOOPBACK, self._port, context=self._trust)
+        try:
             connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
             response = connection.getresponse()
-            return response.status, response.read().decode()
+            answer = response.status, response.read().decode()
+        except BaseException:
+            connection.close()
+            raise
+        self._idle.append(connection)
+        return answer
 
     def _forward(self, request):
         self.calls.append(request)
@@ -111,24 +118,28 @@ class Worker(Instance):
             self._grants[json.loads(text)["session_id"]] = request.body["auth_data"]
         return replies.reset() if fault == "lost" else Reply(text, status)
 
-    def _about(self, session):
-        return {"session_id": session, "session_auth": self._grants[session]}
-
     def sessions(self):
         """What the real Worker says of each session that it holds."""
         found = []
-        for session in list(self._grants) if self.pids() else ():
+        for session, grant in list(self._grants.items()) if not self._closed else ():
             with contextlib.suppress(OSError, http.client.HTTPException):
-                status, text = self.post("/session/get", self._about(session))
-                found += [json.loads(text)] if status == 200 else []
+                about = {"session_id": session, "session_auth": grant}
+                status, text = self.post("/session/get", about)
+                if status == 200:
+                    found.append(json.loads(text))
+                else:
+                    self._grants.pop(session, None)
         return found
 
     def end_sessions(self):
         for session in self.sessions():
-            self.post("/session/end", self._about(session["session_id"]))
+            about = {"session_id": session["session_id"], "session_auth": session["auth_data"]}
+            self.post("/session/end", about)
 
     def close(self):
         closed = self._closed
         super().close()
         if not closed:
             self.front.stop()
+            for connection in self._idle:
+                connection.close()

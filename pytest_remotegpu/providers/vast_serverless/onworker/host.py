@@ -144,7 +144,7 @@ class Host:
                     self.backend.backend_errored(f"remotegpu: {error}")
                 self._program = None
 
-    def _end_overdue(self) -> None:
+    def end_overdue(self) -> None:
         now, program = time.monotonic(), self._program
         self._first_seen = {
             name: self._first_seen.get(name, now) for name in list(self.backend.sessions)
@@ -160,7 +160,7 @@ class Host:
         while True:
             time.sleep(0.2)
             try:
-                self._end_overdue()
+                self.end_overdue()
             except Exception as error:
                 print(f"remotegpu: a session could not be ended: {error!r}", flush=True)
 

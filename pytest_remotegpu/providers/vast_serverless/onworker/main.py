@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import importlib
 import importlib.metadata
+import importlib.util
 import ipaddress
 import logging
 import os
@@ -30,7 +31,8 @@ _CAPACITY = 100
 
 def _load_sdk(folder: str) -> None:
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        if importlib.metadata.version("vastai") == _SDK_VERSION:
+        installed = importlib.metadata.version("vastai") == _SDK_VERSION
+        if installed and importlib.util.find_spec("distutils"):
             return
     # In a folder of its own, since it pins packages that the tests may use.
     if not os.path.exists(folder):
