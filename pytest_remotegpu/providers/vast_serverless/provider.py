@@ -114,7 +114,8 @@ class VastServerlessProvider(ContainerProvider):
                 # A slot's host is new after each session, since its next worker may be another.
                 id=f"{slot}/{used[slot]}",
                 host=f"{name} slot {slot}/{used[slot]}",
-                gpu=plan.gpu,
+                # Of several models, only the machine can say which it has.
+                gpu=plan.types[0] if len(plan.types) == 1 else "",
                 price_per_hour=plan.max_price,
                 boot_price_per_hour=plan.max_price,
                 transfer_usd=plan.transfer_usd + plan.max_price * plan.idle_s / 3600,

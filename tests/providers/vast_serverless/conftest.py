@@ -1,5 +1,6 @@
 import argparse
 import os
+import time
 import uuid
 
 import pytest
@@ -40,8 +41,17 @@ def running(provider, instance):
 
 def warm_up(sim, workers):
     provider = provider_with()
+
+    def all_running():
+        errors = [each.report["error_msg"] for each in sim.instances if each.state == "ERROR"]
+        assert not errors, errors[0]
+        return all(each.status.value == "running" for each in provider.instances(labels))
+
     if sum(each.state == "IDLE" for each in sim.workers()) < workers:
-        provider.destroy([running(provider, launch(provider)).id for _ in range(workers)])
+        launched = [launch(provider) for _ in range(workers)]
+        labels = [each.label for each in launched]
+        wait_until(lambda: all_running() or time.sleep(0.3))
+        provider.destroy([each.id for each in launched])
 
 
 @pytest.fixture

@@ -40,6 +40,7 @@ def test_a_session_leaves_nothing_for_the_next(aimed, warm, tmp_path):
     result = aimed.pytest("--remote-gpu", "--remote-gpu-secret=PASSWORD=hunter2-hunter2")
     assert result.code == 0, result
     assert "all sessions ended; their workers bill for at least 2m00s more" in result.output
+    assert "RTX 3060" in result.report["machines"][0]["gpu"]
     files, daemon, environment = json.loads(record.read_text())
     assert all(path.startswith(str(worker.home.parent)) for path in files)
     assert not list(filter(os.path.exists, files))

@@ -83,7 +83,8 @@ def _serve(orders: dict[str, Any], cleaner: Cleaner) -> None:
     @contextlib.asynccontextmanager
     async def working_gpu() -> AsyncIterator[None]:
         """Or every replacement for a session on a broken worker would be routed to it again."""
-        probe = subprocess.run([sys.executable, "-I", "-c", orders["probe"]], capture_output=True)
+        command = [sys.executable, "-I", "-c", orders["probe"], "first"]
+        probe = subprocess.run(command, capture_output=True)
         if probe.returncode:
             raise RuntimeError(probe.stderr.decode(errors="replace")[-300:])
         yield
