@@ -152,7 +152,8 @@ class HostSpeed:
         after = timing.after - timing.warm_up
         ratio = self.least_ratio(timing)
         steady = ratio < _STEADY_RATIO
-        gain = _LEAST_GAIN_S if steady else _LEAST_GAIN_AMID_NOISE_S
+        shown_steady = steady and len(self._sample) >= _ENOUGH_FOR_NOISE
+        gain = _LEAST_GAIN_S if shown_steady else _LEAST_GAIN_AMID_NOISE_S
         gain = gain if timing.before >= MEASURABLE_S else _LEAST_GAIN_UNMEASURABLE_S
         # A test that merely gained nothing from a faster host is not slower for that.
         raw_ratio = _LEAST_RAW_RATIO if steady else math.sqrt(ratio)

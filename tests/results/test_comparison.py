@@ -121,10 +121,11 @@ def test_small_suites():
     def run(*times):
         return [entry(f"t{n}", seconds=each) for n, each in enumerate(times)]
 
-    assert changes(run(0.2), run(0.4)) == {"slower": ["t0"]}
-    assert changes(run(1, 0.2), run(1, 0.4)) == {"slower": ["t1"]}
+    assert changes(run(0.3), run(0.6)) == {"slower": ["t0"]}
+    assert changes(run(1, 0.1), run(1, 0.3)) == {}
+    assert changes(run(1, 1, 1, 0.2), run(1, 1, 1, 0.4)) == {"slower": ["t3"]}
     assert changes(run(1, 1, 1, 1, 1), run(1, 2, 1, 2, 1)) == {"slower": ["t1", "t3"]}
-    assert changes(run(1, 0.2), run(2, 0.4)) == {}
+    assert changes(run(1, 0.5), run(2, 1)) == {}
     assert changes(run(1, 1, 1), run(0.5, 0.5, 1)) == {}
     assert changes(run(0.001, 0.001), run(0.3, 5)) == {"slower": ["t1"]}
 
