@@ -41,16 +41,18 @@ _COLUMNS: Columns = {
 
 
 def _settings(options: argparse.Namespace) -> Settings:
-    try:
+    name = getattr(options, "name", None)
+    if options.action == "create":
         settings = load_settings(options, os.environ, Path.cwd())
+        return dataclasses.replace(settings, endpoint=name or settings.endpoint)
+    # Only the name is taken: a typo must not stand between anyone and a worker that is billing.
+    try:
+        name = name or load_settings(options, os.environ, Path.cwd()).endpoint
     except UsageProblem as problem:
-        if options.action == "create":
-            raise
-        # A typo must not stand between anyone and a worker that is billing.
         print(f"remotegpu: going on without the project's settings: {problem}", file=sys.stderr)
-        options.remote_gpu_profile = None
-        settings = load_settings(options, {}, None)
-    return dataclasses.replace(settings, endpoint=getattr(options, "name", "") or settings.endpoint)
+    options.remote_gpu_profile = None
+    settings = load_settings(options, {}, None)
+    return dataclasses.replace(settings, endpoint=name or settings.endpoint)
 
 
 def run(options: argparse.Namespace) -> int:

@@ -142,6 +142,14 @@ def test_list_and_delete(account, command, loading):
     assert (code, "has no endpoint tests" in text) == (0, True)
 
 
+@pytest.mark.parametrize("line", ["filter = 'colour=red'", "image = 'a b'", "vram = "])
+def test_no_setting_stands_in_the_way_of_a_delete(account, command, tmp_path, line):
+    command("endpoint", "create")
+    (tmp_path / "pyproject.toml").write_text(f"[tool.remotegpu]\n{line}\n")
+    assert command("endpoint", "list")[0] == 0
+    assert (command("endpoint", "delete", "tests")[0], account.endpoints) == (0, [])
+
+
 def test_failed_workers_are_destroyed_and_reported(account, command, loading):
     account.disturb("service", "destroy_worker", True)
     code, text = command("endpoint", "delete")
