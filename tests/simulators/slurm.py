@@ -18,6 +18,7 @@ from tests.simulators.sshd import USER, Relay, Sshd
 CLIENTS = ("sbatch", "srun", "squeue", "sinfo", "scancel", "scontrol")
 # Slurm wants a device file for each GPU.
 GPUS = {"/dev/null": "rtx_4090", "/dev/zero": "rtx_4090", "/dev/full": "a100-sxm4-80gb"}
+CARDS = [Gpu(), Gpu(), Gpu("NVIDIA A100-SXM4-80GB", 81920, compute_cap="8.0")]
 CONFIG = """\
 ClusterName=test
 SlurmctldHost=localhost(127.0.0.1)
@@ -69,7 +70,7 @@ class SlurmCluster:
 
     def __enter__(self):
         self._tools.mkdir(parents=True)
-        self.node = self.image.container(self.folder / "node", gpus=[Gpu()] * len(GPUS))
+        self.node = self.image.container(self.folder / "node", gpus=CARDS)
         with self._stack as stack:
             # Sockets live here, and their paths must be short.
             self._run = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
