@@ -117,7 +117,11 @@ class Comparison:
         self.expected = sum(map(outcomes, plain_runs), Counter())
 
     def check(self, label, run, sim=None):
-        result = run.finish()
+        try:
+            result = run.finish()
+        except subprocess.TimeoutExpired:
+            run.process.terminate()  # It then reports what did not run.
+            result = run.finish()
         # A run that is refused writes neither file.
         reported = (result.folder / "report.json").exists()
         found, expected = outcomes(result) if reported else Counter(), self.expected

@@ -13,7 +13,7 @@ from typing import ClassVar
 
 import pytest
 
-from ..cli.machines import reap
+from .. import cli
 from ..controller.sweep import destroy_confirmed, find_machines
 from ..core.labels import Label, parse_label
 from ..core.model import Instance
@@ -64,6 +64,7 @@ class ProviderContract:
         }
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
+        monkeypatch.chdir(tmp_path)  # Away from any project's own settings.
         provider = load_provider(load_settings(argparse.Namespace(), os.environ, None))
         self._run = uuid.uuid4().hex[:12]
         yield provider
@@ -180,10 +181,10 @@ class ProviderContract:
         _, live = self._launch(provider, backend, *labels)
         runs = {found.label.run for found in find_machines(provider)}
         assert runs == {self._run}, "the account has machines of other runs, which this would end"
-        for everything, left in ((False, [live]), (True, [])):
-            options = argparse.Namespace(all=everything, label=None, dry_run=False, json=True)
-            assert reap(provider, options) == 0
-            self._assert_left(provider, backend, *left)
+        for options, left in (([], [live]), (["--all"], [])):
+            assert cli.main(["reap", *options]) == 0
+            # A provider may go on listing its own launch, to tell the run what ended it.
+            self._assert_left(load_provider(provider.settings), backend, *left)
         assert len(backend.foreign()) == foreign
 
     def test_controller_killed(self, provider: Provider, backend: Backend, tmp_path: Path) -> None:
