@@ -41,7 +41,8 @@ def _against_xdist(figures):
 
 
 def _trivial(files, tests):
-    body = f"import pytest\n@pytest.mark.parametrize('n', range({tests // files}))\ndef test_it(n): pass"
+    cases = f"@pytest.mark.parametrize('n', range({tests // files}))"
+    body = f"import pytest\n{cases}\ndef test_it(n): pass"
     return {f"{files}x{tests}/test_{number:04d}.py": body for number in range(files)}
 
 
@@ -118,7 +119,9 @@ def torch(bench):
         "remotegpu, isolate=none": [*TWO_WORKERS, "--remote-gpu-isolate=none"],
     }
     figures = bench.side_by_side({n: lambda a=a: bench.time(40, a) for n, a in runners.items()})
-    figures["remotegpu, preload=off, once"] = bench.time(40, [*TWO_WORKERS, "--remote-gpu-preload=off"])
+    figures["remotegpu, preload=off, once"] = bench.time(
+        40, [*TWO_WORKERS, "--remote-gpu-preload=off"]
+    )
     yield _against_xdist(figures)
 
 
@@ -155,7 +158,9 @@ def large(bench):
 
 def switched_off(bench):
     """A run of one test, with the plugin installed and with it blocked."""
-    source = "import sys\ndef test_it(): print('\\nmodules:', *{n.split('.')[0] for n in sys.modules})"
+    source = (
+        "import sys\ndef test_it(): print('\\nmodules:', *{n.split('.')[0] for n in sys.modules})"
+    )
     bench.project.write(test_it=source)
 
     def once(*args):

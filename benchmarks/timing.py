@@ -50,7 +50,9 @@ class Bench:
 
     def side_by_side(self, contenders, rounds=None):
         """By name, the median of what each function returns. They take turns."""
-        taken = [{name: run() for name, run in contenders.items()} for _ in range(rounds or self.rounds)]
+        taken = [
+            {name: run() for name, run in contenders.items()} for _ in range(rounds or self.rounds)
+        ]
         return {
             name: Figure(
                 statistics.median(each[name].seconds for each in taken),

@@ -18,18 +18,12 @@ MAY_IMPORT = {
     "github": {"results", "core", *BASICS, "requests", "tenacity"},
     "testing": {"cli", "controller", "providers", "links", "core", *BASICS}
     | {"pytest", "junitparser"},
-    "report": {
-        "core",
-        "results",
-        "github",
-        *BASICS,
-        "pytest",
-        "_pytest",
-        "rich",
-        "junitparser",
-        "coverage",
-    }
-    | {"packaging"},
+    "report": {"results", "github", "core", "agent", *BASICS}
+    | {"pytest", "_pytest", "rich", "junitparser", "coverage", "packaging"},
+    "controller": {"report", "results", "github", "project", "links", "providers", "core", "agent"}
+    | {*BASICS, "pytest", "_pytest", "filelock", "tenacity"},
+    "cli": {"controller", "report", "results", "github", "project", "links", "providers", "core"}
+    | {*BASICS, "pytest", "_pytest", "rich"},
 }
 NOT_IN_THE_CORE = {"os", "io", "time", "datetime", "random", "socket", "subprocess", "threading"}
 
@@ -51,3 +45,7 @@ def test_imports(layer):
     imported = set(imports_of(layer))
     assert imported - sys.stdlib_module_names - {layer} <= MAY_IMPORT[layer]
     assert layer != "core" or not imported & NOT_IN_THE_CORE
+
+
+def test_every_package_has_its_place():
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(MAY_IMPORT)

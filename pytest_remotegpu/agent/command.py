@@ -13,11 +13,10 @@ NAME = "command"
 EXIT_CODE = "exit code"
 
 
-def run_command(job: Record, order: Record, control: int) -> int:
+def run_command(order: Record, control: int, command: list[str]) -> int:
     def send(kind: str, **fields: object) -> None:
         os.write(control, dump({"t": kind, "reports": [], "warnings": [], **fields}) + b"\n")
 
-    os.environ.update(order["env"])
     send(
         "collected",
         rows=[[NAME, None]],
@@ -30,7 +29,7 @@ def run_command(job: Record, order: Record, control: int) -> int:
     for _ in os.fdopen(control, "rb", closefd=False):
         began = time.monotonic()
         # Through a shell, which says what is wrong with a program that cannot be started.
-        code = subprocess.call(["sh", "-c", 'exec "$@"', "remotegpu", *job["command"]])
+        code = subprocess.call(["sh", "-c", 'exec "$@"', "remotegpu", *command])
         call = {"when": "call", "outcome": "failed" if code else "passed"}
         if code:
             call["message"] = f"The command {describe_exit(code)}."

@@ -1,11 +1,13 @@
 """Runs in the project's Python: loads pytest once, and forks a fresh process for each order.
 
-It imports nothing of the project and starts no thread, so forking is safe and CUDA is untouched.
+It forks once pytest has loaded its plugins, and before any conftest. If that is not safe, because
+a plugin has started a thread or CUDA, it forks before pytest starts.
 """
 
 from __future__ import annotations
 
 import contextlib
+import faulthandler
 import gc
 import json
 import os
@@ -13,8 +15,16 @@ import select
 import signal
 import socket
 import sys
+from collections.abc import Generator
+from typing import Any
 
-from .session import run_session
+import pytest
+
+from .gpu import may_fork
+from .journal import Record
+from .session import RemoteSession
+
+_START_OVER = 77
 
 
 def serve(descriptor: int) -> None:
@@ -24,53 +34,97 @@ def serve(descriptor: int) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     sys.path[:1] = [os.getcwd()] if job["cwd_on_path"] else []
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    run = run_session
     if job.get("command"):
-        from .command import run_command as run
+        from .command import run_command
+
+        sys.exit(run_command(*fork_for_orders(supervisor, job), job["command"]))
+    session = RemoteSession(job)
+    pid = os.fork()
+    if pid == 0:
+        try:
+            session.run(ForkPoint(supervisor, session))
+        finally:
+            if not session.pid:
+                os._exit(_START_OVER)
+    # After an error too: it will come again, in a process whose output reaches the user.
+    if os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
+        session.begin(*fork_for_orders(supervisor, job))
+        session.run()
+
+
+class ForkPoint:
+    def __init__(self, supervisor: socket.socket, session: RemoteSession) -> None:
+        self.supervisor = supervisor
+        self.session = session
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_load_initial_conftests(self) -> Generator[None, Any, Any]:
+        __tracebackhide__ = True
+        if not may_fork():
+            os._exit(_START_OVER)
+        self.session.begin(*fork_for_orders(self.supervisor, self.session.job))
+        return (yield)
+
+
+def fork_for_orders(supervisor: socket.socket, job: Record) -> tuple[Record, int]:
+    """Returns only in a child, with its order and the descriptor on which to answer."""
     if job.get("preload"):
         from .preload import preload
 
         preload(job["preload"], job["root"])
+    sys.stdout.flush()
     gc.freeze()
     woken, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake)
-    signal.signal(signal.SIGCHLD, lambda *_: None)
+    handler = signal.signal(signal.SIGCHLD, lambda *_: None)
+    # By child: where to tell its id, and in the end its exit code.
+    children: dict[int, int] = {}
+
+    def tell(pid: int, number: int) -> None:
+        with contextlib.suppress(OSError):
+            os.write(children[pid], b"%11d\n" % number)
+
     while True:
-        path, descriptors, _, _ = socket.recv_fds(supervisor, 4096, 2)
+        if woken in select.select([supervisor.fileno(), woken], [], [])[0]:
+            os.read(woken, 64)
+            for pid in [*children]:
+                ended, status = os.waitpid(pid, os.WNOHANG)
+                if ended:
+                    # What the test started may hold the GPU.
+                    with contextlib.suppress(OSError):
+                        os.killpg(pid, signal.SIGKILL)
+                    tell(pid, os.waitstatus_to_exitcode(status))
+                    os.close(children.pop(pid))
+            continue
+        path, descriptors, _, _ = socket.recv_fds(supervisor, 4096, 3)
         if not path:
+            for pid in children:
+                with contextlib.suppress(OSError):
+                    os.killpg(pid, signal.SIGKILL)
             os._exit(0)
-        control, output = descriptors
+        control, output, ending = descriptors
         pid = os.fork()
+        children[pid] = ending
         if pid == 0:
             break
         os.close(control)
         os.close(output)
-        with contextlib.suppress(OSError):
-            supervisor.sendall(b"%11d\n" % pid)
-        while True:
-            ended, status = os.waitpid(pid, os.WNOHANG)
-            if ended:
-                break
-            if descriptor in select.select([descriptor, woken], [], [])[0]:
-                os.kill(pid, signal.SIGKILL)  # The supervisor has died.
-            os.read(woken, 64)
-        # What the test started may hold the GPU.
-        with contextlib.suppress(OSError):
-            os.killpg(pid, signal.SIGKILL)
-        with contextlib.suppress(OSError):
-            supervisor.sendall(b"%11d\n" % os.waitstatus_to_exitcode(status))
+        tell(pid, pid)
 
     os.setsid()
     signal.set_wakeup_fd(-1)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.signal(signal.SIGCHLD, handler)
     supervisor.close()
     os.dup2(output, 1)
     os.dup2(output, 2)
-    for unused in (output, woken, wake):
+    for unused in (output, woken, wake, *children.values()):
         os.close(unused)
     os.set_inheritable(control, False)
     with open(path, "rb") as file:
         order = json.load(file)
-    # An ordinary exit: exit handlers run and threads are joined, as after plain pytest.
-    sys.exit(run(job, order, control))
+    os.environ.update(order["env"], COVERAGE_FILE=order["scratch"] + "/coverage")
+    if job["test_timeout"]:
+        stack = os.open(order["scratch"] + "/stack", os.O_WRONLY | os.O_CREAT)
+        faulthandler.register(signal.SIGXCPU, stack)
+    return order, control

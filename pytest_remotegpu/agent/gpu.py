@@ -8,6 +8,7 @@ import gc
 import os
 import re
 import sys
+import threading
 from time import monotonic  # Bound now, out of reach of a test's mocks.
 from typing import Any
 
@@ -32,12 +33,17 @@ def driver() -> Any:
     return None
 
 
+def may_fork() -> bool:
+    """Neither threads nor CUDA survive it."""
+    return threading.active_count() == 1 and not driver() and not _torch_cuda()
+
+
 def _torch_cuda() -> Any:
-    with contextlib.suppress(Exception):
+    try:
         cuda = vars(sys.modules["torch"])["cuda"]
-        if cuda.is_initialized() is True:
-            return cuda
-    return None
+        return cuda if cuda.is_initialized() is True else None
+    except Exception:
+        return None
 
 
 def _on_each_card(cuda: Any, method: str) -> list[Any]:
@@ -50,8 +56,18 @@ def _on_each_card(cuda: Any, method: str) -> list[Any]:
 class GpuWatch:
     def __init__(self) -> None:
         self.may_collect_at = monotonic() - 2
+        self.driver: Any = None
+        self.looks = 0
+
+    def find_driver(self) -> Any:
+        """Looking costs as much as a trivial test, which is far too short to have started CUDA."""
+        self.looks += 1
+        if not self.driver and (self.looks < 20 or monotonic() > self.began + 0.01):
+            self.driver = driver()
+        return self.driver
 
     def before_test(self) -> None:
+        self.began = monotonic()
         if cuda := _torch_cuda():
             _on_each_card(cuda, "reset_peak_memory_stats")
 
@@ -66,7 +82,7 @@ class GpuWatch:
                 cuda.synchronize()
             except Exception as error:
                 return f"{type(error).__name__}: {error}"
-        elif cuda := driver():
+        elif cuda := self.find_driver():
             code = cuda.cuCtxSynchronize()
             for card in range(16):
                 flags, active = ctypes.c_uint(), ctypes.c_int()

@@ -16,10 +16,10 @@ import threading
 import time
 from typing import IO
 
+from .dispatch import Dispatcher
 from .journal import Journal, Record
 from .lease import set_deadline
 from .process import kill_descendants
-from .supervisor import Supervisor
 from .upload import archive_path
 
 READY = b"REMOTEGPU-READY"
@@ -35,7 +35,7 @@ class Agent:
         self.disposable = disposable
         os.environ[_OWNER_VARIABLE] = home
         self.journal = Journal(os.path.join(home, "journal"))
-        self.boss = Supervisor(home, self.journal)
+        self.boss = Dispatcher(home, self.journal)
         self.obeyed = 0
         self.uploaded = 0
         self.expires = float("inf")

@@ -38,9 +38,8 @@ def _override(namespace: object, values: Record) -> None:
 
 
 class Overrides:
-    def __init__(self, job: Record, scratch: str) -> None:
+    def __init__(self, job: Record) -> None:
         self.job = job
-        self.scratch = scratch
 
     def pytest_addhooks(self, pluginmanager: pytest.PytestPluginManager) -> None:
         # However the controller's plugin is asked for, and whether or not it is installed here.
@@ -68,8 +67,8 @@ class Overrides:
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
         option = config.option
         _override(option, {**_NO_XDIST, **_CONTROLLERS})
-        # A throwaway file makes `record_testsuite_property` work.
-        option.xmlpath = os.path.join(self.scratch, "junit.xml") if self.job["junit"] else None
+        # It is never written, but makes `record_testsuite_property` work.
+        option.xmlpath = os.path.join(self.job["home"], "junit.xml") if self.job["junit"] else None
         if option.basetemp:
             # Each process empties its base folder when it starts.
             os.makedirs(option.basetemp, exist_ok=True)

@@ -6,21 +6,22 @@ ends, and its file is collected again without them.
 
 from __future__ import annotations
 
+import atexit
+import contextlib
+import ctypes
 import importlib
 import importlib.util
 import os
 import sys
-import threading
 import warnings
+import weakref
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-from .gpu import driver
-from .process import PROCESS_VARIABLE
+from .gpu import may_fork
+from .process import ALL_TAKEN, PROCESS_VARIABLE
 
-# A file in a process's scratch folder: it has asked for everything that was preloaded.
-ALL_TAKEN = "preloaded"
 # No module reads these while it is imported.
 _HARMLESS = ("PYTEST_", "COVERAGE_", "COV_CORE_", "REMOTE_GPU_", "CUDA_VISIBLE_DEVICES")
 
@@ -31,6 +32,11 @@ def _environment() -> dict[str, str]:
 
 def preload(names: list[str], root: str) -> None:
     hidden = _Hidden()
+    # What a plugin has imported, every process has anyway.
+    names = [name for name in names if name.partition(".")[0] not in sys.modules]
+    # Exit handlers run last to first, so this one runs after all that need those modules.
+    atexit.register(_skip_teardown, loaded := set[str](), libraries := set[str]())
+    before = set(sys.modules)
     try:
         for name in names:
             spec = importlib.util.find_spec(name.partition(".")[0])
@@ -38,13 +44,36 @@ def preload(names: list[str], root: str) -> None:
             origin = os.path.realpath(spec.origin) if spec and spec.origin else root + "/"
             if "-packages/" in origin or not origin.startswith(root + "/"):
                 hidden.load(name)
-        # Neither threads nor CUDA survive a fork.
-        is_safe = threading.active_count() == 1 and not driver()
+        is_safe = may_fork()
     except BaseException:
         is_safe = False
     if not (is_safe and hidden.packages):
         os._exit(0)
+    loaded.update(sys.modules.keys() - before)
+    with contextlib.suppress(OSError):
+        libraries.update(_libraries())
+    # What they clean up belongs to all the processes, and not to the first that ends.
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
     hidden.hide()
+
+
+def _libraries() -> set[str]:
+    with open("/proc/self/maps", errors="replace") as file:
+        paths = {line.split(None, 5)[-1] for line in file if " r-xp " in line}
+    return {path for path in paths if "/lib-dynload/" not in path}
+
+
+def _skip_teardown(names: set[str], libraries: set[str]) -> None:
+    """Taking torch apart at exit takes longer than pytest does over a small file."""
+    modules = [sys.modules.pop(name) for name in names if name in sys.modules]
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(modules))
+    # With any further native code, such as CUDA or an extension, all destructors run as usual.
+    with contextlib.suppress(OSError, AttributeError):
+        if _libraries() == libraries:
+            libc = ctypes.CDLL(None)
+            libc.on_exit(libc._exit, None)
+            libc["__cxa_atexit"](libc.fflush, None, None)
 
 
 class _Hidden:

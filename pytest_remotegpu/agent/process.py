@@ -19,6 +19,8 @@ from collections.abc import Callable
 from .journal import Record, dump
 
 _TAIL_BYTES = 16_000
+# A file in a process's scratch folder: it has asked for everything that was preloaded.
+ALL_TAKEN = "preloaded"
 PROCESS_VARIABLE = "REMOTE_GPU_PROCESS"
 
 
@@ -84,11 +86,6 @@ class ForkServer:
         with contextlib.suppress(OSError), self.process.stdin as pipe:
             pipe.write(dump(job))
 
-    def read_number(self) -> int:
-        with contextlib.suppress(OSError, ValueError):
-            return int(self.socket.recv(12, socket.MSG_WAITALL))
-        raise RuntimeError(f"the process that starts pytest has died:\n{tail_of(self.log)}")
-
     def close(self) -> None:
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
@@ -111,11 +108,19 @@ class TestProcess:
             file.write(dump({**order, "scratch": self.scratch}))
         self.control, theirs = socket.socketpair()
         self.pipe, writer = os.pipe()
+        # Pipes can outlive the process in its children, so only the fork server tells its end.
+        self.ending, teller = os.pipe()
         with theirs, contextlib.suppress(OSError):
-            socket.send_fds(server.socket, [os.fsencode(path)], [theirs.fileno(), writer])
+            socket.send_fds(server.socket, [os.fsencode(path)], [theirs.fileno(), writer, teller])
         os.close(writer)
+        os.close(teller)
         self.sources = [self.control.fileno(), self.pipe]
-        self.pid = server.read_number()
+        self.pid = self.read_number()
+
+    def read_number(self) -> int:
+        with contextlib.suppress(ValueError):
+            return int(os.read(self.ending, 12))
+        raise RuntimeError(f"the process that starts pytest has died:\n{tail_of(self.server.log)}")
 
     def send(self, order: object) -> None:
         with contextlib.suppress(OSError):
@@ -133,8 +138,7 @@ class TestProcess:
     def receive(self, timeout: float = 1e8) -> Record | None:
         """The next message; None once the process is dead, or after `timeout`."""
         deadline = time.monotonic() + timeout
-        # Pipes can outlive the process in its children, so only the fork server tells its end.
-        ending = self.server.socket.fileno()
+        ending = self.ending
         while True:
             end = self.received.find(b"\n")
             if end >= 0:
@@ -151,7 +155,7 @@ class TestProcess:
                 if source != ending:
                     self.read_from(source)
                 else:
-                    self.code = self.server.read_number()
+                    self.code = self.read_number()
                     deadline = time.monotonic() + 5
 
     def read_from(self, source: int) -> None:
@@ -197,4 +201,5 @@ class TestProcess:
             pass
         self.control.close()
         os.close(self.pipe)
+        os.close(self.ending)
         shutil.rmtree(self.scratch, ignore_errors=True)

@@ -30,9 +30,9 @@ def main(home: str, start: Record) -> None:
     if boot >= _MOST_BOOTS and not ended:
         boss.fail("boot", "The container keeps restarting.", True)
     elif not ended:
-        boss.obey(start)
+        boss.inboxes[0].put(lambda: boss.start(start))
         boss.inboxes[0].put(lambda: run_share(boss, share, earlier))
-        boss.obey({"do": "finish"})
+        boss.inboxes[0].put(boss.finish)
 
     carousel = Carousel(journal, boot)
     interval_ends = time.monotonic() + share["interval"]

@@ -31,15 +31,18 @@ def usable_cores(cgroup: str = _CGROUP) -> int:
     return min(cores, math.ceil(quota[0] / quota[1])) if quota else cores
 
 
-def limit_variables(workers: int, cgroup: str = _CGROUP) -> dict[str, str]:
-    cores = usable_cores(cgroup)
-    memory = min(
+def usable_memory(cgroup: str = _CGROUP) -> int:
+    return min(
         [
             os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
             *_numbers(cgroup, "memory.max"),
             *_numbers(cgroup, "memory/memory.limit_in_bytes"),
         ]
     )
-    jobs = str(max(1, min(cores, memory // _BYTES_PER_COMPILER)))
+
+
+def limit_variables(workers: int, cgroup: str = _CGROUP) -> dict[str, str]:
+    cores = usable_cores(cgroup)
+    jobs = str(max(1, min(cores, usable_memory(cgroup) // _BYTES_PER_COMPILER)))
     threads = {f"{name}_NUM_THREADS": str(max(1, cores // workers)) for name in _THREAD_VARIABLES}
     return {"MAX_JOBS": jobs, "CMAKE_BUILD_PARALLEL_LEVEL": jobs, **threads}

@@ -30,8 +30,13 @@ def _unless_empty(items: list[pytest.Item]) -> Generator[None, Any, Any]:
 class Scope:
     """Collects only the files in `order["paths"]`; with none, it just finds every file."""
 
-    def __init__(self, job: Record, order: Record) -> None:
+    def __init__(self, job: Record) -> None:
         self.root = Path(job["root"])
+        self.last_failed = set(job["lastfailed"])
+        self.found: dict[str, str] = {}
+        self.failed_at_top_level = False
+
+    def narrow_to(self, order: Record) -> None:
         self.paths = {Path(path) for path in order["paths"]}
         self.loose_tests = order["loose"]
         # Imported as in plain pytest, but their tests are another shard's.
@@ -39,10 +44,7 @@ class Scope:
         self.folders = {folder for path in self.paths for folder in path.parents}
         for path in map(Path, order["hooked"]):
             self.folders.update([path, *path.parents])
-        self.last_failed = set(job["lastfailed"])
         self.last_failed_mode = order["lf"]
-        self.found: dict[str, str] = {}
-        self.failed_at_top_level = False
 
     def name_of(self, path: Path, config: pytest.Config) -> str:
         """A name for a file that is the same on every machine."""
@@ -52,14 +54,13 @@ class Scope:
                 return "<installed>/" + os.path.relpath(path, max(homes, key=len))
         return os.path.relpath(path, config.rootpath)
 
-    def folders_with_hooks(self, config: pytest.Config) -> list[str]:
-        """Their conftests act on the whole session, so every process must load them."""
+    def folders_with_hooks(self, config: pytest.Config, *hooks: str) -> list[str]:
         modules = [getattr(each, "__dict__", {}) for each in config.pluginmanager.get_plugins()]
         return [
             os.path.dirname(module["__file__"])
             for module in modules
             if str(module.get("__file__")).endswith("/conftest.py")
-            and {"pytest_configure", "pytest_collection_modifyitems"} & set(module)
+            and any(f"pytest_{hook}" in module for hook in ("configure", *hooks))
         ]
 
     def count_own(self, nodes: Iterable[object]) -> int:

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import faulthandler
+import atexit
 import io
 import os
 import pkgutil
-import signal
 import sys
 import types
 from collections.abc import Generator
-from json import loads  # These three are bound now, out of reach of a test's mocks.
+from json import loads  # These are bound now, out of reach of a test's mocks.
 from os import getpid
-from time import process_time
+from time import monotonic, process_time
 from typing import Any
 
 import pytest
+from _pytest.junitxml import xml_key
 
-from .gpu import GpuWatch
+from .gpu import GpuWatch, may_fork
 from .journal import Record, dump
 from .needs import MARKER, read_marker
 from .options import Overrides
@@ -27,35 +27,17 @@ from .serialize import final_reports, item_row, report_data, text_of, warning_da
 # Hook wrappers would otherwise show in the user's tracebacks.
 __tracebackhide__ = True
 _LEAST_CPU_MS = 50
+# For how long a process goes from one plain pass to the next without being told to.
+_UNTOLD_S = 0.1
 _LOCAL_HEADER = ("=", "rootdir:", "configfile:", "testpaths:", "cachedir:")
 
 
-def run_session(job: Record, order: Record, control: int) -> int:
-    scratch = order["scratch"]
-    os.environ["COVERAGE_FILE"] = os.path.join(scratch, "coverage")
-    os.environ.update(order["env"])
-    if job["test_timeout"]:
-        stack = os.open(os.path.join(scratch, "stack"), os.O_WRONLY | os.O_CREAT)
-        faulthandler.register(signal.SIGXCPU, stack)
-    args = list(job["args"])
-    if job["cache"]:
-        args[:0] = ["-o", f"cache_dir={job['home']}/cache"]
-    sys.argv = [os.path.join(os.path.dirname(sys.executable), "pytest"), *job["args"]]
-    scope = Scope(job, order)
-    session = RemoteSession(job, scope, scratch, control)
-    code = int(pytest.main(args, [Overrides(job, scratch), scope, session]))
-    session.send("finished", code=code, warnings=session.warnings, **session.closing)
-    return code
-
-
 class RemoteSession:
-    def __init__(self, job: Record, scope: Scope, scratch: str, control: int) -> None:
+    def __init__(self, job: Record) -> None:
         self.job = job
-        self.scope = scope
-        self.scratch = scratch
-        self.pid = getpid()
-        self.orders = os.fdopen(control, "rb", closefd=False)
-        self.replies = os.fdopen(control, "wb", closefd=False)
+        self.scope = Scope(job)
+        self.pid = 0
+        self.has_run = False
         self.reports: list[Record] = []
         self.warnings: list[Record] = []
         self.closing: Record = {}
@@ -63,12 +45,33 @@ class RemoteSession:
         self.collected = self.deselected = 0
         self.any_failed = False
         self.terminal: Any = None
+        self.junit: Any = None
         self.muted = io.StringIO()
         self.gpu = GpuWatch()
 
+    def begin(self, order: Record, control: int) -> None:
+        self.pid, self.scratch = getpid(), order["scratch"]
+        self.orders = os.fdopen(control, "rb", closefd=False)
+        self.replies = os.fdopen(control, "wb", closefd=False)
+        self.scope.narrow_to(order)
+
+    def run(self, *plugins: object) -> None:
+        job = self.job
+        args = ["-o", f"cache_dir={job['home']}/cache"] * job["cache"] + job["args"]
+        sys.argv = [os.path.join(os.path.dirname(sys.executable), "pytest"), *job["args"]]
+        code = int(pytest.main(args, [Overrides(job), self.scope, self, *plugins]))
+        self.send("finished", code=code, warnings=self.warnings, **self.closing)
+        if not self.has_run:
+            # No result depends on how this process ends, and a full exit takes long.
+            atexit._run_exitfuncs()
+            sys.stdout.flush()
+            os._exit(code)
+        # An ordinary exit: exit handlers run and threads are joined, as after plain pytest.
+        sys.exit(code)
+
     def send(self, kind: str, **fields: object) -> None:
         if getpid() != self.pid:
-            os._exit(0)  # A test forked, and the copy found its way back into pytest.
+            os._exit(not self.pid)  # A test forked, and the copy found its way back into pytest.
         self.replies.write(dump({"t": kind, **fields}) + b"\n")
         self.replies.flush()
 
@@ -107,6 +110,10 @@ class RemoteSession:
         # The controller stops at `--maxfail` collection errors; it needs to see them all.
         self.maxfail, config.option.maxfail = config.option.maxfail, 0
         self.keep_captured_stderr(config)
+        # Each would write a file for every process that nobody reads.
+        self.junit = config.stash.get(xml_key, None)
+        for plugin in filter(None, [self.junit, config.pluginmanager.get_plugin("nfplugin")]):
+            config.pluginmanager.unregister(plugin)
 
     def keep_captured_stderr(self, config: pytest.Config) -> None:
         """Give pytest's capture file a name, so that the supervisor can read it after a crash."""
@@ -143,7 +150,6 @@ class RemoteSession:
         items, option = session.items, session.config.option
         # A failure that may be tried again must not end the session's fixtures.
         option.maxfail = 0 if self.job["reruns"] or self.job["shared"] else self.maxfail
-        benchmarks = getattr(getattr(session.config, "_benchmarksession", 0), "benchmarks", [])
         self.send_progress(
             "collected",
             rows=[item_row(item, self.job["collect_only"]) for item in items],
@@ -151,7 +157,12 @@ class RemoteSession:
             deselected=self.deselected,
             found=self.scope.found,
             header=self.header,
-            hooked=self.scope.folders_with_hooks(session.config),
+            # These conftests act on the whole session, so every process must load them.
+            hooked=self.scope.folders_with_hooks(session.config, "collection_modifyitems"),
+            quiet=may_fork(),
+            sets_up=self.scope.folders_with_hooks(
+                session.config, "sessionstart", "sessionfinish", "unconfigure"
+            ),
             failed_before=[
                 position
                 for position, item in enumerate(items)
@@ -160,28 +171,41 @@ class RemoteSession:
             failed_at_top_level=self.scope.failed_at_top_level,
         )
         for line in self.orders:
-            position, following = loads(line)
-            nextitem = None if following is None else items[following]
-            measured, began = len(benchmarks), process_time()
-            self.gpu.before_test()
-            session.config.hook.pytest_runtest_protocol(item=items[position], nextitem=nextitem)
-            cpu_ms = int((process_time() - began) * 1000)
-            self.take_muted()
-            self.reports = final_reports(self.reports, self.job["passed_output"])
-            found = self.gpu.after_test(self.reports)
-            if cpu_ms >= _LEAST_CPU_MS:
-                found["cpu"] = cpu_ms
-            for benchmark in filter(None, benchmarks[measured:]):
-                found["numbers"] = [
-                    [f"benchmark {name} (s)", getattr(benchmark.stats, name)]
-                    for name in ("min", "median", "mean")
-                ]
-            self.send_progress("result", **found)
-            if session.shouldstop:
-                raise session.Interrupted(session.shouldstop)
-            if session.shouldfail and not 0 < (option.maxfail or 0) <= session.testsfailed:
-                self.send("aborted", reason="fail", text=text_of(session.shouldfail), code=1)
+            positions, until = loads(line), monotonic() + _UNTOLD_S
+            for index, following in enumerate(positions[1:], 2):
+                nextitem = None if following is None else items[following]
+                found = self.run_test(items[positions[index - 2]], nextitem)
+                usual = all(each["outcome"] == "passed" for each in self.reports)
+                more = usual and index < len(positions) and monotonic() < until
+                found["more"] = more and not ("spoilt" in found or session.shouldfail)
+                self.send_progress("result", **found)
+                if session.shouldstop:
+                    raise session.Interrupted(session.shouldstop)
+                if session.shouldfail and not 0 < (option.maxfail or 0) <= session.testsfailed:
+                    self.send("aborted", reason="fail", text=text_of(session.shouldfail), code=1)
+                if not found["more"]:
+                    break
         return True
+
+    def run_test(self, item: pytest.Item, nextitem: pytest.Item | None) -> Record:
+        """Leaves its reports in `self.reports`, and returns what was measured."""
+        self.has_run = True
+        benchmarks = getattr(getattr(item.config, "_benchmarksession", 0), "benchmarks", [])
+        measured, began = len(benchmarks), process_time()
+        self.gpu.before_test()
+        item.config.hook.pytest_runtest_protocol(item=item, nextitem=nextitem)
+        cpu_ms = int((process_time() - began) * 1000)
+        self.take_muted()
+        self.reports = final_reports(self.reports, self.job["passed_output"])
+        found = self.gpu.after_test(self.reports)
+        if cpu_ms >= _LEAST_CPU_MS:
+            found["cpu"] = cpu_ms
+        for benchmark in filter(None, benchmarks[measured:]):
+            found["numbers"] = [
+                [f"benchmark {name} (s)", getattr(benchmark.stats, name)]
+                for name in ("min", "median", "mean")
+            ]
+        return found
 
     # What is written during a test's phases (live logs, `--setup-show`) is for the user to see.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -231,15 +255,14 @@ class RemoteSession:
     def pytest_terminal_summary(self) -> Generator[None, Any, Any]:
         self.take_muted()
         result = yield
-        lines = self.take_muted().splitlines()
-        self.closing["summary"] = "\n".join(each for each in lines if self.scratch not in each)
+        self.closing["summary"] = self.take_muted()
         return result
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         self.closing["usual_code"] = 1 if self.any_failed else 0 if session.items else 5
-        for plugin in session.config.pluginmanager.get_plugins():
-            if type(plugin).__name__ == "LogXML":
-                self.closing["properties"] = plugin.global_properties
+        if self.junit:
+            self.closing["properties"] = self.junit.global_properties
+            del session.config.stash[xml_key]
         controller = getattr(session.config.pluginmanager.get_plugin("_cov"), "cov_controller", 0)
         if controller:
             data = controller.cov.get_data()  # type: ignore[union-attr]

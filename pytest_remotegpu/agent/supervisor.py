@@ -1,4 +1,4 @@
-"""Obeys the controller's messages, whichever link they come over. It never loads CUDA."""
+"""Gets the machine ready and oversees its workers, on any link. It never loads CUDA."""
 
 from __future__ import annotations
 
@@ -12,16 +12,17 @@ from collections.abc import Callable
 from typing import Any
 
 from .journal import Journal, Record, batches
-from .listing import NO_FILE, from_ranges, is_many_files
+from .listing import NO_FILE, is_many_files
 from .machine import Machine
 from .shell import SetupError
 from .worker import Worker
 
 
 class Supervisor:
-    """Messages are obeyed in order, by one thread per worker; `stop` and `yield` act at once."""
+    """Each worker has a thread, which does what is put in its inbox."""
 
     machine: Machine
+    kind_of_worker = Worker
 
     def __init__(self, home: str, journal: Journal) -> None:
         self.home = home
@@ -55,33 +56,14 @@ class Supervisor:
         self.inboxes.append(inbox)
         threading.Thread(target=work, daemon=True).start()
 
-    def obey(self, message: Record) -> None:
-        action = message["do"]
-        if action == "stop":
-            self.stopped = True
-            for worker in self.workers:
-                worker.interrupt()
-        elif action == "yield":
-            self.workers[message["w"]].give_up(from_ranges(message["positions"]))
-        elif action == "start":
-            self.inboxes[0].put(lambda: self.start(message))
-        elif action == "finish":
-            self.inboxes[0].put(self.finish)
-        else:
-            self.inboxes[message["w"]].put(lambda: self.work(message))
-
     def start(self, message: Record) -> None:
         self.job = job = {**message["job"], "home": self.home}
         self.journal.output_left = job["output_limit"]
         self.machine = machine = Machine(job, self.journal)
         machine.prepare()
-        job["shared"], kind = machine.shared, Worker
-        if job.get("preload"):
-            from .preloaded import PreloadedWorker
-
-            kind = PreloadedWorker
+        job["shared"] = machine.shared
         for index, environment in enumerate(machine.worker_environments()):
-            self.workers.append(kind(self, index, environment))
+            self.workers.append(self.kind_of_worker(self, index, environment))
             if index:
                 self.add_inbox()
         machine.health.check_project(machine.python)
@@ -132,21 +114,6 @@ class Supervisor:
                     self.lf_mode, self.files = "prune", suspects
                     break
 
-    def work(self, message: Record) -> None:
-        if self.stopped:
-            return
-        worker, file = self.workers[message["w"]], message["file"]
-        self.make_room(worker, message.get("alone", 0), message.get("fresh", False))
-        if message["do"] == "collect":
-            worker.collect(file)
-        elif worker.is_open(file):
-            worker.confirm()
-        else:
-            worker.open(file, message["digest"])
-        if message["do"] == "run" and worker.is_open(file):
-            worker.run(from_ranges(message.get("positions", [[0, len(worker.rows)]])))
-        self.journal.append("idle", w=worker.index)
-
     def make_room(self, worker: Worker, alone: int, fresh: bool) -> None:
         """The others are idle by now, but with `isolate=none` their processes hold GPU memory."""
         if fresh or alone != worker.alone:
@@ -177,7 +144,6 @@ class Supervisor:
             inbox.join()
         for worker in self.workers:
             worker.close()
-            worker.end_servers()
         self.send_artifacts()
         self.journal.append("end")
 

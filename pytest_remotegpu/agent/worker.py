@@ -37,6 +37,9 @@ class Worker:
         # Positions not yet promised to the process; `give_up` takes from it on another thread.
         self.queue: deque[int] = deque()
         self.lock = threading.Lock()
+        # Positions that the process may go on to by itself, and whether it is doing so.
+        self.ahead: deque[int] = deque()
+        self.running_ahead = self.was_quick = False
         self.splittable = False
         # By file: its latest collection here, and the positions in it that have a result.
         self.ids: dict[str, list[str]] = {}
@@ -116,11 +119,6 @@ class Worker:
         self.journal.append("collected", ms=round((time.monotonic() - began) * 1000), **fields)
         return bool(ids)
 
-    def confirm(self) -> None:
-        """Tell again what the process that is still open has collected."""
-        ids = self.ids[self.file]
-        self.journal.append("collected", w=self.index, file=self.file, digest=digest(ids))
-
     def send_ahead(self, message: Record) -> None:
         """Journal the reports and warnings that belong to this worker's next record."""
         for key in ("reports", "warnings"):
@@ -145,6 +143,7 @@ class Worker:
             self.queue = deque(positions)
             self.splittable = True
         self.boss.machine.health.routine()
+        self.was_quick = False
         self.journal.append("started", w=self.index)
         while self.queue and not self.boss.stopped:
             if not self.is_open(file):
@@ -156,7 +155,11 @@ class Worker:
             while current is not None and not self.boss.stopped:
                 # pytest must know the next test to tell which fixtures to tear down.
                 following = self.take()
-                if not self.run_test(current, following):
+                sound = self.run_test(current, following)
+                while self.ahead and not self.running_ahead:
+                    with self.lock:
+                        self.queue.appendleft(self.ahead.pop())
+                if not sound:
                     with self.lock:
                         # Positions may mean other tests in the next process.
                         self.splittable = False
@@ -170,16 +173,27 @@ class Worker:
 
     def take(self) -> int | None:
         with self.lock:
-            return self.queue.popleft() if self.queue else None
+            waiting = self.ahead or self.queue
+            return waiting.popleft() if waiting else None
 
     def run_test(self, position: int, following: int | None) -> bool:
         """Run one test, and return whether its process may run another."""
         assert self.process
         boss, began, cold = self.boss, time.monotonic(), not self.has_run
         self.has_run = self.testing = True
-        self.process.send([position, following])
+        if not self.running_ahead:
+            # Quick tests would spend most of their time waiting for us. Most stay free to be moved.
+            with self.lock:
+                count = min(len(self.queue) // 4, 200) if self.was_quick else 0
+                self.ahead.extend(self.queue.popleft() for _ in range(count))
+            self.process.send([position, following, *self.ahead])
+        elif not self.process.received:
+            time.sleep(0.005)
         message = self.process.receive(boss.job["test_timeout"] or 1e8)
-        self.testing = False
+        self.testing = self.running_ahead = bool(
+            message and message.get("more") and not boss.stopped
+        )
+        self.was_quick = time.monotonic() < began + 0.03
         if message and message["t"] == "aborted":
             boss.abort(message)
         if boss.stopped:
@@ -242,31 +256,6 @@ class Worker:
             self.boss.machine.health.recheck(names_it)
             self.gpu_is_there = True
 
-    def give_up(self, asked: list[int]) -> None:
-        """Hand back those of `asked` that have not begun; a group goes whole or not at all."""
-
-        def group(position: int) -> object:
-            row = self.rows[position]
-            return row[2].get("group", position) if len(row) > 2 else position
-
-        with self.lock:
-            waiting = set(self.queue if self.splittable else ())
-            given = waiting.intersection(asked)
-            if given:
-                begun = {group(each) for each in asked if each not in waiting}
-                given = {each for each in given if group(each) not in begun}
-            self.queue = deque(each for each in self.queue if each not in given)
-            self.journal.append("yielded", w=self.index, positions=to_ranges(sorted(given)))
-
-    def interrupt(self) -> None:
-        """End the running test as Ctrl-C would, so that its fixtures are torn down."""
-        process = self.process
-        if process and self.testing:
-            process.signal(signal.SIGINT)
-            timer = threading.Timer(EXIT_GRACE_S, process.signal, [signal.SIGKILL])
-            timer.daemon = True
-            timer.start()
-
     def close(self, sound: bool = True) -> int:
         """Let the process end, journal what it has to say last, and return pytest's code."""
         process = self.process
@@ -291,9 +280,6 @@ class Worker:
         process.release()
         self.process = None
         return int(last.get("code", 5))
-
-    def end_servers(self) -> None:
-        self.server.close()
 
     def report_ending(self, process: TestProcess, last: Record) -> None:
         closing = {key: last[key] for key in ("summary", "properties", "warnings") if last.get(key)}

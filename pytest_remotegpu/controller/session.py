@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import sys
 import time
@@ -256,3 +257,5 @@ class RemoteSession:
 
     def _close(self, session: pytest.Session) -> None:
         self.closing.finish(session, self._stop_reason())
+        # pytest ends by collecting garbage ten times over, to catch the leaks of tests. None ran here.
+        gc.freeze()

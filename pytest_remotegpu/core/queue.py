@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from ..agent.listing import MANY_FILES, to_ranges
 from ..errors import Misbehaviour
-from .backlog import Backlog, describe_cards, has
+from .backlog import Backlog
 from .fleet import Shard
 from .model import Kind, Machine, Notice, Send
 from .pieces import Piece, Task, choose_tail, make_tasks, shared_groups, weigher, weight_of
@@ -106,7 +106,7 @@ class QueueScheduler(Scheduler):
 
     def receive(self, machine: Machine, record: Work, now: float) -> None:
         if isinstance(record, Discovered):
-            self._discovered(machine, record, now)
+            self._discovered(machine, record)
         elif isinstance(record, End):
             if machine not in self._finishing:
                 raise Misbehaviour("its end, without having been asked to")
@@ -129,16 +129,13 @@ class QueueScheduler(Scheduler):
                 case Idle():
                     self._idle(worker, now)
 
-    def _discovered(self, machine: Machine, record: Discovered, now: float) -> None:
+    def _discovered(self, machine: Machine, record: Discovered) -> None:
         if machine in self._workers:
             raise Misbehaviour("its list of files twice")
         # The first machine's collection is the truth, and the others must be able to follow it.
         truth = self.suite.discovered or record
         if lacking := sorted(set(truth.files) - set(record.files)):
             raise Misbehaviour(f"other test files than the first machine: not {some(lacking)}")
-        if not has(machine, machine.kind.needs):
-            self.fleet.lose(machine, f"it has only {describe_cards(machine)}", now, False)
-            return
         self._workers[machine] = [Worker(machine, index) for index in range(record.workers)]
         if self.suite.discovered is None:
             self.suite.discovered = record

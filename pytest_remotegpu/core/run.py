@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from ..errors import INCOMPLETE, Misbehaviour
 from . import blame, budget, records
+from .backlog import describe_cards, has
 from .fleet import Fleet, News
 from .leg import Leg, NotRun, Stop
 from .model import (
@@ -217,6 +218,8 @@ class Run:
             case records.Facts(cards):
                 machine.cards = cards
                 machine.gpu = machine.gpu or (cards[0].name if cards else "")
+                if not has(machine, machine.kind.needs):
+                    self.fleet.lose(machine, f"it has only {describe_cards(machine)}", now, False)
             case records.SetupLog(step, text):
                 self.actions.append(ShowLog(machine, step, text))
             case records.Failed():

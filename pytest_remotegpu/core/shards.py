@@ -93,8 +93,7 @@ class ShardScheduler(Scheduler):
             for position in file.unfinished():
                 if fits(file.cases[position].needs, cards):
                     file.causes.setdefault(position, f"{machine.name} ended without reporting it")
-        why = "ended without reporting it" if fits(shard.kind.needs, cards) else "did not have it"
-        self.shard_failed(shard, f"{machine.name} {why}")
+        self.shard_failed(shard, f"{machine.name} ended without reporting it")
 
     def _move_up(self, shard: Shard, cause: str) -> None:
         """A machine leaves out the tests that it does not fit, and the next is chosen for them."""

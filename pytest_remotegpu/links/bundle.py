@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import base64
+import bz2
 import functools
 import hashlib
 import json
-import lzma
 import zlib
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from ..packing import strip_source
 STREAM_LOADER = (
     "import sys,zlib,base64;exec(zlib.decompress(base64.b64decode(sys.stdin.buffer.readline())))"
 )
-_ONLY_LIVE = ("live", "upload", "sync", "overlay", "preload", "preloaded", "command")
+_ONLY_LIVE = ("live", "dispatch", "liveworker", "upload", "sync", "overlay", "preload", "command")
 _ONLY_RECORDED = ("recorded", "frames")
 # Expects MODULES, ENTRY, HOME and START. It is in old syntax, to be able to refuse an old Python.
 _LAUNCHER = """
@@ -41,10 +41,10 @@ sys.path.insert(0, home + "/agent")
 importlib.import_module("remotegpu_agent." + ENTRY).main(home, START)
 """
 _LOGS_LOADER = """\
-import os,base64,json,lzma,zlib
+import os,base64,json,bz2,zlib
 def load(text,crc):
  assert zlib.crc32(text.encode())==crc,"the agent was damaged on its way here"
- return lzma.decompress(base64.b64decode(text),2)
+ return bz2.decompress(base64.b64decode(text))
 HOME="~/remotegpu"
 START=json.loads(load(os.environ.pop("REMOTE_GPU_ORDERS")+{rest!r},{orders_crc}))
 exec(load(os.environ.pop("REMOTE_GPU_CODE"),{code_crc}))"""
@@ -77,12 +77,7 @@ def stream_program(home: str, start: dict[str, Any]) -> bytes:
 
 
 def _pack(text: str) -> str:
-    filters = [
-        {"id": lzma.FILTER_LZMA1, "preset": 6, "dict_size": 1 << 20, "pb": 0, "nice_len": 273}
-    ]
-    return base64.b64encode(
-        lzma.compress(text.encode(), lzma.FORMAT_ALONE, filters=filters)
-    ).decode()
+    return base64.b64encode(bz2.compress(text.encode())).decode()
 
 
 @functools.cache

@@ -9,8 +9,8 @@ import pluggy
 from .. import hookspecs
 from ..errors import UsageProblem
 from ..settings import Settings, suggestion
-from . import builtin
 from .base import Launch, Provider, Route, Tunnel, Workload
+from .builtin import Builtin
 
 __all__ = ["Launch", "Provider", "Route", "Tunnel", "Workload", "load_provider"]
 
@@ -19,7 +19,7 @@ def load_provider(settings: Settings, plugins: Iterable[object] = ()) -> Provide
     """`plugins` are pytest's, which may implement the provider hook too."""
     manager = pluggy.PluginManager("pytest")
     manager.add_hookspecs(hookspecs)
-    manager.register(builtin)
+    manager.register(Builtin(settings.provider))
     manager.load_setuptools_entrypoints("pytest_remotegpu")
     for plugin in plugins:
         if hasattr(plugin, "pytest_remotegpu_providers") and not manager.is_registered(plugin):

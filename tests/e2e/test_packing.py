@@ -109,6 +109,16 @@ def test_a_marker_gets_its_test_a_machine_that_fits(project, sim, link):
     assert not sim.billing()
 
 
+def test_machines_that_lack_what_their_offers_claim_use_up_the_retries(project, sim):
+    project.write(test_it=MARKED)
+    # The test's own view of the cards is what counts.
+    options = ("--remote-gpu-env=CUDA_VISIBLE_DEVICES=0", "--remote-gpu-retries=1")
+    sim.offers += [make_offer(900 + number, num_gpus=2) for number in range(5)]
+    result = project.pytest(*SSH, *options, "-k", "two_cards")
+    assert (result.code, len(sim.instances)) == (3, 3), result
+    assert "it has only 1 x NVIDIA" in result.tests["test_two_cards"]["cause"]
+
+
 def test_a_marker_does_not_lift_max_price(project, sim):
     project.write(test_it=MARKED)
     result = project.pytest(*SSH, "--remote-gpu-max-price=0.2", "-k", "cheap or large")

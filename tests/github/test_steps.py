@@ -11,7 +11,7 @@ import pytest
 from pytest_remotegpu.cli.action import renting
 from pytest_remotegpu.cli.action.__main__ import STEPS
 from pytest_remotegpu.github.inputs import KEY_VARIABLE
-from pytest_remotegpu.providers.builtin import pytest_remotegpu_providers
+from pytest_remotegpu.providers.builtin import Builtin
 from tests.github.reports import failure, machine, passed, run_report
 from tests.simulators.github.api import PERSONAL_TOKEN, READ_ONLY_TOKEN
 from tests.simulators.github.runner import Repository, on_branch, pull_request
@@ -91,7 +91,7 @@ def test_the_key_goes_to_the_provider_alone(act, provider, variable):
 
 
 def test_every_provider_is_accounted_for():
-    names = {kind.name for kind in pytest_remotegpu_providers()}
+    names = {kind.name for kind in Builtin().pytest_remotegpu_providers()}
     assert names - KEY_VARIABLE.keys() <= {"slurm", "ssh", "local"}
 
 
