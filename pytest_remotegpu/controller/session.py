@@ -257,5 +257,5 @@ class RemoteSession:
 
     def _close(self, session: pytest.Session) -> None:
         self.closing.finish(session, self._stop_reason())
-        # pytest ends by collecting garbage ten times over, to catch the leaks of tests. None ran here.
+        # pytest ends by collecting garbage ten times, to catch the leaks of tests. None ran here.
         gc.freeze()
