@@ -10,6 +10,8 @@ import pytest
 from . import hookspecs
 from .options import SETTINGS, argument_spec
 
+_MARKER = "remote_gpu(vram, count, capability, exclusive): what a test needs of a remote machine"
+
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     pluginmanager.add_hookspecs(hookspecs)
@@ -22,17 +24,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         group.addoption(f"--remote-gpu-{name}", **argument_spec(name))
 
 
-def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line(
-        "markers",
-        "remote_gpu(vram, count, capability, exclusive): what a test needs of a remote machine",
-    )
-
-
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_load_initial_conftests(
     early_config: pytest.Config, parser: pytest.Parser, args: list[str]
 ) -> Generator[None, Any, Any]:
+    # Not in `pytest_configure`, by when coverage has begun and would measure this file.
+    early_config.addinivalue_line("markers", _MARKER)
     if early_config.known_args_namespace.remote_gpu:
         from .controller.takeover import take_over
 

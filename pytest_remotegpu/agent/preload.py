@@ -50,6 +50,8 @@ def preload(names: list[str], root: str) -> None:
     if not (is_safe and hidden.packages):
         os._exit(0)
     loaded.update(sys.modules.keys() - before)
+    with contextlib.suppress(ImportError):
+        importlib.import_module("readline")  # Each process would, and so have further native code.
     with contextlib.suppress(OSError):
         libraries.update(_libraries())
     # What they clean up belongs to all the processes, and not to the first that ends.

@@ -23,8 +23,10 @@ def call(name: str, *args: object) -> None:
 
 def compute_with(name: str) -> None:
     module: Any = importlib.import_module(name)
+    if not hasattr(module, {"torch": "cuda", "jax": "devices"}.get(name, "ones")):
+        return  # Something else of that name, such as a folder of the project.
     if name == "torch":
-        built = module.version.cuda or module.cuda.is_available()
+        built = module.cuda.is_available() or module.version.cuda
         total = built and module.ones(3, device="cuda").sum().item()
     elif name == "jax":
         plugins = (importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13))

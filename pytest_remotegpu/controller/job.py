@@ -121,7 +121,12 @@ class Job:
             count=max(settings.count, needs.cards),
             capability=max(settings.capability or 0, needs.capability) or None,
         )
-        return self.provider.offers_for(narrowed, self.recipe.workload)
+        offers = self.provider.offers_for(narrowed, self.recipe.workload)
+        if kind.model and not all(offer.gpu for offer in offers):
+            raise UsageProblem(
+                f"Provider {self.provider.name} names no GPU models. Leave out `matrix`"
+            )
+        return offers
 
     def limits(self, budget: float) -> Limits:
         settings = self.settings

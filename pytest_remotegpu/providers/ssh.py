@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import re
 import shlex
 import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ..core.model import Instance, Offer
-from ..errors import UsageProblem
-from .base import OwnedProvider, Route
+from ..core.text import one_line
+from ..errors import NoOffers, UsageProblem
+from ..settings import Settings
+from ..values import gpu_matches
+from .base import OwnedProvider, Route, Workload
 
 # No terminal and no prompts; and a stranger's machine gets no agent or port of ours.
 SSH = (
@@ -26,6 +33,15 @@ def ssh_arguments(destination: str) -> list[str]:
         raise UsageProblem(f"{destination!r} in `hosts` is not of the form [user@]host[:port].")
     port = ["-p", found[4]] if found[4] else []
     return [*port, found[1] + (found[2] or found[3])]
+
+
+def _cards_of(offer: Offer) -> list[str]:
+    command = [*SSH, *ssh_arguments(offer.host), "nvidia-smi -L"]
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        listing = subprocess.run(command, input=b"", capture_output=True, timeout=30).stdout
+        names = re.findall(r"(?m)^GPU \d+: (.{1,60}) \(UUID", listing.decode(errors="replace"))
+        return sorted(set(map(one_line, names)))
+    return []
 
 
 class SshProvider(OwnedProvider):
@@ -52,6 +68,26 @@ class SshProvider(OwnedProvider):
         for host in self.settings.hosts:
             ssh_arguments(host)
         return [Offer(host, host, "") for host in dict.fromkeys(self.settings.hosts)]
+
+    def offers_for(self, settings: Settings, workload: Workload) -> list[Offer]:
+        """For a matrix each host is asked what it has. For a marker, the agent will tell."""
+        offers = self.offers()
+        if not settings.matrix:
+            return offers
+        with ThreadPoolExecutor(16) as pool:
+            cards = dict(zip(offers, pool.map(_cards_of, offers), strict=True))
+        fitting = [
+            dataclasses.replace(offer, gpu=names[0])
+            for offer, names in cards.items()
+            if names and all(gpu_matches(settings.type[0], name) for name in names)
+        ]
+        if not fitting:
+            found = (
+                f"{o.host} has {' and '.join(n) or 'none, or did not answer'}"
+                for o, n in cards.items()
+            )
+            raise NoOffers(f"no host has only that model: {one_line('; '.join(found))}")
+        return fitting
 
     def routes(self, instance: Instance, source: str, key: Path | None) -> list[Route]:
         wanted = self.settings.python or ""

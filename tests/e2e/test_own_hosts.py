@@ -35,8 +35,8 @@ def add_host(project, image):
 
     with ExitStack() as stack:
 
-        def add(name, gpus=1, trusted=True):
-            container = image.container(project.base / name, gpus=[Gpu()] * gpus)
+        def add(name, gpus=1, trusted=True, model=Gpu.name):
+            container = image.container(project.base / name, gpus=[Gpu(model)] * gpus)
             sshd = Sshd(project.base / f"{name}-sshd", home=container.home, env=container.env)
             stack.enter_context(sshd)
             sshd.authorize(key.with_suffix(".pub").read_text())
@@ -157,3 +157,14 @@ def test_bad_hosts_are_refused(project, hosts):
     args = ("--remote-gpu", "--remote-gpu-provider=ssh", f"--remote-gpu-hosts={hosts}")
     result = project.spawn(sys.executable, "-m", "pytest", *project.load, *args).finish()
     assert (result.code, bool(re.search("ERROR: .*hosts", result.output))) == (4, True), result
+
+
+def test_a_matrix_finds_the_host_for_each_model(project, add_host):
+    add_host("old", model="NVIDIA A100-SXM4-80GB")
+    add_host("new")
+    project.write(passing(1, 1))
+    options = ("--remote-gpu-hosts=old,new", "--remote-gpu-matrix=4090,A100,T4")
+    result = project.pytest("--remote-gpu", *options)
+    hosts = {machine["model"]: machine["host"] for machine in result.report["machines"]}
+    assert (result.code, hosts) == (3, {"4090": "new", "A100": "old"}), result
+    assert "did not run on T4: no host has only that model: old has NVIDIA A100" in result.output

@@ -266,3 +266,17 @@ def test_the_example(project):
     shutil.copytree(examples, project.path, dirs_exist_ok=True)
     result = project.local("--remote-gpu-shards=2", "--ignore=tests/test_attention.py")
     assert_green(result, passed=9)
+
+
+@pytest.mark.parametrize("installer", ["uv", "pip"])
+def test_uv_installs_unless_pip_has_been_told_where_to_look(project, sim, installer):
+    project.write(
+        {"requirements.txt": "checker"},
+        test_it=f"""
+        from importlib import metadata
+        def test_it():
+            assert metadata.distribution("checker").read_text("INSTALLER").strip() == {installer!r}
+        """,
+    )
+    untold = ["--remote-gpu-env=PIP_FIND_LINKS=", "--remote-gpu-env=PIP_NO_INDEX="]
+    assert_green(project.pytest(*SSH, *(untold if installer == "uv" else [])))

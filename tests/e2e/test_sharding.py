@@ -8,6 +8,9 @@ import pytest
 from tests.e2e.suites import MIXED, passing
 from tests.harness import LOCAL, gate, reached
 
+# With such a conftest, the process that has collected a file does not wait to run it.
+COLLECTS_TWICE = {"conftest.py": "def pytest_sessionstart(): pass"}
+
 
 def tally(project):
     """Source that notes a value in a file, and a function that reads the notes back."""
@@ -57,6 +60,7 @@ def test_random(x): note(f"{os.getpid()} {x}"); time.sleep(0.4)
 
 
 def test_a_random_number_of_parameters(project, remote):
+    project.write(COLLECTS_TWICE)
     counter = project.base / "collections"
     project.write(
         test_a=f"""
@@ -71,6 +75,7 @@ def test_a_random_number_of_parameters(project, remote):
 
 
 def test_tests_that_disappear_are_errors(project, remote):
+    project.write(COLLECTS_TWICE)
     seen = project.base / "seen"
     project.write(
         test_a=f"""

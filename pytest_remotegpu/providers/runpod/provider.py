@@ -6,7 +6,6 @@ import math
 import re
 import shlex
 from collections.abc import Collection, Sequence
-from typing import ClassVar
 from urllib.parse import quote, unquote
 
 from ...core.model import Instance, Offer, Status
@@ -40,7 +39,6 @@ class RunpodProvider(ContainerProvider):
     name = "runpod"
     takes_image_login = True
     mirrors_journal = True
-    unsupported: ClassVar = {"keep": "only Vast's machines can be kept"}
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)

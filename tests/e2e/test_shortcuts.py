@@ -1,6 +1,8 @@
-"""Heavy modules are imported once, and no test can tell."""
+"""What makes a process for each file cheap, and that no test can tell."""
 
 import pytest
+
+from tests.e2e.suites import TORCH
 
 HEAVY = """
     import os, warnings
@@ -69,3 +71,49 @@ def test_where_forking_is_unsafe_each_file_imports_for_itself(project, run, trou
         thread = "threading.Thread(target=threading.Event().wait, daemon=True)"
         project.write(test_it="import heavy\ndef test_it(): assert heavy.thread.is_alive()")
         assert run(f"{HEAVY}\n    import threading; thread = {thread}; thread.start()")[1] > 1
+
+
+@pytest.mark.parametrize(
+    ("source", "imports"),
+    [("", 1), ("import socket; server = socket.create_server(('127.0.0.1', 0))", 2)],
+)
+def test_a_process_waits_to_run_its_file_unless_it_would_be_in_the_way(project, source, imports):
+    project.write(test_it=f"{source}\nopen('imports', 'a').write('x')\ndef test_it(): pass")
+    assert project.local().code == 0
+    assert len((project.path / "imports").read_text()) == imports
+
+
+def test_a_plugin_that_starts_a_thread_is_loaded_in_each_process(project):
+    project.write(
+        threaded="""
+        import threading
+        thread = threading.Thread(target=threading.Event().wait, daemon=True)
+        thread.start()
+        """,
+        test_it="import threaded\ndef test_it(): assert threaded.thread.is_alive()",
+    )
+    options = ("--remote-gpu-provider=local", "-p", "threaded")
+    result = project.remotegpu("run", *options, env={"PYTHONPATH": str(project.path)})
+    assert (result.code, result.totals) == (0, {"passed": 1}), result
+
+
+def test_among_quick_tests_the_right_one_is_blamed(project, remote):
+    project.write(
+        TORCH,
+        test_it="""
+        import os, pytest, torch
+        @pytest.mark.parametrize("n", range(300))
+        def test_it(n):
+            open(os.path.expanduser("~/ran"), "a").write(f"{n} ")
+            if n == 40: os._exit(0)
+            if n == 90: torch.launch_bad_kernel()
+            assert n != 140
+        def test_each_ran_once():
+            assert open(os.path.expanduser("~/ran")).read().split() == [*map(str, range(300))]
+        """,
+    )
+    result = remote("--remote-gpu-shards=1")
+    failed = [name for name, test in result.tests.items() if test["outcome"] != "passed"]
+    assert (failed, len(result.tests)) == (["test_it[40]", "test_it[90]", "test_it[140]"], 301), (
+        result
+    )
