@@ -25,6 +25,7 @@ from ..results.tables import tables_of
 from ..results.terminal import as_text
 from ..settings import Settings
 from .history import save_history
+from .hosts import remember_hosts
 from .job import Job
 from .loop import Controller
 from .regressions import Regressions
@@ -204,6 +205,8 @@ class Closing:
         }
 
     def _save_history(self) -> None:
+        if self.controller:
+            remember_hosts(self.controller.run.fleet.machines, self.controller.provider)
         if self.job and (cache := getattr(self.config, "cache", None)):
             save_history(cache, self.job.provider.name, self.replay.entries, self._whole_files())
 

@@ -22,11 +22,14 @@ from ..values import gpu_key
 from .arguments import Arguments
 from .files import list_test_files, refuse_missing_paths
 from .history import load_history
+from .hosts import with_history
 from .layout import Layout
 from .preloading import modules_to_preload
 from .source import Source
 
 _MOST_MODELS = 16
+# The most machines for `shards=auto` where no budget bounds the bill.
+_UNPRICED = 8
 
 
 def named_variables(
@@ -113,7 +116,7 @@ class Job:
     def offers(self, kind: Kind) -> list[Offer]:
         settings, needs = self.settings, kind.needs
         if kind == Kind():
-            return self.provider.offers()
+            return with_history(self.provider.offers(), self.provider)
         narrowed = dataclasses.replace(
             settings,
             type=(kind.model,) if kind.model else settings.type,
@@ -126,10 +129,10 @@ class Job:
             raise UsageProblem(
                 f"Provider {self.provider.name} names no GPU models. Leave out `matrix`"
             )
-        return offers
+        return with_history(offers, self.provider)
 
     def limits(self, budget: float) -> Limits:
-        settings = self.settings
+        settings, provider = self.settings, self.provider
         # A local agent ends when its pipe closes, and may be suspended with us.
         lease = settings.timeout if self.provider.in_place else settings.lease
         return Limits(
@@ -141,6 +144,8 @@ class Job:
             settings.retries,
             self.provider.typical_boot,
             settings.keep or 0.0,
+            # A rival must be a fresh machine, at a price that the budget can bound.
+            hedges=provider.rents and provider.priced and not provider.reuses_machines,
         )
 
     def last_failed(self) -> list[str]:
@@ -157,13 +162,15 @@ class Job:
             **(self.baseline.durations(files, gpu) if self.baseline else {}),
             **load_history(getattr(self.config, "cache", None), provider.name, gpu).durations,
         }
-        shards = (
-            1 if self.config.option.collectonly or self.arguments.command else self.settings.shards
-        )
+        option = self.config.option
+        shards = 1 if option.collectonly or self.arguments.command else self.settings.shards
+        picks_tests = any("::" in argument for argument in self.layout.args)
         return make_plan(
             files,
             durations,
             shards or provider.usual_machines,
             provider.typical_boot,
-            provider.most_machines,
+            provider.most_machines if provider.priced else min(provider.most_machines, _UNPRICED),
+            workers=max(1, settings.workers) * settings.count,
+            narrowed=bool(option.keyword or getattr(option, "lf", False) or picks_tests),
         )

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 
 from ..agent.listing import shard_of
 from ..core.budget import worst_cost_of
-from ..core.market import shortlist
 from ..core.model import Kind, Offer
 from ..core.planning import Plan, pin_files
+from ..core.ranking import shortlist
 from ..core.text import count, dollars, span
 from ..errors import NoOffers
 from ..project.worktree import megabytes
@@ -101,7 +102,8 @@ def dry_run_lines(job: Job) -> Iterator[str]:
         yield from ("", f"{model}:") if model else ()
         wanted = _shards(job, plan)
         try:
-            offers = shortlist(job.offers(Kind(model)), wanted, job.last_gpu)
+            demand = dataclasses.replace(plan.demand, machines=wanted, most=0)
+            offers = shortlist(job.offers(Kind(model)), demand, job.last_gpu)
         except NoOffers as error:
             lacking.append(str(error))
             continue
@@ -131,5 +133,6 @@ def _described(offer: Offer, priced: bool) -> str:
         offer.vram_gb and f"{offer.vram_gb:.0f} GB",
         priced and f"${offer.price_per_hour:.3f}/h",
         offer.transfer_usd and f"about {dollars(offer.transfer_usd)} of transfer",
+        offer.boot_s and f"about {span(offer.boot_s)} to boot",
     ]
     return f"offer {flavor_of(offer)}: {', '.join(str(fact) for fact in facts if fact)}"

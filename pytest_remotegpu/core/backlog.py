@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 
 from ..agent.needs import fits
 from .fleet import Shard
 from .model import Machine
 from .pieces import Task
 from .records import NO_NEEDS, Card, Needs
+
+_LOOK_AHEAD = 32
+_ALMOST = 0.7
 
 
 def has(machine: Machine, needs: Needs) -> bool:
@@ -61,6 +65,15 @@ class Backlog:
     def next_for(self, shard: Shard, acceptable: Callable[[Task], bool]) -> Task | None:
         queues = (self._queues[needs] for needs in self.needs() if self.suits(shard, needs))
         return next((task for tasks in queues for task in tasks if acceptable(task)), None)
+
+    def at_hand(self, first: Task, files: Container[str]) -> Task:
+        """`first`, or a task almost as long whose file is one of `files`."""
+        if not first.weight:
+            return first
+        for task in itertools.islice(self._queues[first.needs], _LOOK_AHEAD):
+            if task.weight >= _ALMOST * first.weight and task.pieces[0].file.name in files:
+                return task
+        return first
 
     def remove(self, task: Task) -> None:
         self._queues[task.needs].remove(task)

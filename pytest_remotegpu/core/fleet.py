@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import KeyRefused, NoOffers, OfferTaken, RemoteGpuError, RentingRefused, SoldOut
-from . import budget
+from . import budget, hedging
 from .inventory import Inventory
 from .labels import Label
 from .market import Market
@@ -56,6 +56,11 @@ class Shard:
     failures: int = 0
     machine: Machine | None = None
     last_loss: str = ""
+    # A second machine, while the first is slow to boot.
+    rival: Machine | None = None
+    rivals: int = 0
+    # The others will have finished before a new machine could begin.
+    too_late: bool = False
 
 
 @dataclass
@@ -95,6 +100,7 @@ class Fleet:
         self._shard_of: dict[Machine, Shard] = {}
         self._now = started
         self._halted = False
+        self._hedges = limits.hedges
 
     @property
     def machines(self) -> list[Machine]:
@@ -109,6 +115,9 @@ class Fleet:
 
     def close_shard(self, shard: Shard, fate: str, now: float, may_keep: bool = False) -> None:
         shard.open = False
+        if shard.rival:
+            self.inventory.dismiss(shard.rival, fate, now)
+            shard.rival = None
         machine, shard.machine = shard.machine, None
         if machine and not (may_keep and not shard.share and self._keep(machine, now)):
             self.inventory.dismiss(machine, fate, now)
@@ -138,8 +147,10 @@ class Fleet:
 
     def _vacate(self, machine: Machine, fate: str, now: float) -> None:
         shard = self._shard_of[machine]
-        shard.machine, shard.last_loss = None, fate
-        shard.failures += 1
+        if shard.machine is machine:
+            shard.machine, shard.last_loss = shard.rival, fate
+            shard.failures += 1
+        shard.rival = None
         self.inventory.dismiss(machine, fate, now)
 
     def _trouble(self, machine: Machine, reason: str, status: Status) -> None:
@@ -155,6 +166,12 @@ class Fleet:
     def heard(self, machine: Machine, now: float) -> None:
         machine.heard_at = now
         self.inventory.runs(machine, now)
+        shard = self._shard_of[machine]
+        if shard.machine and shard.rival:
+            loser = shard.rival if machine is shard.machine else shard.machine
+            shard.machine, shard.rival = machine, None
+            self.inventory.dismiss(loser, hedging.OUTPACED, now)
+            self._actions.append(Notice(f"{loser.name} was outpaced by {machine.name}"))
 
     def advance(self, now: float) -> None:
         self._now = now
@@ -168,11 +185,11 @@ class Fleet:
         """Changes whenever a machine has gone, which makes a new search worth its while."""
         return sum(machine.state is State.GONE for machine in self.machines)
 
-    def searched(self, event: Searched, shards: int) -> None:
+    def searched(self, event: Searched) -> None:
         shelf = self.market.shelf(event.kind)
         shelf.searching = False
         busy = {machine.offer.host for machine in self.machines if machine.state is not State.GONE}
-        self.market.restock(event.kind, event.offers, shards, busy)
+        self.market.restock(event.kind, event.offers, busy)
         if shelf.spares:
             shelf.searched_with = None
         if isinstance(event.error, KeyRefused):
@@ -199,14 +216,18 @@ class Fleet:
             machine.state, self.any_unclear = State.UNCLEAR, True
             return
         machine.state, machine.gone_at = State.GONE, now
+        shard = self._shard_of[machine]
         if isinstance(event.error, KeyRefused):
             self.news.fatal = event.error
+        elif isinstance(event.error, RentingRefused) and machine is shard.rival:
+            # The account may be at a limit that leaves room for a replacement.
+            self._hedges = False
         elif isinstance(event.error, RentingRefused):
             self.market.shelf(machine.kind).refusal = str(event.error)
         if isinstance(event.error, SoldOut):
             self.market.sold_out(machine.offer)
             # There are only so many flavors to try, so this uses up no retry.
-            self._shard_of[machine].failures -= not machine.fate
+            shard.failures -= machine is shard.machine
         if not machine.fate:
             self._vacate(machine, f"not rented: {one_line(machine.detail)}", now)
             self._actions.append(Notice(f"{machine.name} was {machine.fate}"))
@@ -223,6 +244,8 @@ class Fleet:
             self._watch(machine, now)
         if not self.news.fatal:
             self._fill_shards(now)
+            for shard in self._shards if self._hedges else ():
+                self._hedge(shard, now)
 
     def _watch(self, machine: Machine, now: float) -> None:
         limits = self.limits
@@ -233,7 +256,7 @@ class Fleet:
         if not self._shard_of[machine].share and machine.state is State.UP:
             self._renew(machine, now)
         if self.deadline > machine.paid_until <= now:
-            self.out_of_money = True
+            self.out_of_money |= not self._shard_of[machine].rival
             self._vacate(machine, "out of budget", now)
             self.news.lost.append((machine, False))
         elif not machine.heard_at and now >= (machine.answered_at or now) + limits.boot_timeout:
@@ -264,8 +287,50 @@ class Fleet:
     def _money_left(self, now: float) -> float:
         return self.limits.budget - budget.reserved(self.machines, now)
 
+    def money_to_spare(self, now: float) -> float:
+        """What is left once the shards that wait for a machine have had theirs."""
+        money, first_rental = self._money_left(now), self.limits.boot_timeout + self.limits.lease
+        for offer in self._next_offers(self._empty_shards()):
+            money -= budget.worst_cost_of(offer, first_rental)
+        return money
+
+    def offers_in_use(self, kind: Kind) -> list[Offer]:
+        return [machine.offer for machine in self.inventory.wanted() if machine.kind == kind]
+
+    def _empty_shards(self) -> list[Shard]:
+        return [s for s in self._shards if s.open and not s.machine and not s.too_late]
+
+    def _next_offers(self, shards: list[Shard]) -> list[Offer]:
+        spares = {each.kind: iter(self.market.shelf(each.kind).spares) for each in shards}
+        return [offer for each in shards if (offer := next(spares[each.kind], None))]
+
+    def _may_create(self) -> bool:
+        creating = sum(machine.state is State.CREATING for machine in self.machines)
+        return creating < _CREATES_AT_ONCE and not self.inventory.listing_error
+
+    def _hedge(self, shard: Shard, now: float) -> None:
+        limits, slow = self.limits, shard.machine
+        if not slow or shard.rival or shard.too_late or shard.rivals >= limits.retries:
+            return
+        if not hedging.is_slow(slow, limits, not shard.share, now):
+            return
+        shelf = self.market.shelf(shard.kind)
+        if not shelf.spares or shelf.refusal or self._empty_shards() or not self._may_create():
+            return
+        # On a one-way link its time is fixed, and must do for the same tests.
+        seconds = slow.paid_until - slow.created_at if shard.share else limits.boot_timeout
+        until = min(now + seconds + (0 if shard.share else limits.lease), self.deadline)
+        cost = budget.worst_cost_of(shelf.spares[0], until - now)
+        in_time = now + limits.typical_boot < self.deadline
+        if in_time and cost <= hedging.SHARE_FOR_A_RIVAL * self._money_left(now):
+            shard.rivals += 1
+            shard.rival = self._create(shard, until, now)
+            waited = span(now - slow.created_at)
+            text = f"{slow.name} is not up after {waited}, so {shard.rival.name} races it"
+            self._actions.append(Notice(text))
+
     def _fill_shards(self, now: float) -> None:
-        empty = [shard for shard in self._shards if shard.open and not shard.machine]
+        empty = self._empty_shards()
         for index, shard in enumerate(empty):
             cause = self._rent(empty[index:], now)
             if cause:
@@ -276,7 +341,7 @@ class Fleet:
 
     def _rent(self, empty: list[Shard], now: float) -> str | None:
         """Rent for the first of these shards, or wait. Returns the cause if it never can."""
-        limits, shard, present = self.limits, empty[0], self.inventory.present()
+        limits, shard = self.limits, empty[0]
         shelf = self.market.shelf(shard.kind)
         over_budget = f"the budget of {dollars(limits.budget)} is used up"
         if self.out_of_money:
@@ -287,9 +352,9 @@ class Fleet:
             return one_line(shelf.refusal)
         if shard.failures > limits.retries:
             return f"{shard.failures} machines in a row failed (`retries` is {limits.retries})"
-        creating = sum(machine.state is State.CREATING for machine in present)
-        if shelf.searching or self.inventory.listing_error or creating >= _CREATES_AT_ONCE:
+        if shelf.searching or not self._may_create():
             return None
+        present = self.inventory.present()
         # A machine that ends gives back its offer, and the money that it has not used.
         may_improve = any(not m.fate or now < m.phases["ending"] + 30 for m in present)
         if not shelf.spares:
@@ -303,30 +368,30 @@ class Fleet:
             money, wanted = money * (1 - _KEPT_FOR_SPARES), limits.timeout
         # The empty shards get equal times, but no more of them than can get past their boot.
         boot = min(wanted, limits.typical_boot)
-        spares = {each.kind: iter(self.market.shelf(each.kind).spares) for each in empty}
-        offers = [offer for each in empty if (offer := next(spares[each.kind], None))]
+        offers = self._next_offers(empty)
         affordable = budget.seconds_for(offers[: budget.how_many(offers, money, boot)], money)
         if may_improve and affordable < max(boot, _SHORTEST_RENTAL_S):
             return None
         if affordable < _SHORTEST_RENTAL_S:
             self.out_of_money = True
             return over_budget
-        self._create(shard, min(now + min(wanted, affordable), self.deadline), now)
+        shard.machine = self._create(shard, min(now + min(wanted, affordable), self.deadline), now)
         return None
 
     def _add(self, shard: Shard, offer: Offer, label: str, until: float, now: float) -> Machine:
         machine = Machine(len(self.machines), shard.number, offer, label, now, until)
         machine.gpu, machine.kind = offer.gpu, shard.kind
         self.machines.append(machine)
-        self._shard_of[machine], shard.machine = shard, machine
+        self._shard_of[machine] = shard
         return machine
 
-    def _create(self, shard: Shard, paid_until: float, now: float) -> None:
+    def _create(self, shard: Shard, paid_until: float, now: float) -> Machine:
         run, text = self._identity
         label = Label(run, len(self.machines), int(self.latest) + _LABEL_GRACE_S, text)
         machine = self._add(shard, self.market.take(shard.kind), str(label), paid_until, now)
         machine.phases["renting"] = now
         self._actions.append(Create(machine, paid_until, shard.share() if shard.share else None))
+        return machine
 
     def _take_warm(self, shard: Shard, now: float) -> bool:
         warm = next((each for each in self.warm if each.kind == shard.kind), None)
@@ -337,6 +402,7 @@ class Fleet:
             return False
         self.warm.remove(warm)
         machine = self._add(shard, warm.offer, warm.instance.label, now + seconds, now)
+        shard.machine = machine
         machine.was_warm, machine.running_at, machine.listed_at = True, now, now
         self.inventory.adopt(machine, warm.instance, now)
         self._actions.extend([TakeWarm(machine), Connect(machine, warm.instance)])

@@ -101,6 +101,7 @@ class Inventory:
             self.teardown.begin(machine)
         else:
             machine.phases[_FIRST_PHASES.get(instance.status, "pulling")] = now
+            machine.is_queued = instance.status is Status.QUEUED
             self._list_now = True
 
     def destroy_answered(self, event: DestroyAnswered, now: float) -> None:
@@ -147,7 +148,8 @@ class Inventory:
         if instance.status is Status.QUEUED and instance.detail != machine.detail:
             text = f"{machine.name} is queued: {one_line(instance.detail)}"
             self._actions.append(Notice(text, warning=True))
-        machine.detail = instance.detail
+        machine.detail, machine.is_queued = instance.detail, instance.status is Status.QUEUED
+        machine.queued_at = now if machine.is_queued else machine.queued_at
         if instance.status in (Status.QUEUED, Status.STARTING):
             machine.starting_at = now
         if instance.status is Status.RUNNING:

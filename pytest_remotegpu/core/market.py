@@ -6,28 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from .model import Kind, Offer
-
-OFFERS_PER_SHARD = 4
-
-
-def shortlist(offers: Sequence[Offer], shards: int, last_gpu: str | None) -> list[Offer]:
-    """The offers to rent and their spares, on different hosts. `offers` come cheapest first.
-
-    Results compare best on one GPU model, so a model with enough offers for all shards leads:
-    the last run's, else the one whose last needed offer is the cheapest.
-    """
-    by_host: dict[str, Offer] = {}
-    by_model: defaultdict[str, list[Offer]] = defaultdict(list)
-    chosen = None
-    for offer in offers:
-        if by_host.setdefault(offer.host, offer) is offer:
-            by_model[offer.gpu].append(offer)
-            if chosen is None and len(by_model[offer.gpu]) == shards:
-                chosen = offer.gpu
-    if last_gpu and len(by_model[last_gpu]) >= shards:
-        chosen = last_gpu
-    ranked = sorted(by_host.values(), key=lambda offer: offer.gpu != chosen)
-    return ranked[: OFFERS_PER_SHARD * shards]
+from .ranking import Demand, shortlist
 
 
 def _flavor(offer: Offer) -> str:
@@ -40,6 +19,7 @@ class Shelf:
     def __init__(self, last_gpu: str | None) -> None:
         self.spares: list[Offer] = []
         self.gpu = last_gpu
+        self.demand = Demand(1)
         self.searching = False
         # How many machines had gone at the last search, if it found nothing.
         self.searched_with: int | None = None
@@ -63,9 +43,7 @@ class Market:
     def shelf(self, kind: Kind) -> Shelf:
         return self._shelves[kind]
 
-    def restock(
-        self, kind: Kind, offers: Sequence[Offer], shards: int, busy_hosts: Collection[str]
-    ) -> None:
+    def restock(self, kind: Kind, offers: Sequence[Offer], busy_hosts: Collection[str]) -> None:
         usable = [
             offer
             for offer in offers
@@ -75,7 +53,7 @@ class Market:
             and offer.host not in busy_hosts
         ]
         shelf = self._shelves[kind]
-        shelf.spares = shortlist(usable, shards, shelf.gpu)
+        shelf.spares = shortlist(usable, shelf.demand, shelf.gpu)
         shelf.ever_stocked |= bool(offers)
 
     def take(self, kind: Kind) -> Offer:

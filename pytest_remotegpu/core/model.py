@@ -26,6 +26,21 @@ class Offer:
     count: int = 1
     # The provider rounds each machine's time up to a multiple of this.
     billing_step_s: float = 0.0
+    # Where hosts differ, offers are ranked by the following. Expected seconds until it runs: with
+    # the image there already, and for pulling it.
+    start_s: float = 0.0
+    pull_s: float = 0.0
+    # The chances that it has the image, and that it works.
+    holds_image: float = 0.0
+    reliability: float = 1.0
+    # In any unit that is the same for all of a provider's offers; 0 if unknown.
+    gpu_speed: float = 0.0
+    cpu_speed: float = 0.0
+
+    @property
+    def boot_s(self) -> float:
+        """0 where the provider does not say."""
+        return self.start_s + self.pull_s * (1 - self.holds_image)
 
 
 @dataclass(frozen=True)
@@ -83,6 +98,8 @@ class Limits:
     typical_boot: float = 0.0
     # How long a machine stays up for the next run.
     keep: float = 0.0
+    # Whether a slow boot may get a rival.
+    hedges: bool = False
 
 
 class State(enum.Enum):
@@ -117,6 +134,9 @@ class Machine:
     fate: str = ""
     answered_at: float | None = None
     listed_at: float | None = None
+    # When it was last seen waiting for its turn, and whether it still does.
+    queued_at: float | None = None
+    is_queued: bool = False
     starting_at: float | None = None
     running_at: float | None = None
     heard_at: float | None = None

@@ -29,6 +29,8 @@ class Task:
     needs: Needs = NO_NEEDS
     # For a test that runs again: the machine where it failed.
     failed_on: Machine | None = None
+    # Only where nothing but this decides its place in the queue.
+    weight: float = 0.0
 
 
 def weigher(file: File, plan: Plan) -> Callable[[int], float]:
@@ -70,7 +72,8 @@ def make_tasks(files: list[File], plan: Plan, failed_first: bool, in_order: bool
                 first.append(Task((Piece(file, tuple(sorted(failed))),), task.needs))
                 rest.append(Task((Piece(file, passed),), task.needs))
     if not in_order:
-        rest.sort(key=lambda task: -weight_of(task, plan))
+        rest = [Task(task.pieces, task.needs, weight=weight_of(task, plan)) for task in rest]
+        rest.sort(key=lambda task: -task.weight)
     return first + rest
 
 

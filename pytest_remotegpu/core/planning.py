@@ -9,11 +9,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ..agent.listing import path_hash, shard_of
+from .ranking import SETUP_S, Demand
+from .text import count, span
 
 MOST_PINS = 200
-_MOST_AUTO_SHARDS = 8
+_MOST_AUTO_SHARDS = 32
+# One more machine must shorten the run by this part of a boot.
+_LEAST_GAIN = 1 / 12
 _SECONDS_PER_BYTE = 0.001
-_FILES_PER_SHARD = 8
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,27 @@ class Plan:
     most_shards: int
     durations: Mapping[str, float] = field(default_factory=dict)
     reason: str = ""
+    # What one machine would take for all the tests; 0 if unknown.
+    seconds: float = 0.0
+    # With `shards=auto`: the most machines for a suite that turns out long. Otherwise 0.
+    grows_to: int = 0
+
+    @property
+    def demand(self) -> Demand:
+        return Demand(self.shards, self.seconds / self.shards or 2 * SETUP_S, self.grows_to)
+
+
+def machines_for(seconds: float, boot: float, least_use: float = 1.0) -> int:
+    """Each machine shortens the run, and tests for `least_use` times as long as it starts."""
+    boots = max(0.0, seconds) / max(boot, 1)
+    # The n-th machine saves seconds / (n * (n - 1)).
+    return int(min(boots / least_use, 0.5 + math.sqrt(0.25 + boots / _LEAST_GAIN)))
+
+
+def _first_guess(files: Mapping[str, PlannedFile]) -> int:
+    """One machine for 8 files, up to 4; for a suite with much text, one for 4 files, up to 8."""
+    text = sum(file.size for file in files.values())
+    return max(min(4, math.ceil(len(files) / 8)), min(8, len(files) // 4, text // 20_000))
 
 
 def make_plan(
@@ -40,7 +64,11 @@ def make_plan(
     shards: int | None,
     typical_boot: float,
     most_machines: int,
+    *,
+    workers: int = 1,
+    narrowed: bool = False,
 ) -> Plan:
+    """`narrowed` says that the run may select few of the recorded tests, as with `-k`."""
     recorded: defaultdict[str, float] = defaultdict(float)
     for nodeid, seconds in durations.items():
         file = nodeid.partition("::")[0]
@@ -51,18 +79,22 @@ def make_plan(
     rate = total / known_bytes if known_bytes else _SECONDS_PER_BYTE
     weights = {name: recorded.get(name, max(file.size, 1) * rate) for name, file in files.items()}
 
-    reason = ""
+    work = sum(weights.values()) if recorded and not narrowed else 0.0
+    reason, grows_to = "", 0
     if shards is None:
-        if recorded:
-            # Each machine should test for at least as long as it takes to start.
-            shards = int(sum(weights.values()) / max(typical_boot, 1))
-            reason = "chosen from recorded durations"
+        grows_to = max(1, min(_MOST_AUTO_SHARDS, most_machines))
+        if work:
+            shards = machines_for(work / workers, typical_boot)
+            reason = f"{span(work)} of recorded tests, against {span(typical_boot)} to start each"
         else:
-            shards = min(4, math.ceil(len(files) / _FILES_PER_SHARD))
-            reason = "chosen from the number of files"
-        shards = max(1, min(shards, _MOST_AUTO_SHARDS, most_machines))
+            shards = _first_guess(files)
+            if recorded:
+                shards = min(shards, machines_for(sum(weights.values()) / workers, typical_boot))
+            reason = f"a start for {count(len(files), 'file')} of unknown length"
+        shards = max(1, min(shards, grows_to))
     tests = sum(shards if file.most_tests is None else file.most_tests for file in files.values())
-    return Plan(weights, max(1, min(shards, tests)), shards, durations, reason)
+    first = max(1, min(shards, tests))
+    return Plan(weights, first, shards, durations, reason, work / workers, grows_to)
 
 
 def pin_files(weights: Mapping[str, float], shards: int) -> dict[int, int]:

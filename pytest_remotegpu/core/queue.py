@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections import Counter, deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ..agent.listing import MANY_FILES, to_ranges
@@ -11,7 +12,9 @@ from ..errors import Misbehaviour
 from .backlog import Backlog
 from .fleet import Shard
 from .model import Kind, Machine, Notice, Send
+from .pace import Pace
 from .pieces import Piece, Task, choose_tail, make_tasks, shared_groups, weigher, weight_of
+from .ranking import Demand
 from .records import (
     NO_NEEDS,
     Collected,
@@ -26,11 +29,13 @@ from .records import (
     Yielded,
 )
 from .scheduler import Scheduler, not_collected_again, unmet
+from .sizing import Growth
 from .suite import File, View
 from .text import count, some
 
 # A file that ends sooner than this is left in one process, with its fixtures.
 _LEAST_TIME_TO_SPLIT_S = 1.0
+_RESIZE_EVERY_S = 2.0
 
 
 class Doing(enum.Enum):
@@ -60,6 +65,8 @@ class Worker:
     # Who waits for it to give up which tests.
     asked: deque[tuple[Worker, list[int]]] = field(default_factory=deque)
     keeps_the_rest: bool = False
+    # The process that has collected one of these files may still be there to run it.
+    collected: set[str] = field(default_factory=set)
 
     @property
     def is_free(self) -> bool:
@@ -83,6 +90,8 @@ class QueueScheduler(Scheduler):
         self._fixed_groups: set[str] = set()
         self._cannot_help: set[tuple[Machine, str]] = set()
         self._strikes: Counter[tuple[str, int]] = Counter()
+        self._growth = Growth(self.fleet, Kind(self.model), self.plan, self.actions)
+        self._resized_at = float("-inf")
         for _ in range(min(self.plan.shards, self._most)):
             self._add_shard(NO_NEEDS)
         return len(self.shards)
@@ -160,7 +169,9 @@ class QueueScheduler(Scheduler):
         assert position is not None
         del worker.owed[position]
         worker.reported += 1
-        if not self.suite.finish(worker.view, record, worker.machine):
+        if self.suite.finish(worker.view, record, worker.machine):
+            self._pace.note(worker.view.file, position, record)
+        else:
             needs = worker.needs.joined(Needs(exclusive=record.crowded))
             self._put_back(Task((Piece(worker.view.file, (position,)),), needs, worker.machine))
 
@@ -224,17 +235,17 @@ class QueueScheduler(Scheduler):
 
     # Taking over part of a running file.
 
-    def _may_help(self, shard: Shard) -> list[Worker]:
+    def _may_help(self, shard: Shard) -> Iterator[Worker]:
         """The workers that have tests to spare for this shard's machine, now or soon."""
         assert self._backlog
-        return [
+        return (
             owner
             for owner in self._all_workers()
             if owner.spare_tests() > 0
             and self._file(owner).stable
             and (shard.machine, owner.file) not in self._cannot_help
             and self._backlog.suits(shard, owner.needs)
-        ]
+        )
 
     def _time_left(self, owner: Worker, now: float) -> float:
         """Zero unless it is worth another process."""
@@ -358,9 +369,11 @@ class QueueScheduler(Scheduler):
         if self._uncollected:
             self._assign(worker, self._uncollected.popleft(), Doing.COLLECTING)
             self._send(worker, "collect", file=worker.file)
+            worker.collected.add(worker.file)
         elif worker.later:
             self._start(worker, False, now)
         elif backlog and (task := backlog.next_for(self.shards[machine.shard], acceptable)):
+            task = backlog.at_hand(task, worker.collected)
             backlog.remove(task)
             worker.later, worker.needs = list(task.pieces), task.needs
             self._start(worker, task.failed_on is not None, now)
@@ -388,7 +401,25 @@ class QueueScheduler(Scheduler):
         self._backlog = Backlog(tasks)
         self._total_weight = sum(weight_of(task, self.plan) for task in tasks)
         self._fixed_groups = shared_groups(files)
-        while len(self.shards) < min(self._most, sum(len(file.cases) for file in files)):
+        self._pace = Pace(files, self.plan)
+        tests = sum(len(file.cases) for file in files)
+        while not self.plan.grows_to and len(self.shards) < min(self._most, tests):
+            self._add_shard(NO_NEEDS)
+
+    def _resize(self, backlog: Backlog, now: float) -> None:
+        self._resized_at = now
+        shards = [shard for shard in self.shards if shard.kind.needs == NO_NEEDS]
+        first_tests = [
+            now - worker.started_at
+            for worker in self._all_workers()
+            if worker.started_at and worker.owed and not worker.reported
+        ]
+        # The tests that one more ordinary machine could take.
+        free = sum(owner.spare_tests() for owner in self._may_help(Shard(-1, Kind(self.model))))
+        for needs in backlog.needs():
+            tasks = backlog.tasks(needs) if needs.hardware == NO_NEEDS else ()
+            free += sum(len(piece.expand()) for task in tasks for piece in task.pieces)
+        for _ in range(self._growth.step(shards, self._pace, first_tests, free, now)):
             self._add_shard(NO_NEEDS)
 
     def step(self, now: float) -> None:
@@ -403,6 +434,8 @@ class QueueScheduler(Scheduler):
         if self._backlog and not self.stopping:
             for needs in sorted(self._backlog.needs(), reverse=True):
                 self._find_a_machine(self._backlog, needs)
+            if now >= self._resized_at + _RESIZE_EVERY_S:
+                self._resize(self._backlog, now)
 
     def _find_a_machine(self, backlog: Backlog, needs: Needs) -> None:
         hardware, tasks = needs.hardware, backlog.tasks(needs)
@@ -422,19 +455,22 @@ class QueueScheduler(Scheduler):
             tests = sum(len(piece.expand()) for task in tasks for piece in task.pieces)
             text = f"Looking for a machine with {hardware}, for {count(tests, 'test')}."
             self.actions.append(Notice(text))
-            for _ in range(max(1, min(int(share * self._most), tests))):
+            machines = max(1, min(int(share * self._most), tests))
+            seconds = share * self.plan.seconds / machines or self.plan.demand.seconds
+            self.fleet.market.shelf(Kind(self.model, hardware)).demand = Demand(machines, seconds)
+            for _ in range(machines):
                 self._add_shard(hardware)
 
     def _is_needed(self, shard: Shard) -> bool:
         backlog, machine = self._backlog, shard.machine
+        for worker in self._workers.get(machine, ()) if machine else ():
+            if worker.later or not worker.is_free:
+                return True
         if not backlog or backlog.next_for(shard, lambda t: not self._is_for_another(t, machine)):
             return True
-        workers = self._workers.get(machine, ()) if machine else ()
         soon_running = (worker for worker in self._all_workers() if worker.doing is Doing.OPENING)
-        return (
-            not all(worker.is_free and not worker.later for worker in workers)
-            or any(backlog.suits(shard, worker.needs) for worker in soon_running)
-            or bool(self._may_help(shard))
+        return any(self._may_help(shard)) or any(
+            backlog.suits(shard, worker.needs) for worker in soon_running
         )
 
     def _release_if_idle(self, shard: Shard, now: float) -> None:

@@ -16,7 +16,7 @@ class Needs(NamedTuple):
 
     @property
     def hardware(self) -> Needs:
-        return self._replace(exclusive=False)
+        return self._replace(exclusive=False) if self.exclusive else self
 
     @property
     def alone(self) -> bool:

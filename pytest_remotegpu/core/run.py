@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import deque
 from collections.abc import Mapping, Sequence
 
 from ..errors import INCOMPLETE, Misbehaviour
-from . import blame, budget, records
+from . import blame, budget, records, sizing
 from .backlog import describe_cards, has
 from .fleet import Fleet, News
 from .leg import Leg, NotRun, Stop
@@ -21,6 +22,7 @@ from .model import (
     Listed,
     Machine,
     Notice,
+    Offer,
     Received,
     Searched,
     ShowLog,
@@ -28,6 +30,7 @@ from .model import (
 )
 from .planning import Plan
 from .queue import QueueScheduler
+from .ranking import Demand
 from .scheduler import Policy, Scheduler
 from .shards import ShardScheduler
 from .suite import Delivered, Output, Suite
@@ -59,6 +62,12 @@ class Run:
         self.fleet = Fleet(limits, identity, now, self.actions, last_gpu, warm)
         self.legs: dict[str, Leg] = {}
         for model, plan in plans.items():
+            demand = plan.demand if live else Demand(plan.most_shards, plan.demand.seconds)
+            self.fleet.market.shelf(Kind(model)).demand = demand
+            kept = sum(each.kind == Kind(model) for each in warm)
+            if live and plan.grows_to and 0 < kept < plan.shards:
+                # They can begin at once, and will show whether more are worth their boot.
+                plan = dataclasses.replace(plan, shards=kept)
             suite = Suite(self.outputs, policy.reruns)
             self.legs[model] = Leg(model, plan, suite, self._make_scheduler(model, plan, suite))
         self.stop_reason: Stop | None = None
@@ -106,9 +115,8 @@ class Run:
         fleet.advance(now)
         match event:
             case Searched():
-                leg = self.legs[event.kind.model]
-                fleet.searched(event, len(leg.scheduler.shards) or leg.plan.shards)
-                self._first_searches[leg.model] = event
+                fleet.searched(event)
+                self._first_searches[event.kind.model] = event
             case Created():
                 fleet.created(event, now)
             case Listed():
@@ -178,13 +186,10 @@ class Run:
         hourly = sum(found[0].price_per_hour for found in offers.values())
         for leg, found in offers.items():
             money = limits.budget * (found[0].price_per_hour / hourly if hourly else 1)
-            affordable = budget.how_many(found, money, 2 * limits.typical_boot)
-            shards = leg.scheduler.begin(affordable)
+            most, why = self._most_machines(leg, found, money)
+            shards = leg.scheduler.begin(most)
             chosen += found[:shards]
-            if affordable < leg.plan.shards:
-                why = (
-                    "no more were found" if affordable == len(found) else "the budget buys no more"
-                )
+            if most < leg.plan.shards:
                 model = f" with {leg.model}" if leg.model else ""
                 self.actions.append(Notice(f"Using {count(shards, 'machine')}{model}: {why}."))
         seconds = budget.seconds_for(chosen, limits.budget)
@@ -194,6 +199,17 @@ class Run:
                 f"{count(len(chosen), 'machine')}, less than the timeout of {span(limits.timeout)}."
             )
             self.actions.append(Notice(text, warning=True))
+
+    def _most_machines(self, leg: Leg, offers: list[Offer], money: float) -> tuple[int, str]:
+        plan, boot = leg.plan, self.limits.typical_boot
+        bounds = {"no more were found": len(offers)}
+        if plan.grows_to and plan.seconds and not self._warm_for(leg):
+            worth = sizing.worth_renting(offers, plan.seconds)
+            bounds["more would cost more to start than they save"] = worth
+            offers = offers[: sizing.can_finish(offers, money, plan.seconds, boot)]
+        bounds["the budget buys no more"] = budget.how_many(offers, money, 2 * boot)
+        why = min(bounds, key=bounds.__getitem__)
+        return bounds[why], why
 
     def _received(self, machine: Machine, received: list[records.Record], now: float) -> None:
         try:

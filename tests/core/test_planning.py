@@ -3,9 +3,9 @@ from hypothesis import strategies as st
 
 from pytest_remotegpu.agent.listing import match_ids, shard_of
 from pytest_remotegpu.core.labels import Label, parse_label
-from pytest_remotegpu.core.market import shortlist
 from pytest_remotegpu.core.model import Offer
 from pytest_remotegpu.core.planning import MOST_PINS, PlannedFile, make_plan, pin_files
+from pytest_remotegpu.core.ranking import Demand, shortlist
 
 
 def division(weights, shards):
@@ -33,16 +33,16 @@ def test_no_shard_is_empty_or_far_ahead(seconds, shards):
 def test_auto_gives_each_machine_at_least_its_boot_time_of_work():
     files = {"a": PlannedFile(1)}
     shards = [make_plan(files, {"a::t": s}, None, 100, 64).shards for s in (10, 350, 10**6)]
-    assert shards == [1, 3, 8]
+    assert shards == [1, 3, 32]
 
 
 def test_the_shortlist_keeps_to_one_model_and_to_distinct_hosts():
     offers = [
         Offer(str(n), host, gpu) for n, (host, gpu) in enumerate(["aX", "bY", "bY", "cY", "dZ"])
     ]
-    assert [offer.id for offer in shortlist(offers, 2, None)] == ["1", "3", "0", "4"]
-    assert shortlist(offers, 1, None)[0].id == "0"
-    assert shortlist(offers, 1, "Z")[0].id == "4"
+    assert [offer.id for offer in shortlist(offers, Demand(2), None)] == ["1", "3", "0", "4"]
+    assert shortlist(offers, Demand(1), None)[0].id == "0"
+    assert shortlist(offers, Demand(1), "Z")[0].id == "4"
 
 
 def test_ids_match_by_name_then_by_place_within_a_function():
@@ -56,3 +56,17 @@ def test_labels_of_version_1():
     assert str(label) == "remotegpu-v1-0123456789ab-m3-1800000000 nightly run"
     assert parse_label(f" {label} ") == label
     assert not any(map(parse_label, ["", "remotegpu", "remotegpu-v1-mine", f"my {label}"]))
+
+
+def test_auto_explains_itself_and_starts_small_when_unsure():
+    files = {f"f{number}": PlannedFile(6000) for number in range(34)}
+    durations = {f"{name}::t": 3600 / 34 for name in files}
+    plan = make_plan(files, durations, None, 180, 64)
+    assert (plan.shards, plan.grows_to) == (16, 32)
+    assert plan.reason == "1h00m of recorded tests, against 3m00s to start each"
+    assert make_plan(files, durations, None, 180, 64, workers=4).shards == 5
+    assert make_plan(files, durations, None, 180, 64, narrowed=True).shards == 8
+    assert make_plan(files, {}, None, 180, 64).reason == "a start for 34 files of unknown length"
+    assert make_plan(dict.fromkeys(files, PlannedFile(100)), {}, None, 180, 64).shards == 4
+    assert make_plan(files, durations, None, 180, 3).grows_to == 3
+    assert make_plan(files, durations, 2, 180, 64).grows_to == 0

@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from pytest_remotegpu.core import hedging
 from pytest_remotegpu.core.fleet import Fleet
 from pytest_remotegpu.core.inventory import Inventory
 from pytest_remotegpu.core.model import State
@@ -14,11 +15,23 @@ from pytest_remotegpu.core.teardown import Teardown
 from tests.simulators.virtual.invariants import check
 
 SCHEDULES = 2000
+HAPPENINGS = ("races it", "was outpaced", "tests are left: adding")
 
 
 def test_the_invariants_hold():
-    endings = Counter(check(seed).ending for seed in range(SCHEDULES))
+    endings, happened = Counter(), Counter()
+    for world in map(check, range(SCHEDULES)):
+        endings[world.ending] += 1
+        happened.update(word for word in HAPPENINGS if word in " ".join(world.notices))
+    assert all(happened[word] > 10 for word in HAPPENINGS), happened
     assert all(endings[ending] > 100 for ending in ("green", "failed", "incomplete", "killed"))
+
+
+def test_the_invariants_hold_while_machines_race():
+    others = ("create_lost", "offer_taken", "destroy_fails", "client_killed", "signal", "bad_gpu")
+    worlds = [check(seed, {"slow_pull", others[seed % 6]}) for seed in range(400)]
+    raced = Counter(w.live for w in worlds if any("races it" in text for text in w.notices))
+    assert min(raced[True], raced[False]) > 5, raced
 
 
 def test_a_seed_replays_exactly():
@@ -63,6 +76,7 @@ def second_results_count(original):
         (Inventory, "_match_labels", any_listed_machine_is_ours, "foreign machine"),
         (Teardown, "answered", destroy_needs_no_confirming, "billing"),
         (Fleet, "_money_left", lambda _: lambda *_: 1e6, "over budget"),
+        (hedging, "patience", lambda _: lambda _: 10, "a rival too early"),
         (Suite, "finish", second_results_count, "two results"),
         (Run, "not_run", lambda _: lambda _: [], "no result"),
     ],

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pytest_remotegpu.core.market import shortlist
+from pytest_remotegpu.core.ranking import Demand, shortlist
 from pytest_remotegpu.errors import NoOffers
 from pytest_remotegpu.providers.gpus import Flavor, facts_of, flavor_of, offers_from
 from tests.providers.support import settings_with
@@ -60,7 +60,7 @@ def test_offers_follow_the_settings(options, cuda, flavors):
 
 def test_one_flavor_has_a_host_for_every_shard_and_spare():
     offers = offers_from(FLAVORS, settings_with(shards="5", count="4"), None)
-    assert len({offer.id for offer in shortlist(offers, 5, None)}) == 20
+    assert len({offer.id for offer in shortlist(offers, Demand(5), None)}) == 20
     assert (offers[0].count, offers[0].vram_gb, offers[0].capability) == (4, 24, 8.9)
 
 

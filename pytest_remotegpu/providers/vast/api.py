@@ -43,12 +43,16 @@ def find_key() -> tuple[str | None, str]:
     return None, ""
 
 
+def make_limiters() -> dict[str, Limiter]:
+    names = (*_GAPS, "logs", "ssh", "user")
+    return {name: Limiter(_GAPS.get(name, _OTHER_GAP), _BURST) for name in names}
+
+
 class VastApi:
     def __init__(self, debug: Callable[[str], None]) -> None:
         self.key, self._key_place = find_key()
         self.http = Http(base_url("VAST_URL", _DEFAULT_URL), self.key, debug)
-        names = (*_GAPS, "logs", "ssh", "user")
-        self._limiters = {name: Limiter(_GAPS.get(name, _OTHER_GAP), _BURST) for name in names}
+        self._limiters = make_limiters()
 
     def _call(self, endpoint: str, method: str, path: str, **options: Any) -> Answer:
         if not self.key and endpoint != "search":

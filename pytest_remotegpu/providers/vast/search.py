@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import math
+import statistics
 
 from ...core.model import Offer
+from ...core.ranking import expected_costs
 from ...errors import NoOffers, ProviderError
 from ...settings import Settings
 from .api import Row, VastApi
@@ -13,10 +15,16 @@ from .conditions import Condition, conditions_for, price_condition
 
 # The account may see only so many rows a day.
 _ROWS = 64
+_QUICK_ROWS = 32
 # What a machine is assumed to download: the image, and the project's packages.
 _TRANSFER_GB = 8.0
-# Offers are ranked by their cost for a run of this length.
-_TYPICAL_HOURS = 0.25
+# With the image there already.
+_START_S = 25.0
+# Hosts deliver from a tenth to all of the bandwidth that they list. Mbit/s, if they list none.
+_REAL_BANDWIDTH = 0.4
+_POOR_BANDWIDTH = 100.0
+# `offers` come in the order of their cost for so many seconds of tests.
+_TYPICAL_S = 900.0
 _MOST_PROBES = 4
 
 
@@ -32,6 +40,8 @@ def _offer(row: Row) -> Offer | None:
     if not isinstance(row.get("id"), int) or price is None:
         return None
     per_gb = number(row, "inet_down_cost")
+    bandwidth = max(1.0, number(row, "inet_down") or _POOR_BANDWIDTH) * _REAL_BANDWIDTH
+    count = int(number(row, "num_gpus") or 1)
     return Offer(
         id=str(row["id"]),
         host=str(row.get("machine_id") or f"of offer {row['id']}"),
@@ -42,7 +52,12 @@ def _offer(row: Row) -> Offer | None:
         transfer_usd=_TRANSFER_GB * (0.039 if per_gb is None else per_gb),
         vram_gb=(number(row, "gpu_ram") or 0) / 1024,
         capability=(number(row, "compute_cap") or 0) / 100,
-        count=int(number(row, "num_gpus") or 1),
+        count=count,
+        start_s=_START_S,
+        pull_s=_TRANSFER_GB * 8000 / bandwidth,
+        reliability=min(1.0, number(row, "reliability") or number(row, "reliability2") or 0.9),
+        gpu_speed=(number(row, "dlperf") or 0) / max(1, count),
+        cpu_speed=number(row, "cpu_ghz") or 0,
     )
 
 
@@ -53,14 +68,14 @@ class OfferSearch:
         self._conditions = conditions_for(settings, cuda)
         self._price = price_condition(settings)
 
-    def _ask(self, conditions: list[Condition]) -> list[Row]:
+    def _ask(self, conditions: list[Condition], rows: int = _ROWS) -> list[Row]:
         query: Row = {}
         for condition in conditions:
             query.setdefault(condition.field, {}).setdefault(condition.operator, condition.value)
         query.update(
             type="on-demand",
             order=[["dph_total", "asc"]],
-            limit=_ROWS,
+            limit=rows,
             allocated_storage=self._disk,
         )
         return self._api.search(query)
@@ -68,15 +83,30 @@ class OfferSearch:
     @staticmethod
     def _fitting(rows: list[Row], conditions: list[Condition]) -> list[Offer]:
         fitting = (row for row in rows if all(each.holds(row) for each in conditions))
-        return sorted(
-            filter(None, map(_offer, fitting)),
-            key=lambda offer: offer.price_per_hour * _TYPICAL_HOURS + offer.transfer_usd,
-        )
+        offers = list(filter(None, map(_offer, fitting)))
+        return sorted(offers, key=expected_costs(offers, _TYPICAL_S))
+
+    def _quick_to_start(self, cheapest: list[Row], conditions: list[Condition]) -> list[Row]:
+        """Past the cheapest hours, some hosts cost less in all: they pull fast and for little."""
+        speeds = sorted(number(row, "inet_down") or 0 for row in cheapest)
+        costs = [number(row, "inet_down_cost") or 0 for row in cheapest]
+        narrower = [
+            Condition("inet_down", "gte", speeds[len(speeds) * 2 // 3]),
+            Condition("inet_down_cost", "lte", statistics.median(costs)),
+            Condition("dph_total", "gte", max(number(row, "dph_total") or 0 for row in cheapest)),
+        ]
+        seen = [row.get("id") for row in cheapest]
+        with contextlib.suppress(ProviderError):
+            rows = self._ask([*narrower, *conditions], _QUICK_ROWS)
+            return [row for row in rows if row.get("id") not in seen]
+        return []
 
     def offers(self) -> list[Offer]:
         everything = [*self._conditions, *filter(None, [self._price])]
-        offers = self._fitting(self._ask(everything), everything)
-        if offers:
+        rows = self._ask(everything)
+        if len(rows) >= _ROWS:
+            rows += self._quick_to_start(rows, everything)
+        if offers := self._fitting(rows, everything):
             return offers
         # Drop one condition at a time, to find the one that empties the list.
         suspects = [each for each in self._conditions if each.label]

@@ -64,7 +64,8 @@ class Agent:
                 return
             self.world.executed.append((file, position, self.box, outcome))
             self.done.add((file, position))
-            self.say(records.Result(worker, position, (Report("call", outcome),), crowded=crowded))
+            reports = (Report("call", outcome, seconds),)
+            self.say(records.Result(worker, position, reports, crowded=crowded))
             then()
 
         self.later(seconds, end)

@@ -4,6 +4,7 @@ from collections import Counter
 
 from pytest_remotegpu.core.budget import DESTROY_MARGIN_S
 from pytest_remotegpu.core.labels import parse_label, run_state
+from pytest_remotegpu.core.records import NO_NEEDS
 from pytest_remotegpu.core.suite import TestDone
 from tests.simulators.virtual.world import RUN, START, World
 
@@ -19,6 +20,7 @@ def check(seed, faults=None):
         assert world.dead or world.settled, "the run never ended"
         world.ending = "killed" if world.dead else check_results(world)
         check_money(world)
+        check_fleet(world)
         check_nothing_is_left(world)
     except Exception as error:
         error.args = (f"seed {seed}, faults {sorted(world.faults)}: {error}",)
@@ -90,6 +92,15 @@ def check_money(world):
             box.offer.price_per_hour * max(0, end - box.created) / 3600 + box.offer.transfer_usd
         )
     assert spent <= world.limits.budget + 1e-9, "over budget"
+
+
+def check_fleet(world):
+    for machine in world.run.fleet.machines:
+        assert machine.fate != "outpaced" or not machine.heard_at, "the winner was destroyed"
+        assert machine.fate or not world.settled, "a machine was forgotten"
+    for leg in world.run.legs.values():
+        ordinary = {shard.number for shard in leg.scheduler.shards if shard.kind.needs == NO_NEEDS}
+        assert len(ordinary) <= (world.shards or 6), "more shards than were allowed"
 
 
 def check_nothing_is_left(world):

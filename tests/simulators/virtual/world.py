@@ -67,27 +67,32 @@ class World:
         self.random = rng = random.Random(seed)
         self.faults = set(rng.sample(FAULTS, rng.choice([0, 1, 2, 4, 8, 16])))
         self.faults |= set(rng.sample((*MID_RUN_FAULTS, "client_killed"), len(self.faults) % 3))
+        self.faults |= {"slow_pull"} if self.faults and rng.random() < 0.4 else set()
         self.faults = self.faults if faults is None else set(faults)
         self.now, self._agenda, self._ticket = START, [], itertools.count()
         self.live = rng.random() < 0.6
+        self.shards = rng.choice([None, 1, 2, 3, 4])
         self.make_suite()
         self.limits = Limits(
             budget=rng.choice([2.0, 2.0, 2.0, 0.1, 0.02]) if self.faults else 2.0,
             timeout=rng.choice([1500, 1500, 120]) if self.faults else 1500,
-            boot_timeout=90,
+            boot_timeout=rng.choice([90, 200, 200]),
             lease=rng.choice([30, 60]),
             poll=10,
             retries=rng.choice([0, 3, 3]),
             typical_boot=30,
             keep=rng.choice([0, 0, 0, 300]),
+            hedges=rng.random() < 0.7,
         )
         self.models = ["A", "B"] if rng.random() < 0.2 else [""]
         # With markers or a matrix, a small market would leave tests without a machine.
         demanding = self.needs or all(self.models)
+        rated = rng.random() < 0.5
         self.offers = [
             Offer(
                 *(f"o{n}", f"h{n // 2}", "AB"[n // 2 % 2], 0.1 + n / 50, 0.01, rng.random() / 200),
                 *((24, 8.9, 2) if n > 19 else (8, 7.5, 1)),
+                start_s=rng.uniform(10, 60) * rated,
             )
             for n in range(rng.choice([40] if demanding and not self.faults else [1, 4, 40]))
         ]
@@ -95,7 +100,7 @@ class World:
         self.foreign = [
             Box(f"f{n}", label, self.offers[0], START) for n, label in enumerate(theirs)
         ]
-        self.boxes, self.executed, self.trace = [], [], []
+        self.boxes, self.executed, self.trace, self.notices = [], [], [], []
         self.outage = START + rng.uniform(0, 200) if "outage" in self.faults else float("inf")
         self.key_revoked = self.dead = self.settled = False
         self.asleep_until = 0.0
@@ -105,7 +110,13 @@ class World:
             artifacts=rng.random() < 0.2,
             reruns=rng.choice([0, 0, 2]),
         )
-        plan = make_plan(files, {}, rng.randint(1, 4), 30, 64)
+        error = rng.choice([None, None, None, 0.1, 1, 10])
+        durations = {
+            f"{name}::test_{position}": seconds * error
+            for name, tests in self.suite.items()
+            for position, (seconds, _) in enumerate(tests if error else ())
+        }
+        plan = make_plan(files, durations, self.shards, 30, 6)
         self.run = Run(
             self.limits,
             dict.fromkeys(self.models, plan),
@@ -123,8 +134,8 @@ class World:
         outcomes += ["kills"] * ("killer_test" in self.faults)
         self.suite = {
             f"test_{n}.py": [
-                (rng.expovariate(1 / 6), rng.choice(outcomes))
-                for _ in range(rng.choice([0, 1, 3, 9]))
+                (rng.expovariate(1 / (6 if self.shards else 12)), rng.choice(outcomes))
+                for _ in range(rng.choice([0, 1, 3, 9] if self.shards else [1, 9, 12]))
             ]
             for n in range(rng.randint(1, 4))
         }
@@ -197,7 +208,7 @@ class World:
         self.later(self.random.uniform(0.05, 10 if self.strikes("throttle") else 0.5), arrive)
 
     def on_notice(self, action):
-        pass
+        self.notices.append(action.text)
 
     def on_search(self, action):
         kind = action.kind
@@ -216,6 +227,12 @@ class World:
 
     def on_create(self, action):
         machine = action.machine
+
+        for other in self.run.fleet.inventory.wanted():
+            if other is not machine and (other.shard, other.kind) == (machine.shard, machine.kind):
+                assert self.limits.hedges, "a rival where there must be none"
+                assert self.now >= other.created_at + 60, "a rival too early"
+                assert not other.heard_at, "a rival for a machine that is up"
 
         def failure(error):
             return model.Created(machine.number, None, error)
@@ -311,8 +328,9 @@ class World:
         box.fault = next((f for f in ("create_false", *BOOT_FAULTS) if self.strikes(f)), "")
         if box.fault in ("create_false", "never_starts", "boot_error"):
             box.status = Status.FAILED
-        elif box.fault != "slow_pull":
-            self.later(self.random.uniform(2, 40), lambda: self.start(box))
+        else:
+            longest = 300 if box.fault == "slow_pull" else 40
+            self.later(self.random.uniform(longest / 20, longest), lambda: self.start(box))
 
     def start(self, box):
         if box.destroyed is not None:
