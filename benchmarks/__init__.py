@@ -1,0 +1,1 @@
+"""Benchmarks, with peers side by side. docs/performance.md has the figures and the method."""
