@@ -22,6 +22,7 @@ KEY_VARIABLES = (
     "VAST_AI_API_KEY",
     "RUNPOD_API_KEY",
     "NGC_API_KEY",
+    "HF_PROXY_TOKEN",
 )
 # The agent's folder on a rented machine.
 MACHINE_HOME = "~/remotegpu"
@@ -134,6 +135,11 @@ class Provider(abc.ABC):
     def masked(self) -> tuple[str, ...]:
         """All that output must not show: `secrets`, and those that a machine may be given."""
         return self.secrets
+
+    @property
+    def cautions(self) -> tuple[str, ...]:
+        """Risks in the user's set-up, for `doctor` and for a run to name before renting."""
+        return ()
 
     @property
     def image(self) -> str | None:

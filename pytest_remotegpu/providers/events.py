@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import datetime
 import email.utils
 import json
 import time
@@ -13,16 +12,10 @@ from typing import Any
 import requests
 
 from ..errors import ProviderError
+from .api import seconds_of
 from .http import USER_AGENT, bearer
 
 _MOST_BYTES = 128 << 20
-
-
-def seconds_of(timestamp: object) -> float | None:
-    """From a time in UTC such as `2026-01-02T15:04:05.000Z`, to the second."""
-    with contextlib.suppress(ValueError):
-        return datetime.datetime.fromisoformat(f"{str(timestamp)[:19]}+00:00").timestamp()
-    return None
 
 
 class EventStream:

@@ -37,6 +37,11 @@ def key_from(*variables: str) -> str | None:
     return next(filter(None, (checked_key(os.environ.get(n, ""), n) for n in variables)), None)
 
 
+def real_keys(*keys: str | None) -> tuple[str, ...]:
+    """A few letters are no real key, and would be found in any text."""
+    return tuple(dict.fromkeys(key for key in keys if key and len(key) >= 8))
+
+
 def base_url(variable: str, default: str) -> str:
     base = (os.environ.get(variable) or default).strip().rstrip("/")
     if not re.fullmatch(r"https?://[^\s@]+", base):
@@ -76,6 +81,15 @@ class Answer:
     headers: Mapping[str, str] = field(default_factory=dict)
     # None unless the body is a JSON array.
     items: list[Any] | None = None
+
+    @property
+    def succeeded(self) -> bool:
+        return 200 <= self.status < 300
+
+    @property
+    def is_refusal(self) -> bool:
+        """The request has had no effect. After a 408 or a 5xx, it may have."""
+        return 300 <= self.status < 500 and self.status != 408
 
     @property
     def message(self) -> str:
@@ -131,8 +145,7 @@ class Http:
 
     @property
     def secrets(self) -> tuple[str, ...]:
-        # A few letters are no real key, and would be found in any text.
-        return (self._key,) if self._key and len(self._key) >= 8 else ()
+        return real_keys(self._key)
 
     def now(self) -> float:
         """By the server's clock, once it has answered."""

@@ -9,6 +9,13 @@ from ..errors import UsageProblem
 from ..settings import Settings
 from .base import Workload
 
+# What registries say of an image that no host will be able to pull.
+BAD_IMAGE = re.compile(
+    "manifest unknown|InvalidImageName|pull access denied|repository does not exist"
+    "|image.*not found",
+    re.IGNORECASE,
+)
+
 
 @dataclass(frozen=True)
 class Images:

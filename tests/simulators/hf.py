@@ -188,7 +188,9 @@ class HfSimulator(Service):
             return 401, b""
         if job.state != "RUNNING":
             return BAD_GATEWAY
-        answer = None if self.proxy_status else job.container.forward(body)
+        # Whether the real proxy passes the token on is unknown, so this one does.
+        passed_on = {"Authorization": headers["Authorization"]}
+        answer = None if self.proxy_status else job.container.forward(body, passed_on)
         # A failure that begins while a request waits takes its reply too.
         return (self.proxy_status, b"") if self.proxy_status else answer or BAD_GATEWAY
 

@@ -15,16 +15,14 @@ import requests
 
 from ...errors import KeyRefused, OfferTaken, ProviderError, RentingRefused, UsageProblem
 from ...settings import read_text
+from ..api import MOST_PAGES, Row, has_id
 from ..events import EventStream
 from ..http import Answer, Http, Limiter, base_url, checked_key, key_from
-
-Row = dict[str, Any]
 
 HARDWARE = "/api/jobs/hardware"
 _ENDED = ("COMPLETED", "ERROR", "CANCELED", "DELETED")
 # A free account may make 1,000 calls in each such window.
 _WINDOW_S = 300
-_MOST_PAGES = 1000
 _LOG_SILENCE_S = 3.0
 _LONGEST_READING_S = 45.0
 _READINGS = 3
@@ -87,7 +85,7 @@ class JobsApi:
         answer = self._call("POST", self.jobs_path, body=request, once=cancelled, timeout=30)
         if answer.status == 429:
             raise OfferTaken(f"Hugging Face is busy ({answer.message})")
-        if 300 <= answer.status < 500 and answer.status != 408:
+        if answer.is_refusal:
             advice = ". Add credit on its billing page" if answer.status == 402 else ""
             raise RentingRefused(f"Hugging Face refused the job ({answer.message}){advice}")
         return _job(answer, "creating the job")
@@ -99,12 +97,12 @@ class JobsApi:
     def jobs(self, *conditions: tuple[str, str]) -> list[Row]:
         rows: list[Row] = []
         query = urlencode(conditions)
-        for _ in range(_MOST_PAGES):
+        for _ in range(MOST_PAGES):
             answer = self._call("GET", f"{self.jobs_path}?{query}")
             if answer.status == 404:
                 raise KeyRefused(f"Hugging Face has no such `account` ({answer.message})")
             rows += _rows(answer, "listing jobs")
-            if not all(map(_has_id, rows)):
+            if not all(map(has_id, rows)):
                 raise ProviderError("listing jobs gave a row without an id")
             links = requests.utils.parse_header_links(answer.headers.get("Link", ""))
             following = next((link["url"] for link in links if link.get("rel") == "next"), None)
@@ -120,7 +118,7 @@ class JobsApi:
         """What cancelling an ended job answers is unknown, so after any failure the stage tells."""
         try:
             answer = self._call("POST", f"{self.jobs_path}/{job_id}/cancel", timeout=10)
-            if not 200 <= answer.status < 300:
+            if not answer.succeeded:
                 raise ProviderError(f"cancelling failed ({answer.message})")
         except ProviderError:
             if (job := self.job(job_id)) and not has_ended(job):
@@ -144,12 +142,8 @@ class JobsApi:
         return "\n".join(x for x in lines if x and not x.startswith("===== Job started"))
 
 
-def _has_id(job: Row) -> bool:
-    return bool(re.fullmatch(r"[\w-]+", job["id"])) if isinstance(job.get("id"), str) else False
-
-
 def _job(answer: Answer, doing: str) -> Row:
-    if not 200 <= answer.status < 300 or not _has_id(answer.data):
+    if not answer.succeeded or not has_id(answer.data):
         raise ProviderError(f"{doing} failed ({answer.message})")
     return answer.data
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
 
 from ... import values
+from ..api import Row
 from ..gpus import Flavor
 
 _UNITS_PER_HOUR = {"second": 3600, "minute": 60, "hour": 1}
@@ -18,12 +18,12 @@ def _size(text: object) -> float | None:
     return None
 
 
-def price_of(row: dict[str, Any]) -> float:
+def price_of(row: Row) -> float:
     hourly = float(row["unitCostMicroUSD"]) / 1e6 * _UNITS_PER_HOUR[row["unitLabel"]]
     return round(hourly + _EXPOSED_PORT_PER_HOUR, 4)
 
 
-def flavor_from(row: dict[str, Any]) -> Flavor | None:
+def flavor_from(row: Row) -> Flavor | None:
     """None for hardware without an NVIDIA GPU, or without a price that we can read."""
     with contextlib.suppress(ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
         gpu = row["accelerator"]

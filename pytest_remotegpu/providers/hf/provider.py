@@ -17,20 +17,24 @@ from ...core.model import Instance, Offer, Status
 from ...core.text import one_line
 from ...errors import MachineGone, NoOffers, ProviderError, RentingRefused, SoldOut
 from ...settings import Settings
+from ..api import ApiProvider, Row, destroy_each, seconds_of
 from ..base import Launch, Tunnel
 from ..container import PORT, ContainerProvider
-from ..events import seconds_of
 from ..gpus import Flavor, flavor_of, offers_from
-from ..http import PlainTransport, key_from
-from ..jobs import BAD_IMAGE, cancel_each
+from ..http import PlainTransport, key_from, real_keys
+from ..images import BAD_IMAGE
 from ..tags import label_of, tags_of
-from .api import HARDWARE, JobsApi, Row, has_ended, status_of
+from .api import HARDWARE, JobsApi, has_ended, status_of
 from .hardware import flavor_from
 
 _RUN_TAG = "remotegpu-run"
 _NO_CAPACITY = re.compile("^$|schedul|capacity|available|time", re.IGNORECASE)
 # How long the link gets to notice that a job has ended, and to read its log.
 _RECOVERY_S = 120.0
+_ACCOUNT_TOKEN_AT_THE_PROXY = (
+    "Hugging Face's proxy demands a token, and may pass it on to the container. "
+    "Set HF_PROXY_TOKEN to a read-only one, or it is shown the one that starts Jobs."
+)
 
 
 def _label(job: Row) -> str:
@@ -42,7 +46,8 @@ def _run_of(label: str) -> str:
     return parsed.run if parsed else "none"
 
 
-class HuggingFaceProvider(ContainerProvider):
+class HuggingFaceProvider(ApiProvider, ContainerProvider):
+    api: JobsApi
     name = "hf"
     mirrors_journal = True
     unsupported: ClassVar = {
@@ -55,7 +60,7 @@ class HuggingFaceProvider(ContainerProvider):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self.api = JobsApi(settings.account, lambda line: self.debug(line))
-        self._proxy_token = key_from("HF_PROXY_TOKEN") or self.api.token
+        self._proxy_token = key_from("HF_PROXY_TOKEN")
         self._flavors: dict[str, Flavor] = {}
         self._sold_out: set[str] = set()
         # By id: each job as last listed, and when it was first listed as ended.
@@ -67,14 +72,15 @@ class HuggingFaceProvider(ContainerProvider):
 
     @property
     def account(self) -> str:
-        return f"hf {self.api.http.base}{self.api.jobs_path}"
+        return super().account + self.api.jobs_path
 
     @property
     def secrets(self) -> tuple[str, ...]:
-        return tuple({key for key in (self.api.token, self._proxy_token) if key and len(key) >= 8})
+        return real_keys(self.api.token, self._proxy_token)
 
-    def now(self) -> float:
-        return self.api.http.now()
+    @property
+    def cautions(self) -> tuple[str, ...]:
+        return () if self._proxy_token else (_ACCOUNT_TOKEN_AT_THE_PROXY,)
 
     def check_access(self) -> None:
         self.api.jobs(("label", f"{_RUN_TAG}=none"))
@@ -180,7 +186,11 @@ class HuggingFaceProvider(ContainerProvider):
         return "; ".join(one_line(str(each), 120) for each in words if each)
 
     def destroy(self, ids: Sequence[str]) -> None:
-        cancel_each(ids, self.api.cancel, self._destroyed)
+        destroy_each(ids, self._cancel)
+
+    def _cancel(self, job_id: str) -> None:
+        self.api.cancel(job_id)
+        self._destroyed.add(job_id)
 
     def tunnel(self, instance: Instance) -> Tunnel:
         job = self._jobs.get(instance.id, {})
@@ -194,7 +204,8 @@ class HuggingFaceProvider(ContainerProvider):
         own = url.startswith(self.api.http.base + "/")
         if not own and not re.fullmatch(r"https://[\w-]+\.hf\.jobs/?", url, re.ASCII):
             raise MachineGone(f"the token is not sent to its address, on {urlsplit(url).hostname}")
-        return Tunnel(PlainTransport(url, self._proxy_token), self.token(instance.label))
+        transport = PlainTransport(url, self._proxy_token or self.api.token)
+        return Tunnel(transport, self.token(instance.label))
 
     def read_log(self, instance_id: str) -> str:
         if instance_id in self._last_logs:

@@ -8,16 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 from ...errors import KeyRefused, OfferTaken, ProviderError, RentingRefused, UsageProblem
+from ..api import MOST_PAGES, Row, has_id
 from ..http import Answer, Http, Limiter, base_url, key_from
-
-Row = dict[str, Any]
 
 # In the order of a task's life, so that one which moves on between two listings is in the second.
 LIVE = ("QUEUED", "LAUNCHED", "RUNNING")
 _ENDED = re.compile("COMPLETED|CANCELED|ERRORED|EXCEEDED_.*")
 _AT_THE_CAP = re.compile("in-flight|max(imum)? number of .*tasks", re.IGNORECASE)
 _SCOPES = "launch_task, list_tasks, task_details, cancel_task, list_events and list_results"
-_MOST_PAGES = 1000
 
 
 class TooManyTasks(RentingRefused):
@@ -58,7 +56,7 @@ class TasksApi:
             raise TooManyTasks(
                 f"the account may have no more live tasks ({answer.message}). Wait for one to end"
             )
-        if 300 <= answer.status < 500 and answer.status != 408:
+        if answer.is_refusal:
             raise RentingRefused(
                 f"NVIDIA refused the task ({answer.message}). Check `instance-type` and `image`"
             )
@@ -71,7 +69,7 @@ class TasksApi:
     def live_tasks(self) -> list[Row]:
         """By status, since the list of all tasks holds the account's whole history."""
         rows = [row for status in LIVE for row in self._pages("", "tasks", status=status)]
-        if not all(map(_has_id, rows)):
+        if not all(map(has_id, rows)):
             raise ProviderError("listing tasks gave a row without an id")
         return list({row["id"]: row for row in rows}.values())
 
@@ -91,7 +89,7 @@ class TasksApi:
 
     def _pages(self, path: str, field: str, **query: str) -> list[Row]:
         rows: list[Row] = []
-        for _ in range(_MOST_PAGES):
+        for _ in range(MOST_PAGES):
             answer = self._call("GET", path, query={**query, "limit": "100"})
             page = answer.data.get(field)
             if answer.status != 200 or not isinstance(page, list):
@@ -108,11 +106,7 @@ class TasksApi:
         raise ProviderError(f"listing {field} does not come to an end")
 
 
-def _has_id(task: object) -> bool:
-    return isinstance(task, dict) and bool(re.fullmatch(r"[\w-]+", str(task.get("id") or "")))
-
-
 def _task(answer: Answer, doing: str) -> Row:
-    if answer.status != 200 or not _has_id(answer.data.get("task")):
+    if answer.status != 200 or not has_id(answer.data.get("task")):
         raise ProviderError(f"{doing} failed ({answer.message})")
     return dict(answer.data["task"])

@@ -16,14 +16,14 @@ from ...core.model import Instance, Offer, Status
 from ...core.text import one_line, some
 from ...errors import KeyRefused, OfferTaken, ProviderError, UsageProblem
 from ...settings import Settings
+from ..api import ApiProvider, Row, destroy_each, seconds_of
 from ..base import Launch
 from ..container import ContainerProvider
-from ..events import seconds_of
 from ..gpus import flavor_of, offers_from
-from ..jobs import BAD_IMAGE, cancel_each
+from ..images import BAD_IMAGE
 from ..tags import label_of, tags_of
 from . import machines
-from .api import Row, TasksApi, TooManyTasks, has_ended
+from .api import TasksApi, TooManyTasks, has_ended
 from .relay import Relay
 
 # A task that has just been cancelled may count against the account's cap a little longer.
@@ -42,7 +42,8 @@ def _field(task: Row, table: str, name: str) -> str:
     return str(fields.get(name) or "") if isinstance(fields, dict) else ""
 
 
-class NvidiaProvider(ContainerProvider):
+class NvidiaProvider(ApiProvider, ContainerProvider):
+    api: TasksApi
     name = "nvidia"
     links = ("logs",)
     # NVIDIA states no limit; these are far below what Linux allows one variable or argument.
@@ -66,19 +67,8 @@ class NvidiaProvider(ContainerProvider):
         self._results_refused: KeyRefused | None = None
 
     @property
-    def account(self) -> str:
-        return f"nvidia {self.api.http.base}"
-
-    @property
-    def secrets(self) -> tuple[str, ...]:
-        return self.api.http.secrets
-
-    @property
     def priced(self) -> bool:
         return self.settings.rate is not None
-
-    def now(self) -> float:
-        return self.api.http.now()
 
     def check_access(self) -> None:
         self.api.live_tasks()
@@ -189,7 +179,11 @@ class NvidiaProvider(ContainerProvider):
         return status, "; ".join(one_line(each, 120) for each in words if each)
 
     def destroy(self, ids: Sequence[str]) -> None:
-        cancel_each(ids, self.api.cancel, self._destroyed)
+        destroy_each(ids, self._cancel)
+
+    def _cancel(self, task_id: str) -> None:
+        self.api.cancel(task_id)
+        self._destroyed.add(task_id)
 
     def read_log(self, instance_id: str) -> str:
         try:

@@ -8,11 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ...errors import KeyRefused, OfferTaken, ProviderError, RentingRefused, SoldOut
+from ..api import MOST_PAGES, Row, has_id
 from ..http import Answer, Http, Limiter, base_url, key_from
-
-Row = dict[str, Any]
-
-_MOST_PAGES = 1000
 
 
 class RunpodApi:
@@ -46,7 +43,7 @@ class RunpodApi:
 
     def create(self, request: Row, cancelled: threading.Event) -> Row:
         answer = self._call("POST", "/pods", body=request, once=cancelled, timeout=30)
-        if 200 <= answer.status < 300 and _is_pod(answer.data):
+        if answer.succeeded and has_id(answer.data):
             return answer.data
         told = _told(answer)
         # Only the wording tells a lack of capacity from a broken rule, and that may change.
@@ -54,7 +51,7 @@ class RunpodApi:
             raise SoldOut(f"RunPod gave no {request['gpu']['id']} ({told})")
         if answer.status == 429:
             raise OfferTaken(f"RunPod is busy ({told})")
-        if 300 <= answer.status < 500 and answer.status != 408:
+        if answer.is_refusal:
             advice = ". Add credit on its billing page" if answer.status == 402 else ""
             raise RentingRefused(f"RunPod refused to rent ({told}){advice}")
         raise ProviderError(told)
@@ -62,10 +59,10 @@ class RunpodApi:
     def pods(self) -> list[Row]:
         pods: dict[str, Row] = {}
         query: dict[str, str] = {}
-        for _ in range(_MOST_PAGES):
+        for _ in range(MOST_PAGES):
             answer = self._call("GET", "/pods", query=query)
             for row in _rows(answer, "pods"):
-                if not _is_pod(row):
+                if not has_id(row):
                     raise ProviderError("listing pods gave an id that cannot be one")
                 pods[row["id"]] = row
             paging = answer.data.get("pagination")
@@ -81,7 +78,7 @@ class RunpodApi:
 
     def delete(self, pod: str) -> None:
         answer = self._call("DELETE", f"/pods/{pod}", timeout=10)
-        if answer.status != 404 and not 200 <= answer.status < 300:
+        if answer.status != 404 and not answer.succeeded:
             raise ProviderError(f"deleting {pod} failed ({_told(answer)})")
 
 
@@ -89,11 +86,6 @@ def _told(answer: Answer) -> str:
     errors = answer.data.get("errors")
     more = f": {'; '.join(map(str, errors))}" if errors and isinstance(errors, list) else ""
     return (answer.message + more)[:400]
-
-
-def _is_pod(row: Row) -> bool:
-    """Its id becomes part of a host's name."""
-    return isinstance(row.get("id"), str) and bool(re.fullmatch(r"[\w-]+", row["id"], re.ASCII))
 
 
 def _rows(answer: Answer, field: str) -> list[Row]:

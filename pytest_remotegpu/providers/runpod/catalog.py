@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 from ...errors import UsageProblem
 from ...settings import Settings
+from ..api import Row
 from ..gpus import Flavor
-from .api import Row, RunpodApi
+from .api import RunpodApi
 
 _CLOUDS = {"secure": ("SECURE",), "community": ("COMMUNITY",), "any": ("SECURE", "COMMUNITY")}
 # Dollars per gigabyte-hour of container disk, which is billed on top of the GPU.

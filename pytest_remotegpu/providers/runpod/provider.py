@@ -11,13 +11,12 @@ from urllib.parse import quote, unquote
 from ...core.model import Instance, Offer, Status
 from ...errors import SoldOut, UsageProblem
 from ...settings import Settings
+from ..api import ApiProvider, Row, destroy_each, seconds_of
 from ..base import Launch, Tunnel
 from ..container import PORT, ContainerProvider
-from ..events import seconds_of
 from ..gpus import flavor_of, offers_from
 from ..http import PlainTransport, base_url
-from ..jobs import cancel_each
-from .api import Row, RunpodApi
+from .api import RunpodApi
 from .catalog import amount, flavors, placement_of
 from .logs import read_log
 from .watchdog import RunpodWatchdog
@@ -35,7 +34,8 @@ _STATES = {
 }
 
 
-class RunpodProvider(ContainerProvider):
+class RunpodProvider(ApiProvider, ContainerProvider):
+    api: RunpodApi
     name = "runpod"
     takes_image_login = True
     mirrors_journal = True
@@ -47,14 +47,6 @@ class RunpodProvider(ContainerProvider):
         # A request takes no price cap, so we compare: the offers by label, and costs by flavor.
         self._offered: dict[str, Offer] = {}
         self._costs: dict[str, float] = {}
-
-    @property
-    def account(self) -> str:
-        return f"runpod {self.api.http.base}"
-
-    @property
-    def secrets(self) -> tuple[str, ...]:
-        return self.api.http.secrets
 
     @property
     def most_machines(self) -> int:
@@ -73,9 +65,6 @@ class RunpodProvider(ContainerProvider):
                 "RunPod takes no password with a request. Store the registry's login in its "
                 "console, and set `image-login` to the id of that credential."
             )
-
-    def now(self) -> float:
-        return self.api.http.now()
 
     def check_access(self) -> None:
         self.api.pods()
@@ -148,7 +137,7 @@ class RunpodProvider(ContainerProvider):
         return [self._instance(pod) for pod in self.api.pods() if pod.get("status") != "TERMINATED"]
 
     def destroy(self, ids: Sequence[str]) -> None:
-        cancel_each(ids, self.api.delete, set())
+        destroy_each(ids, self.api.delete)
 
     def tunnel(self, instance: Instance) -> Tunnel:
         url = self._proxy.replace("{id}", instance.id).replace("{port}", str(PORT))

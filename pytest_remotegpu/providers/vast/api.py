@@ -14,9 +14,10 @@ from typing import Any
 from ...core.text import span
 from ...errors import KeyRefused, OfferTaken, ProviderError, RentingRefused, UsageProblem
 from ...settings import read_text
+from ..api import MOST_PAGES, Row
 from ..http import Answer, Http, Limiter, base_url, checked_key, download
 
-Row = dict[str, Any]
+__all__ = ["Row", "VastApi", "find_key"]
 
 _DEFAULT_URL = "https://console.vast.ai"
 # Seconds between calls. Vast lets five through at once; one is left for network jitter.
@@ -92,7 +93,7 @@ class VastApi:
                 raise RentingRefused(f"Vast will rent no more ({message}). See its billing page")
             if answer.status in (409, 410, 429) or re.search("no_such_ask|GPU conflict", message):
                 raise OfferTaken(f"the offer is taken ({message})")
-            if answer.status >= 300:
+            if answer.is_refusal:
                 raise RentingRefused(f"Vast refused to rent ({message})")
         raise ProviderError(message)
 
@@ -105,7 +106,7 @@ class VastApi:
 
     def _pages(self, endpoint: str, path: str, query: dict[str, str], field: str) -> list[Row]:
         rows: list[Row] = []
-        while True:
+        for _ in range(MOST_PAGES):
             answer = self._call(endpoint, "GET", path, query=query)
             rows += _rows(answer, field, f"listing {field}")
             token = answer.data.get("next_token")
@@ -114,6 +115,7 @@ class VastApi:
             if token == query.get("after_token"):
                 raise ProviderError(f"listing {field} repeats a page")
             query = {**query, "after_token": token}
+        raise ProviderError(f"listing {field} does not come to an end")
 
     def destroy(self, ids: Sequence[str]) -> None:
         if len(ids) == 1:

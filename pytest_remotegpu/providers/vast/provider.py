@@ -7,7 +7,6 @@ import math
 import os
 import re
 import shlex
-import time
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -15,10 +14,11 @@ from ...core.model import Instance, Offer, Status
 from ...core.text import one_line
 from ...errors import KeyRefused, ProviderError, RentingRefused, UsageProblem
 from ...settings import Settings
-from ..base import MACHINE_HOME, Launch, Provider, Route, Workload
+from ..api import ApiProvider, Row
+from ..base import MACHINE_HOME, Launch, Route, Workload
 from ..images import Images, image_login, needed_cuda
 from ..ssh import SSH
-from .api import Row, VastApi
+from .api import VastApi
 from .onstart import onstart_script
 from .search import OfferSearch, number
 
@@ -83,7 +83,8 @@ def _instance(row: Row) -> Instance:
     )
 
 
-class VastProvider(Provider):
+class VastProvider(ApiProvider):
+    api: VastApi
     name = "vast"
     links = ("ssh", "logs")
     image_torch = "2.10.0"
@@ -100,15 +101,6 @@ class VastProvider(Provider):
         self.api = VastApi(lambda line: self.debug(line))
         self.prepare(self._workload)
         self._attached: set[str] = set()
-
-    @property
-    def account(self) -> str:
-        return f"vast {self.api.http.base}"
-
-    @property
-    def secrets(self) -> tuple[str, ...]:
-        # A few letters are no real key, and would be found in any text.
-        return (self.api.key,) if self.api.key and len(self.api.key) >= 8 else ()
 
     @property
     def masked(self) -> tuple[str, ...]:
@@ -134,9 +126,6 @@ class VastProvider(Provider):
     def log_interval(self, machines: int) -> float:
         # Requests are 2 s apart, and a host takes a poll or two to upload its log.
         return max(self.settings.poll, 2 * machines) + 2 * self.settings.poll
-
-    def now(self) -> float:
-        return time.time() + (self.api.http.clock_offset or 0.0)
 
     def check_access(self) -> float | None:
         try:

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ...errors import KeyRefused, ProviderError
+from ..api import Row
 from ..http import Answer, Http, Limiter, base_url, download
-from ..vast.api import Row, VastApi
+from ..vast.api import VastApi
 
 TOKEN_PREFIX = "remotegpu-token-"
 _CONSOLE_URL = "https://console.vast.ai"

@@ -18,7 +18,7 @@ from ...errors import KeyRefused, ProviderError, UsageProblem
 from ...packing import strip_source
 from ...settings import suggestion
 from .. import boot
-from ..vast.api import Row
+from ..api import Row
 from .api import TOKEN_PREFIX, ServerlessApi
 from .onworker import main as worker_program
 from .plan import Plan

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import ssl
 
-from ..vast.api import Row
+from ..api import Row
 from .api import ServerlessApi
 from .endpoints import WORKER_PORT, Endpoint
 from .worker import Worker, trusting

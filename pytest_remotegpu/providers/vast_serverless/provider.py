@@ -9,15 +9,15 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 from ...core.model import Instance, Offer, Status
 from ...core.text import one_line, span
 from ...errors import KeyRefused, MachineGone, NoOffers, ProviderError, RentingRefused
 from ...settings import Settings
+from ..api import ApiProvider, Row
 from ..base import Launch, Tunnel, Workload
 from ..container import ContainerProvider
-from ..vast.api import Row
 from ..vast.search import number
 from .api import ServerlessApi
 from .endpoints import Endpoint, checked_name, own_endpoints, usable_endpoint
@@ -36,10 +36,11 @@ def _for_each(work: Callable[[_Item], None], items: Iterable[_Item]) -> None:
             done.result()
 
 
-class VastServerlessProvider(ContainerProvider):
+class VastServerlessProvider(ApiProvider, ContainerProvider):
+    api: ServerlessApi
     name = "vast-serverless"
     reuses_machines = True
-    unsupported = {  # noqa: RUF012 (a ClassVar of the base)
+    unsupported: ClassVar = {
         "matrix": _ONE_MODEL,
         "keep": "workers stay warm for as long as `remotegpu endpoint create --idle` says",
     }
@@ -66,14 +67,6 @@ class VastServerlessProvider(ContainerProvider):
         return self._endpoint.plan
 
     @property
-    def account(self) -> str:
-        return f"vast-serverless {self.api.http.base}"
-
-    @property
-    def secrets(self) -> tuple[str, ...]:
-        return (self.api.key,) if self.api.key and len(self.api.key) >= 8 else ()
-
-    @property
     def image(self) -> str:
         return self._plan.image
 
@@ -88,9 +81,6 @@ class VastServerlessProvider(ContainerProvider):
 
     def prepare(self, workload: Workload) -> None:
         self.workload = workload
-
-    def now(self) -> float:
-        return super().now() + (self.api.http.clock_offset or 0.0)
 
     def check_access(self) -> float | None:
         assert self._endpoint

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from ...core.model import Status
 from ...core.text import one_line
 from ...errors import KeyRefused, MachineGone, ProviderError
-from ..vast.api import Row
+from ..api import Row
 from .endpoints import Endpoint
 from .worker import Worker
 

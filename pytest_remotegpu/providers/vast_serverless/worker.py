@@ -13,7 +13,7 @@ import requests.adapters
 
 from ...core.text import one_line
 from ...errors import ProviderError
-from ..vast.api import Row
+from ..api import Row
 from ..vast.search import number
 
 _MOST_BYTES = 4 << 20

@@ -1,0 +1,63 @@
+"""What the providers behind a JSON API share: reading its rows, and going by its key and clock."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from ..errors import KeyRefused, ProviderError
+from .base import Provider
+from .http import Http
+
+Row = dict[str, Any]
+
+MOST_PAGES = 1000
+
+
+def has_id(row: object) -> bool:
+    """One that can be part of a path or of a host's name."""
+    found = row.get("id") if isinstance(row, dict) else None
+    return isinstance(found, str) and bool(re.fullmatch(r"[\w-]+", found, re.ASCII))
+
+
+def seconds_of(timestamp: object) -> float | None:
+    """From a time in UTC such as `2026-01-02T15:04:05.000Z`, to the second."""
+    with contextlib.suppress(ValueError):
+        return datetime.datetime.fromisoformat(f"{str(timestamp)[:19]}+00:00").timestamp()
+    return None
+
+
+def destroy_each(ids: Sequence[str], destroy: Callable[[str], None]) -> None:
+    """One that fails does not spare the others."""
+    failure = None
+    for each in ids:
+        try:
+            destroy(each)
+        except KeyRefused:
+            raise
+        except ProviderError as error:
+            failure = error
+    if failure:
+        raise failure
+
+
+class _Api(Protocol):
+    http: Http
+
+
+class ApiProvider(Provider):
+    api: _Api
+
+    @property
+    def account(self) -> str:
+        return f"{self.name} {self.api.http.base}"
+
+    @property
+    def secrets(self) -> tuple[str, ...]:
+        return self.api.http.secrets
+
+    def now(self) -> float:
+        return self.api.http.now()
