@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "pytest_remotegpu"
-BASICS = {"errors", "values", "options", "settings", "hookspecs", "packing"}
+BASICS = {"errors", "values", "options", "settings", "hookspecs", "packing", "accounts"}
 MAY_IMPORT = {
     "agent": {"pytest", "_pytest"},
     "core": {"agent", "errors"},

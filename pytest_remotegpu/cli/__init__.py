@@ -6,10 +6,9 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from ..errors import USAGE, RemoteGpuError, UsageProblem
+from ..errors import USAGE, RemoteGpuError
 from . import endpoint, remote, results
 from .commands import FOR_ACCOUNTS, FOR_OFFERS, add_command
 
@@ -64,28 +63,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run_command(options: argparse.Namespace) -> int:
-    from ..core.text import Masker, make_safe
-    from ..providers import load_provider
-    from ..settings import load_settings
     from . import doctor, machines
 
-    if options.command == "doctor":
-        return doctor.doctor(options)
-    try:
-        settings = load_settings(options, os.environ, Path.cwd())
-    except UsageProblem as problem:
-        if options.command == "offers":
-            raise
-        # A typo must not stand between anyone and a machine that is billing.
-        print(f"remotegpu: going on without the project's settings: {problem}", file=sys.stderr)
-        options.remote_gpu_profile = None
-        settings = load_settings(options, {}, None)
-    provider = load_provider(settings)
-    mask = Masker(provider.masked)
-    if provider.settings.debug:
-        provider.debug = lambda line: print(make_safe(mask(line)), file=sys.stderr)
-    commands = {"offers": machines.offers, "ps": machines.ps, "reap": machines.reap}
-    try:
-        return commands.get(options.command, machines.logs)(provider, options)
-    except RemoteGpuError as error:
-        raise type(error)(make_safe(mask(str(error)))) from None
+    return doctor.doctor(options) if options.command == "doctor" else machines.run(options)

@@ -6,12 +6,13 @@ import argparse
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
 
+from ..accounts import ACCOUNT_SETTINGS
 from ..options import argument_spec
 
 if TYPE_CHECKING:
     Commands: TypeAlias = argparse._SubParsersAction[argparse.ArgumentParser]
 
-FOR_ACCOUNTS = ("provider", "profile", "debug", "hosts", "account", "endpoint")
+FOR_ACCOUNTS = (*ACCOUNT_SETTINGS, "profile", "debug")
 FOR_OFFERS = (
     *("type", "vram", "count", "cuda", "capability", "disk", "ram", "cores"),
     *("filter", "max-price", "image", "partition", "instance-type", "rate"),

@@ -21,7 +21,7 @@ from ..providers.base import Provider
 from ..providers.gpus import flavor_of
 from ..providers.ssh import SshProvider
 from ..settings import load_settings
-from .tables import print_listing
+from .listing import print_listing
 
 Finding = tuple[str, str, str]
 _OK, _WARNING, _PROBLEM = "ok", "warning", "problem"
@@ -58,6 +58,7 @@ def _account(provider: Provider) -> Iterator[Finding]:
         yield "key", _OK, "accepted" if provider.rents else f"{provider.name} needs none"
         if isinstance(provider, SshProvider):
             yield from _hosts(provider)
+        yield from (("caution", _WARNING, text) for text in provider.cautions)
         budget = provider.settings.budget
         if credit is not None and credit < budget:
             advice = f"{dollars(credit)}, less than the budget of {dollars(budget)}. Add credit"

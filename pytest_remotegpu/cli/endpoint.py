@@ -53,7 +53,7 @@ def add_commands(commands: Commands) -> None:
     for each in (create, delete):
         each.add_argument("name", nargs="?", help="by default the `endpoint` setting")
     text = "show this tool's endpoints, and what their workers cost now"
-    add_command(actions, "list", text, _run, "profile", "debug", json=True)
+    add_command(actions, "list", text, _run, "profile", "debug", json=True).set_defaults(name=None)
 
 
 def _run(options: argparse.Namespace) -> int:

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from ..controller.sweep import destroy_confirmed, find_machines
-from ..core.text import Masker, count, make_safe, span
-from ..errors import INCOMPLETE, ProviderError, RemoteGpuError, UsageProblem
+from ..core.text import count, make_safe, span
+from ..errors import INCOMPLETE, ProviderError, UsageProblem
 from ..project.recipe import prepare_for_project_here
 from ..providers.images import needed_cuda
 from ..providers.vast import VastProvider
@@ -23,7 +23,8 @@ from ..providers.vast_serverless import VastServerlessProvider, endpoints
 from ..providers.vast_serverless.api import ServerlessApi
 from ..providers.vast_serverless.plan import Plan, least_of, search_text
 from ..settings import Settings, load_settings
-from .tables import Columns, print_listing
+from .account import account_settings, masking
+from .listing import Columns, print_listing
 
 _DEFAULT_WORKERS = 4
 # Without a `max-price`, room for the cheapest offers to be taken by the time of a run.
@@ -41,35 +42,23 @@ _COLUMNS: Columns = {
 
 
 def _settings(options: argparse.Namespace) -> Settings:
-    name = getattr(options, "name", None)
     if options.action == "create":
         settings = load_settings(options, os.environ, Path.cwd())
-        return dataclasses.replace(settings, endpoint=name or settings.endpoint)
-    # Only the name is taken: a typo must not stand between anyone and a worker that is billing.
-    try:
-        name = name or load_settings(options, os.environ, Path.cwd()).endpoint
-    except UsageProblem as problem:
-        print(f"remotegpu: going on without the project's settings: {problem}", file=sys.stderr)
-    options.remote_gpu_profile = None
-    settings = load_settings(options, {}, None)
-    return dataclasses.replace(settings, endpoint=name or settings.endpoint)
+    else:
+        settings = account_settings(options)
+    return dataclasses.replace(settings, endpoint=options.name or settings.endpoint)
 
 
 def run(options: argparse.Namespace) -> int:
     settings = _settings(options)
     provider, market = VastServerlessProvider(settings), VastProvider(settings)
-    mask = Masker(provider.secrets)
-    if settings.debug:
-        provider.debug = market.debug = lambda line: print(make_safe(mask(line)), file=sys.stderr)
-    try:
+    with masking(provider, market):
         if options.action == "list":
             return _list(provider.api, options.json)
         name = endpoints.checked_name(settings.endpoint)
         if options.action == "create":
             return _create(provider, market, name, options)
         return _delete(provider, market, name, options.force)
-    except RemoteGpuError as error:
-        raise type(error)(make_safe(mask(str(error)))) from None
 
 
 def _make_plan(market: VastProvider, cuda: float | None, options: argparse.Namespace) -> Plan:

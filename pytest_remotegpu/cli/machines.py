@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from ..controller.sweep import Found, destroy_confirmed, find_machines, reap_command
+from ..accounts import command_for
+from ..controller.sweep import Found, destroy_confirmed, find_machines
 from ..core import records
 from ..core.labels import RunState
 from ..core.model import Offer
@@ -18,9 +21,12 @@ from ..core.validation import LOGS_ARTIFACT_BYTES, Validator
 from ..errors import INCOMPLETE, UsageProblem
 from ..links.decoding import FrameDecoder, without_frames
 from ..project.recipe import prepare_for_project_here
+from ..providers import load_provider
 from ..providers.base import Provider
 from ..providers.gpus import flavor_of
-from .tables import Columns, print_listing
+from ..settings import load_settings
+from .account import account_settings, masking
+from .listing import Columns, print_listing
 
 _OFFER_COLUMNS: Columns = {
     "gpu": ("GPU", str),
@@ -37,6 +43,22 @@ _MACHINE_COLUMNS: Columns = {
     "run_state": ("Run", str),
     "label": ("Label", str),
 }
+
+
+def run(options: argparse.Namespace) -> int:
+    try:
+        provider = load_provider(load_settings(options, os.environ, Path.cwd()))
+    except UsageProblem:
+        if options.command == "offers":
+            raise
+        provider = load_provider(account_settings(options))
+    commands = {"offers": offers, "ps": ps, "reap": reap, "logs": logs}
+    with masking(provider):
+        return commands[options.command](provider, options)
+
+
+def _command(name: str, provider: Provider) -> str:
+    return f"`{command_for(name, provider.settings.for_report())}`"
 
 
 def offers(provider: Provider, options: argparse.Namespace) -> int:
@@ -109,10 +131,11 @@ def reap(provider: Provider, options: argparse.Namespace) -> int:
     print_listing(rows, columns, options.json, _nothing(provider, "Nothing to destroy"))
     if len(machines) > len(chosen) and not options.json and not options.label:
         spared = count(len(machines) - len(chosen), "machine")
-        print(f"Spared {spared} whose run may be alive, or has kept it; see `remotegpu ps`.")
+        listing = _command("ps", provider)
+        print(f"Spared {spared} whose run may be alive, or has kept it; see {listing}.")
     if left and not options.dry_run:
         ids = ", ".join(each.id for each in left)
-        advice = f"Run `{reap_command(provider)}` again, or destroy them in the provider's console."
+        advice = f"Run {_command('reap', provider)} again, or end them at the provider."
         print(f"remotegpu: not confirmed destroyed: {ids}. {advice}", file=sys.stderr)
         return INCOMPLETE
     return 0
@@ -142,7 +165,8 @@ def _readable(log: str) -> Iterator[str]:
 
 def logs(provider: Provider, options: argparse.Namespace) -> int:
     if options.machine not in (found.instance.id for found in find_machines(provider)):
-        raise UsageProblem(f"This tool has no machine {options.machine}. See `remotegpu ps`.")
+        listing = _command("ps", provider)
+        raise UsageProblem(f"This tool has no machine {options.machine}. See {listing}.")
     lines = [make_safe(line) for line in _readable(provider.read_log(options.machine))]
     print(json.dumps(lines, indent=2) if options.json else "\n".join(lines))
     return 0

@@ -1,1 +1,1 @@
-"""What a run adds in GitHub Actions, and the steps of the action."""
+"""What a run adds in GitHub Actions, and what the steps in `cli/action/` need of GitHub."""

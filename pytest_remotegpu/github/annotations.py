@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..core.text import count, some
+from ..results.entries import FAILING, Entry, Report, label
 from .commands import command
-from .summary import Entry, failures_of, message_of, name_of, survivors_of
+from .findings import failures_of, message_of, problems_of
 
 # The tenth is the runner's own, for the exit code.
 _MOST = 9
@@ -39,21 +40,21 @@ def _marks(level: str, prefix: str, tests: Sequence[Entry], rootdir: Path) -> li
     for (file, line), (first, *others) in list(by_place.items())[: _MOST + 1]:
         text = message_of(first)
         if others:
-            text += f"\n\nAlso here: {some([name_of(test) for test in others])}"
-        marks.append(command(level, text, file=file, line=line, title=prefix + name_of(first)))
+            text += f"\n\nAlso here: {some([label(test) for test in others])}"
+        marks.append(command(level, text, file=file, line=line, title=prefix + label(first)))
     return marks
 
 
-def annotate(report: Entry, rootdir: Path) -> Iterator[str]:
+def annotate(report: Report, rootdir: Path) -> Iterator[str]:
     rootdir, failures = rootdir.resolve(), failures_of(report)
     new = [test for test in failures if not test.get("known")]
     known = [test for test in failures if test.get("known")]
     flaky = [
         {**test, "message": test["flaky"][0].get("message")}
         for test in report["tests"]
-        if test.get("flaky") and test["outcome"] not in ("failed", "error")
+        if test.get("flaky") and test["outcome"] not in FAILING
     ]
-    problems = list(filter(None, [survivors_of(report), *report.get("problems", ())]))
+    problems = problems_of(report)
     errors = [command("error", text, title="GPU tests") for text in problems[:_MOST_PROBLEMS]]
     errors += _marks("error", "", new, rootdir)
     warnings = _marks("warning", "Flaky: ", flaky, rootdir)

@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from .summary import Entry
+from ..results.entries import Report
 
 # Regressions that keep a baseline from advancing. Tests are skipped and removed on purpose.
 _REGRESSIONS = ("new_failures", "slower", "hungrier")
@@ -47,19 +47,19 @@ def pack_history(history: Path, pytest_cache: str) -> bool:
     return history.exists()
 
 
-def can_be_baseline(report: Entry) -> bool:
+def can_be_baseline(report: Report) -> bool:
     """Whether the run is whole, and has failed in nothing that a baseline could not excuse."""
     flaws = [report.get(name) for name in ("problems", "stopped_early", "failed_otherwise")]
     unexcused = (report.get("regressions") or {}).get("unexcused")
     return report["exit_code"] in (0, 1) and not any(flaws) and not unexcused
 
 
-def has_regressions(report: Entry) -> bool:
+def has_regressions(report: Report) -> bool:
     found = report.get("regressions") or {}
     return report["exit_code"] != 0 or any(found.get(kind) for kind in _REGRESSIONS)
 
 
-def forget_fixed(baseline: Path, report: Entry) -> bool:
+def forget_fixed(baseline: Path, report: Report) -> bool:
     """Or a test that was mended under a held baseline could break again as a known failure."""
     listed = (report.get("regressions") or {}).get("fixed") or ()
     fixed = {(each["nodeid"], each.get("model")) for each in listed}

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import os
-import re
 import secrets
 from collections.abc import Mapping
 
 from ..core.text import make_safe
+from ..results.table import without_colour
 
 LARGEST_SUMMARY = 1 << 20
 _LONGEST_MESSAGE = 4000
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _IN_MESSAGES = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
 _IN_PROPERTIES = _IN_MESSAGES | str.maketrans({":": "%3A", ",": "%2C"})
 
 
 def plain(text: str, limit: int) -> str:
     """Without colours or control characters, and without its middle if it is too long."""
-    text = _COLOUR.sub("", make_safe(text))
+    text = without_colour(make_safe(text))
     if len(text) <= limit:
         return text
     head = limit // 3

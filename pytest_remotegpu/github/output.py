@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from ..core.text import make_safe
+from ..results.entries import Report
 from .annotations import annotate
 from .commands import add_summary, command, room_in_summary
 from .event import read_event
@@ -48,7 +48,7 @@ class GitHubOutput:
         self._write_line(cut + make_safe(text[-_LONGEST_LOG:]).rstrip())
         self._give(command("endgroup"))
 
-    def finish(self, report: Mapping[str, Any], rootdir: Path) -> None:
+    def finish(self, report: Report, rootdir: Path) -> None:
         """The run is over, or was refused."""
         self._resume_commands()
         for line in annotate(report, rootdir):

@@ -9,18 +9,17 @@ from __future__ import annotations
 import html
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from ..core.text import count, span
+from ..results.entries import Entry, Report, label
 from ..results.table import cost
 from ..results.tables import Table, tables_of
 from .commands import plain
 from .event import Event
+from .findings import failures_of, message_of, problems_of
 
-Entry = Mapping[str, Any]
-
-OUTCOMES = ("failed", "error", "passed", "skipped", "xfailed", "xpassed")
+_WORST_FIRST = ("failed", "error", "passed", "skipped", "xfailed", "xpassed")
 _VERDICTS = {
     0: "✅ GPU tests passed",
     1: "❌ GPU tests failed",
@@ -33,25 +32,6 @@ _VERDICTS = {
 _SIZES = ((200, 100, 6000), (100, 50, 3000), (30, 15, 2000), (10, 5, 1000), (3, 2, 300))
 # Text in which GitHub finds no address, commit, issue, mention or emoji.
 _HARMLESS = re.compile(r"(?!.*(www\.|[0-9a-f]{7}|gh-))([\w $?%.,()/+-]|: )*", re.I | re.ASCII)
-
-
-def name_of(test: Entry) -> str:
-    return f"{test['nodeid']} [{test['model']}]" if test.get("model") else str(test["nodeid"])
-
-
-def failures_of(report: Entry) -> list[Entry]:
-    """New ones first. Tests that did not run are left to the report's `problems`."""
-    failures = (
-        test
-        for test in report["tests"]
-        if test["outcome"] in ("failed", "error")
-        and not str(test.get("cause")).startswith("not run")
-    )
-    return sorted(failures, key=lambda test: (bool(test.get("known")), name_of(test)))
-
-
-def message_of(test: Entry) -> str:
-    return str(test.get("message") or test.get("cause") or test["outcome"])
 
 
 def _tag(name: str, text: str, limit: int = 300) -> str:
@@ -82,7 +62,7 @@ def _table(table: Table, most: int) -> Iterator[str]:
         yield from _more(len(table.rows) - most)
 
 
-def _verdict(report: Entry, failures: Sequence[Entry]) -> str:
+def _verdict(report: Report, failures: Sequence[Entry]) -> str:
     code = report["exit_code"]
     if code == 0 and failures:
         return "✅ GPU tests have no new failures"
@@ -91,11 +71,11 @@ def _verdict(report: Entry, failures: Sequence[Entry]) -> str:
     return _VERDICTS.get(code, f"❌ GPU tests ended with exit code {int(code)}")
 
 
-def _totals(report: Entry, event: Event) -> str:
+def _totals(report: Report, event: Event) -> str:
     outcomes = Counter(test["outcome"] for test in report["tests"])
     counted = [
         count(outcomes[name], name) if name == "error" else f"{outcomes[name]} {name}"
-        for name in OUTCOMES
+        for name in _WORST_FIRST
         if outcomes[name]
     ]
     parts = [f"<b>{', '.join(counted) or 'No results'}</b>"]
@@ -109,34 +89,20 @@ def _totals(report: Entry, event: Event) -> str:
     return f"<p>{' · '.join(parts)}</p>"
 
 
-def survivors_of(report: Entry) -> str:
-    """What to say of machines that may still be billing, if there are any."""
-    left = [
-        machine
-        for machine in report["machines"]
-        if machine.get("gone") is False and machine["fate"] != "kept"
-    ]
-    if not left:
-        return ""
-    names = ", ".join(str(machine.get("instance") or machine["id"]) for machine in left)
-    reap = f"remotegpu reap --provider={left[0]['provider']}"
-    return f"Not confirmed destroyed, and maybe still billing: {names}. Run: {reap}"
-
-
 def _failure(test: Entry, limit: int) -> str:
     kind = ("known " if test.get("known") else "") + (
         "error" if test["outcome"] == "error" else "failure"
     )
     gpu = f" on {_words(test['gpu'])}" if test.get("gpu") and not test.get("model") else ""
     first_line = message_of(test).strip().partition("\n")[0]
-    head = f"{_tag('code', name_of(test))}: {kind}{gpu}<br>{_tag('code', first_line, 200)}"
+    head = f"{_tag('code', label(test))}: {kind}{gpu}<br>{_tag('code', first_line, 200)}"
     body = _tag("pre", test.get("details") or message_of(test), limit)
     return f"<details><summary>{head}</summary>{body}</details>"
 
 
-def _flaky(report: Entry) -> Iterator[Table]:
+def _flaky(report: Report) -> Iterator[Table]:
     rows = [
-        [name_of(test), attempt.get("gpu") or "", attempt.get("message") or ""]
+        [label(test), attempt.get("gpu") or "", attempt.get("message") or ""]
         for test in report["tests"]
         for attempt in test.get("flaky") or ()
     ]
@@ -144,7 +110,7 @@ def _flaky(report: Entry) -> Iterator[Table]:
         yield Table("Flaky tests", ["Test", "Failed on", "With"], rows)
 
 
-def _machines(report: Entry) -> Iterator[Table]:
+def _machines(report: Report) -> Iterator[Table]:
     rows = [
         [
             machine["id"],
@@ -161,11 +127,11 @@ def _machines(report: Entry) -> Iterator[Table]:
         yield Table(title, ["Machine", "GPU", "Per hour", "Time", "Cost", "Fate"], rows)
 
 
-def summary(report: Entry, event: Event, room: int, title: str = "") -> str:
+def summary(report: Report, event: Event, room: int, title: str = "") -> str:
     """As much as fits in `room` bytes, and nothing if even the verdict does not."""
     failures = failures_of(report)
     tables = [*_flaky(report), *tables_of(report), *_machines(report)]
-    problems = list(filter(None, [survivors_of(report), *report.get("problems", ())]))
+    problems = problems_of(report)
     named = f" ({_words(title)})" if title else ""
     head = [f"<h3>{_verdict(report, failures)}{named}</h3>", _totals(report, event)]
 

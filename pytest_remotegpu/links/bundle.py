@@ -99,6 +99,6 @@ def logs_bundle(
     if len(loader) > loader_room:
         raise UsageProblem(
             "The arguments, `env` values and last failures of this run are too long for the logs "
-            "link. Name folders rather than files, leave out --lf and --ff, or use link=ssh."
+            "link. Name folders rather than files, leave out --lf and --ff, or use a live link."
         )
     return loader, {"REMOTE_GPU_CODE": code, "REMOTE_GPU_ORDERS": orders[:room]}

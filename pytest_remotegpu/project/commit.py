@@ -21,9 +21,8 @@ _OVER_SSH = re.compile(r"(?:ssh://)?[\w.-]+@([\w.-]+)(?::\d+/|[:/])(.+)")
 _NEEDS_LOGIN = re.compile(
     "Authentication failed|could not read Username|not found|does not appear to be a git"
 )
-_WAYS_OUT = (
-    "or name what to test with --remote-gpu-ref, or use link=ssh, which sends the working tree"
-)
+_USE_LIVE_LINK = "use a provider's live link (link=ssh on vast), which sends the working tree"
+_WAYS_OUT = f"or name what to test with --remote-gpu-ref, or {_USE_LIVE_LINK}"
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ def _repo(settings: Settings, root: Path) -> str:
         if _USER_INFO.match(settings.repo) or settings.repo.startswith("-"):
             raise UsageProblem(
                 "`repo` must be a git URL without a login, since hosts can read it. "
-                "For a private repository, use link=ssh."
+                f"For a private repository, {_USE_LIVE_LINK}."
             )
         return settings.repo
     if os.environ.get("GITHUB_REPOSITORY"):
@@ -60,7 +59,7 @@ def _repo(settings: Settings, root: Path) -> str:
     if not url:
         raise UsageProblem(
             f"The logs link clones your repository, and {root} has no git remote. "
-            "Push it somewhere, or set `repo`, or use link=ssh."
+            f"Push it somewhere, or set `repo`, or {_USE_LIVE_LINK}."
         )
     over_ssh = _OVER_SSH.fullmatch(url)
     return f"https://{over_ssh[1]}/{over_ssh[2]}" if over_ssh else _USER_INFO.sub(r"\1", url)
@@ -75,7 +74,7 @@ def _remote_refs(repo: str, root: Path) -> dict[str, str] | None:
     if code and _NEEDS_LOGIN.search(errors):
         raise UsageProblem(
             f"{repo} cannot be cloned without a login, and machines get none. "
-            "Check `repo`; for a private repository, use link=ssh."
+            f"Check `repo`; for a private repository, {_USE_LIVE_LINK}."
         )
     pairs = (line.split("\t", 1) for line in output.splitlines() if "\t" in line)
     return None if code else {name: sha for sha, name in pairs}

@@ -32,4 +32,4 @@ def gaps_in_upload(root: Path, lfs_pointers: list[str]) -> Iterator[str]:
 def gaps_in_clone(root: Path) -> Iterator[str]:
     if stored := (git(root, "ls-files", "-z", ":(attr:filter=lfs)") or "").strip("\0"):
         names = some(stored.split("\0"))
-        yield f"A clone may have only Git LFS pointers for {names}. link=ssh sends their content."
+        yield f"A clone may have only Git LFS pointers for {names}. A live link sends the content."

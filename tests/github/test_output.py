@@ -112,12 +112,15 @@ def test_the_summary_has_totals_machines_and_the_head_commit(finish, monkeypatch
     monkeypatch.setenv("GITHUB_SHA", "0" * 40)
     unrun = {**passed("a.py::late"), "outcome": "error", "cause": "not run: no offers"}
     machines = [machine(), machine(id="m1", instance="7002", gone=False)]
-    log, text = finish(run_report(3, passed("a.py::test"), unrun, machines=machines))
+    job = {"settings": {"account": "a"}}
+    log, text = finish(run_report(3, passed("a.py::test"), unrun, machines=machines, job=job))
     assert "<b>1 error, 1 passed</b> · 2 machines · 1m30s · $0.041 · <code>abcdef1</code>" in text
     assert "<td>m0</td><td>RTX 4090</td><td>$0.15</td><td>1m20s</td><td>$0.02</td>" in text
     assert "Failures" not in text
     assert "still billing: 7002" in text
-    assert "still billing: 7002" in log.annotations[0].message
+    assert log.annotations[0].message.endswith(
+        "7002. Run: remotegpu reap --provider=vast --account=a"
+    )
 
 
 def test_a_setup_log_is_one_group(finish):

@@ -8,6 +8,7 @@ import time
 
 import pytest
 
+from pytest_remotegpu import cli
 from pytest_remotegpu.core import budget
 from pytest_remotegpu.core.model import Machine, Status
 from pytest_remotegpu.errors import (
@@ -315,6 +316,36 @@ def test_a_late_address_a_failing_proxy_and_jobs_that_die(project, backend):
     assert tests == [("m0", "passed"), ("m1", "failed")]
     assert re.search("m0 is lost.*Job timeout", result.output), result
     assert (set(backend.proxied), backend.billing()) == ({backend.read_token}, [])
+    assert backend.read_token not in job.container.log + job.journal().decode()
+
+
+def test_the_user_is_told_which_token_the_proxy_gets(waiting, monkeypatch, capsys):
+    def warnings():
+        assert cli.main(["doctor", "--json"]) == 0
+        return [r["detail"] for r in json.loads(capsys.readouterr().out) if r["result"] != "ok"]
+
+    (warning,) = warnings()
+    assert "Set HF_PROXY_TOKEN" in warning
+    monkeypatch.setenv("HF_PROXY_TOKEN", waiting.read_token)
+    assert warnings() == []
+
+
+@pytest.mark.parametrize("where", ["variable", "config"])
+def test_a_typo_does_not_send_reap_to_another_account(
+    waiting, monkeypatch, tmp_path, capsys, where
+):
+    instance = rent(load(account="acme"))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("REMOTE_GPU_ACCOUNT", "acme")
+    if where == "variable":
+        monkeypatch.setenv("REMOTE_GPU_IMAGE", "two words")
+    else:
+        (tmp_path / "pyproject.toml").write_text("[tool.remotegpu]\nbudgte = 1")
+    assert cli.main(["reap", "--dry-run", "--all", "--json"]) == 0
+    assert [row["id"] for row in json.loads(capsys.readouterr().out)] == [instance.id]
+    assert waiting.calls("list")[-1].path == "/api/jobs/acme"
+    assert cli.main(["logs", "nothing"]) == 4
+    assert "`remotegpu ps --provider=hf --account=acme`" in capsys.readouterr().err
 
 
 def test_a_proxy_that_never_works_is_given_up(project, waiting):

@@ -13,8 +13,9 @@ from ...github import caches, comment
 from ...github.commands import add_summary, command, room_in_summary, set_outputs
 from ...github.event import Event, read_event
 from ...github.inputs import take_secret
-from ...github.summary import OUTCOMES, Entry, note, summary
+from ...github.summary import note, summary
 from ...report.runreport import refusal_report
+from ...results.entries import OUTCOMES, Report
 from .plan import Plan, load_plan
 
 _STATUS = {0: "passed", 1: "failed", 2: "interrupted", 4: "refused", 5: "empty"}
@@ -39,7 +40,7 @@ def _deliver(source: Path, copy: str) -> str:
     return str(source) if source.exists() else ""
 
 
-def _tend_baseline(plan: Plan, report: Entry) -> bool:
+def _tend_baseline(plan: Plan, report: Report) -> bool:
     """Returns whether it has changed."""
     if not plan.advances_baseline or not caches.can_be_baseline(report):
         return False
@@ -53,7 +54,7 @@ def _tend_baseline(plan: Plan, report: Entry) -> bool:
     return True
 
 
-def _final_report(plan: Plan, event: Event) -> Entry:
+def _final_report(plan: Plan, event: Event) -> Report:
     """The run's own report; or, where the plugin could not finish, one that says so."""
     written = plan.read_report()
     if written and plan.exit_code is not None:

@@ -11,12 +11,12 @@ import os
 import secrets
 import shlex
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
 import pytest
 
+from ...accounts import account_options
 from ...controller.arguments import expand_files
 from ...errors import RemoteGpuError, UsageProblem
 from ...github import inputs
@@ -25,7 +25,6 @@ from ...github.event import Event, read_event
 from ...options import SETTINGS, argument_spec
 from ...providers import load_provider
 from ...settings import Settings, load_settings
-from ..commands import FOR_ACCOUNTS
 from ..launcher import local_arguments
 from .plan import Plan
 
@@ -91,14 +90,6 @@ def _why_no_key(provider: str, event: Event) -> str:
     return f"Nothing ran: provider {provider} needs a key, and `api-key` is empty. {reason}"
 
 
-def _account_options(settings: Settings) -> Iterator[str]:
-    table = settings.for_report()
-    for name in FOR_ACCOUNTS:
-        value = table[name]
-        if value and isinstance(value, (str, tuple)):
-            yield f"--{name}={value if isinstance(value, str) else ','.join(value)}"
-
-
 def _choose_paths(plan: Plan, config: pytest.Config, junit: str, report: str | None) -> None:
     here = Path(plan.directory)
     plan.rootdir = str(config.rootpath)
@@ -142,7 +133,8 @@ def _settle(plan: Plan, event: Event) -> Settings:
     }
     added = [f"--{name}={value}" for name, value in ours.items()]
     plan.args = [*given.args[:end], *added, *given.args[end:]]
-    plan.sweep = ["reap", f"--label={plan.label}", *_account_options(settings)]
+    plan.sweep = ["reap", f"--label={plan.label}", *account_options(settings.for_report())]
+    plan.sweep += [f"--profile={settings.profile}"] if settings.profile else []
     plan.poll = settings.poll
     _choose_paths(plan, config, inputs.given("junit") or options.junitxml, settings.report)
 

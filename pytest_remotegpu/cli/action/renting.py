@@ -12,9 +12,9 @@ from ...core.text import Masker, make_safe
 from ...errors import INCOMPLETE, USAGE, RemoteGpuError
 from ...github import caches
 from ...github.commands import command
+from ...github.findings import survivors_of
 from ...github.inputs import take_secret
 from ...github.output import GitHubOutput
-from ...github.summary import survivors_of
 from ...report.runreport import VERSION, refusal_report
 from .. import main
 from ..launcher import run_pytest
