@@ -30,6 +30,10 @@ class Scenario(NamedTuple):
     shards: int | None = None
     models: int = 1
 
+    @property
+    def is_an_aside(self) -> bool:
+        return self.knows_hosts or self.shards is not None or self.models > 1
+
 
 SUITES = {"even": "34 even files", "skewed": "skewed, 10 files", "cases": "100,000 cases"}
 SCENARIOS = [
@@ -104,6 +108,7 @@ def _row(scenario: Scenario, trials: list[Trial]) -> list[str]:
     return [
         SUITES[scenario.suite],
         scenario.name,
+        str(len(trials)),
         f"{statistics.median(each.machines for each in trials):g}",
         *both([each.ours for each in trials]),
         *both([each.script for each in trials]),
@@ -117,7 +122,7 @@ def _row(scenario: Scenario, trials: list[Trial]) -> list[str]:
 
 
 _HEADER = [
-    *("Suite", "Run", "Machines", "Ours, $", "Ours, s", "Script, $", "Script, s"),
+    *("Suite", "Run", "Markets", "Machines", "Ours, $", "Ours, s", "Script, $", "Script, s"),
     *("Planner, $", "Planner, s", "$ / script", "s / script", "s / planner"),
     *("s / best with our boots", "429s"),
 ]
@@ -128,7 +133,8 @@ def run(markets: int = 200, scenarios: Sequence[Scenario] = SCENARIOS) -> str:
     rows = [_HEADER, ["---"] * len(_HEADER)]
     with ProcessPoolExecutor() as pool:
         for scenario in sorted(scenarios, key=lambda each: list(SUITES).index(each.suite)):
-            rows.append(_row(scenario, list(pool.map(trial, [scenario] * markets, range(markets)))))
+            seeds = range(math.ceil(markets / 4) if scenario.is_an_aside else markets)
+            rows.append(_row(scenario, list(pool.map(trial, [scenario] * len(seeds), seeds))))
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 

@@ -10,6 +10,7 @@ from ..core.budget import worst_cost_of
 from ..core.model import Kind, Offer
 from ..core.planning import Plan, pin_files
 from ..core.ranking import shortlist
+from ..core.sizing import most_machines
 from ..core.text import count, dollars, span
 from ..errors import NoOffers
 from ..project.worktree import megabytes
@@ -107,6 +108,14 @@ def dry_run_lines(job: Job) -> Iterator[str]:
         except NoOffers as error:
             lacking.append(str(error))
             continue
+        if plan.grows_to and offers:
+            money = settings.budget / len(job.plans)
+            most, why = most_machines(plan, offers, money, job.provider.typical_boot)
+            if most < wanted:
+                wanted = most
+                yield f"Using {count(most, 'machine')}: {why}."
+            if job.source.live and wanted < plan.grows_to:
+                yield f"If the suite turns out long, machines are added, up to {plan.grows_to}."
         chosen += offers[:wanted]
         yield from _division(job, plan, offers, len(offers[:wanted]))
     if lacking:

@@ -22,7 +22,6 @@ from .model import (
     Listed,
     Machine,
     Notice,
-    Offer,
     Received,
     Searched,
     ShowLog,
@@ -186,7 +185,9 @@ class Run:
         hourly = sum(found[0].price_per_hour for found in offers.values())
         for leg, found in offers.items():
             money = limits.budget * (found[0].price_per_hour / hourly if hourly else 1)
-            most, why = self._most_machines(leg, found, money)
+            # Kept machines have no start to pay for.
+            plan = dataclasses.replace(leg.plan, seconds=0) if self._warm_for(leg) else leg.plan
+            most, why = sizing.most_machines(plan, found, money, limits.typical_boot)
             shards = leg.scheduler.begin(most)
             chosen += found[:shards]
             if most < leg.plan.shards:
@@ -199,17 +200,6 @@ class Run:
                 f"{count(len(chosen), 'machine')}, less than the timeout of {span(limits.timeout)}."
             )
             self.actions.append(Notice(text, warning=True))
-
-    def _most_machines(self, leg: Leg, offers: list[Offer], money: float) -> tuple[int, str]:
-        plan, boot = leg.plan, self.limits.typical_boot
-        bounds = {"no more were found": len(offers)}
-        if plan.grows_to and plan.seconds and not self._warm_for(leg):
-            worth = sizing.worth_renting(offers, plan.seconds)
-            bounds["more would cost more to start than they save"] = worth
-            offers = offers[: sizing.can_finish(offers, money, plan.seconds, boot)]
-        bounds["the budget buys no more"] = budget.how_many(offers, money, 2 * boot)
-        why = min(bounds, key=bounds.__getitem__)
-        return bounds[why], why
 
     def _received(self, machine: Machine, received: list[records.Record], now: float) -> None:
         try:

@@ -41,6 +41,17 @@ def can_finish(offers: Sequence[Offer], dollars: float, seconds: float, boot: fl
     return 1
 
 
+def most_machines(plan: Plan, offers: list[Offer], dollars: float, boot: float) -> tuple[int, str]:
+    """The most that a run may start with, and why no more."""
+    bounds = {"no more were found": len(offers)}
+    if plan.grows_to and plan.seconds:
+        bounds["more would cost more to start than they save"] = worth_renting(offers, plan.seconds)
+        offers = offers[: can_finish(offers, dollars, plan.seconds, boot)]
+    bounds["the budget buys no more"] = budget.how_many(offers, dollars, 2 * boot)
+    why = min(bounds, key=bounds.__getitem__)
+    return bounds[why], why
+
+
 class Growth:
     """Decides on more ordinary machines for one leg. Work is in seconds of one machine."""
 

@@ -12,7 +12,8 @@ from pytest_remotegpu.controller.hosts import hosts_file, remember_hosts, with_h
 from pytest_remotegpu.core.model import Machine, Offer
 from pytest_remotegpu.providers.vast import VastProvider
 from pytest_remotegpu.settings import load_settings
-from tests.harness import NOWHERE
+from tests.e2e.suites import passing
+from tests.harness import LOGS, NOWHERE
 from tests.simulators.vast import make_offer
 
 SEARCH = f"{NOWHERE}/api/v0/bundles/"
@@ -39,6 +40,16 @@ def worked(host):
 
 def holds_image(provider, *hosts):
     return [each.holds_image > 0.5 for each in with_history(list(map(offer, hosts)), provider)]
+
+
+def test_the_next_run_prefers_the_host_that_worked_to_the_one_that_failed(project, sim):
+    project.write(passing(1))
+    project.push()
+    sim.offers[:] = [make_offer(number, dph_base=0.05 + number / 100) for number in (1, 2, 3)]
+    sim.inject("boot_error", variant="oci_runtime")
+    assert project.pytest(*LOGS).code == 0
+    lines = project.pytest(*LOGS, "--remote-gpu-dry-run").output.splitlines()
+    assert [line.split("offer ")[1][0] for line in lines if " to boot" in line] == ["2", "3", "1"]
 
 
 def test_a_host_is_remembered_for_its_account_and_image(vast, monkeypatch, tmp_path):
