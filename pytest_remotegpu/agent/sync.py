@@ -1,4 +1,4 @@
-"""Brings a kept machine's tree up to date, and knows when that calls for a new install.
+"""Brings a kept machine's tree up to date, and clears it for a new install.
 
 A second, pristine copy holds the tree as it was sent. So whatever a test or a shell has done to
 the project's files is undone too.
@@ -11,25 +11,14 @@ import filecmp
 import glob
 import json
 import os
-import re
 import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from urllib.parse import unquote
 
 from .journal import Record
+from .staleness import call_for_an_install, recipe_of, uninstall_copies
 from .upload import unpack
-
-_AFFECTS_THE_INSTALL = re.compile(
-    r"(^|/)(pyproject\.toml|setup\.(py|cfg)|MANIFEST\.in|Pipfile|environment\.ya?ml|pixi\.toml"
-    r"|uv\.toml|pylock\..*toml|\.python-version|CMakeLists\.txt|(GNU)?[Mm]akefile|Cargo\.toml"
-    r"|meson[._].*|SCons.*|BUILD(\.bazel)?|(hatch_|pdm_|_?)build(_backend)?\.py)$"
-    r"|(requirements|constraints|reqs).*\.(txt|in)$"
-    r"|\.(lock|cmake|mk|bzl|cuh?|ptx|[ch](c|h|pp|xx|\+\+|ip)?|in[cl]|[it]pp|px[di]|pyx|rs|go|f(90|95)?"
-    r"|F(90)?|proto|asm|[sS])(\.in)?$"
-)
-_RECIPE = ("install", "project", "python", "pythons", "needs")
 
 
 def receive(job: Record, prepared: str) -> None:
@@ -42,7 +31,8 @@ def receive(job: Record, prepared: str) -> None:
     job["since"] = time.time() - 1
     unpack(job["home"], str(incoming))
     before = json.loads(notes.read_text()) if notes.exists() else {"stamps": {}}
-    changed = {name for name in job["deleted"] if _remove(pristine, name)}
+    gone = set(job["deleted"]).difference(_files(incoming))
+    changed = {name for name in gone if _remove(pristine, name)}
     for name in _files(incoming):
         if not _same(incoming / name, pristine / name):
             changed.add(name)
@@ -50,13 +40,14 @@ def receive(job: Record, prepared: str) -> None:
     shutil.rmtree(incoming, ignore_errors=True)
     changed.update(name for name, stamp in before["stamps"].items() if _stamp(root / name) != stamp)
 
-    recipe = [job[key] for key in _RECIPE]
-    is_installed = os.path.exists(prepared) and recipe == before.get("recipe")
-    if not is_installed or _call_for_an_install(changed, job, Path(prepared).read_text()):
+    recipe = recipe_of(job, pristine)
+    python = Path(prepared).read_text() if os.path.exists(prepared) else ""
+    if not python or recipe != before.get("recipe") or call_for_an_install(changed, job, python):
         for done in (Path(prepared), home / "checked"):
             done.unlink(missing_ok=True)
         # Build tools miss some changes, such as a header's. Without the old binary they cannot.
         _clear(root)
+        uninstall_copies(job)
         changed = set(_files(pristine))
     for name in changed:
         _remove(root, name)
@@ -73,30 +64,6 @@ def take_stock(job: Record) -> None:
     if "recipe" in job:
         stamps = {name: _stamp(root / name) for name in _files(home / "pristine")}
         (home / "synced").write_text(json.dumps({"recipe": job["recipe"], "stamps": stamps}))
-
-
-def _call_for_an_install(changed: set[str], job: Record, python: str) -> bool:
-    if not job["install"]:
-        return False
-    # A script that `install` names is a build file too.
-    named = set(re.findall(r"[\w.-]+", job["install"]))
-    if any(_AFFECTS_THE_INSTALL.search(n) or os.path.basename(n) in named for n in changed):
-        return True
-    sources = (n for n in changed if not re.search(r"(^|/)(test_[^/]*|conftest\.py)$", n))
-    return any(sources) and _is_installed_as_a_copy(job, python)
-
-
-def _is_installed_as_a_copy(job: Record, python: str) -> bool:
-    """Unless the install is editable, an edited module would be tested in its old form."""
-    prefix = glob.escape(os.path.dirname(os.path.dirname(python)))
-    for folder in (f"{prefix}/lib", f"{prefix}/local/lib", os.path.expanduser("~/.local/lib")):
-        for path in glob.glob(f"{folder}/python*/*-packages/*.dist-info/direct_url.json"):
-            origin = json.loads(Path(path).read_text())
-            if job["root"] in unquote(origin["url"]) and not origin.get("dir_info", {}).get(
-                "editable"
-            ):
-                return True
-    return bool(re.search(r"setup\.py +install|\.whl|--target", job["install"]))
 
 
 def _files(folder: Path) -> Iterator[str]:

@@ -93,11 +93,11 @@ class Keeping:
         return self._claimed[machine.id or ""].key
 
     def changes(self, machine: Machine) -> tuple[WorkTree, list[str]]:
-        """What to send, and what to delete."""
+        """What to send, and what to delete unless it arrives: packing may withhold a file."""
         tree, had = self._job.source.tree, self._claimed[machine.id or ""].files
         assert tree
         changed = [name for name, stamp in self._files.items() if had.get(name) != stamp]
-        return WorkTree(tree.root, changed), sorted(had.keys() - self._files.keys())
+        return WorkTree(tree.root, changed), [n for n in had if had[n] != self._files.get(n)]
 
     def leave(self, machine: Machine, instance: Instance, key: Path | None) -> None:
         job = self._job

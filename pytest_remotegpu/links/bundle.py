@@ -19,7 +19,10 @@ from ..packing import strip_source
 STREAM_LOADER = (
     "import sys,zlib,base64;exec(zlib.decompress(base64.b64decode(sys.stdin.buffer.readline())))"
 )
-_ONLY_LIVE = ("live", "dispatch", "liveworker", "upload", "sync", "overlay", "preload", "command")
+_ONLY_LIVE = (
+    *("live", "dispatch", "liveworker", "upload", "sync", "staleness"),
+    *("overlay", "preload", "command"),
+)
 _ONLY_RECORDED = ("recorded", "frames")
 # Expects MODULES, ENTRY, HOME and START. It is in old syntax, to be able to refuse an old Python.
 _LAUNCHER = """
