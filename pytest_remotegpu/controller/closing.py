@@ -187,7 +187,9 @@ class Closing:
             return []
         now = self.controller.provider.now()
         machines = self.controller.run.fleet.machines
-        return [likely_cost(each, now, self._transfer.get(each.id or "")) for each in machines]
+        # The provider's figure is for a machine's whole life, and so its first run's.
+        transfer = (None if m.was_warm else self._transfer.get(m.id or "") for m in machines)
+        return [likely_cost(m, now, usd) for m, usd in zip(machines, transfer, strict=True)]
 
     def _whole_files(self) -> set[str]:
         """The files of which every test was selected and has run."""

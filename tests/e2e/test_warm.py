@@ -77,10 +77,14 @@ def test_a_project_that_is_installed_as_a_copy_is_installed_again(project, sim):
             "tests/test_it.py": "import lib\ndef test_it(): assert lib.VALUE == 1",
         }
     )
-    assert project.pytest(*KEEP, "--remote-gpu-install=pip install .").code == 0
+    first = project.pytest(*KEEP, "--remote-gpu-install=pip install .")
+    assert first.code == 0, first
     project.write({"src/lib/__init__.py": "VALUE = 2"})
     result = project.pytest(*KEEP, "--remote-gpu-install=pip install .")
     assert (result.code, len(sim.instances)) == (1, 1), result
+    assert result.tests["test_it"]["message"].startswith("assert 2 == 1")
+    # Only the first has pulled the image.
+    assert result.report["machines"][0]["cost_usd"] < first.report["machines"][0]["cost_usd"] / 2
 
 
 def test_two_runs_never_share_one_and_a_killed_taker_is_swept(project, sim, tmp_path):
