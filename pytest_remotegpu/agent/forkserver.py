@@ -15,6 +15,7 @@ import select
 import signal
 import socket
 import sys
+import weakref
 from collections.abc import Generator
 from typing import Any
 
@@ -60,7 +61,8 @@ class ForkPoint:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self) -> Generator[None, Any, Any]:
         __tracebackhide__ = True
-        if not may_fork():
+        # The first process to end would clean up, say, a temporary folder that all of them use.
+        if weakref.finalize._registry or not may_fork():  # type: ignore[attr-defined]
             os._exit(_START_OVER)
         self.session.begin(*fork_for_orders(self.supervisor, self.session.job))
         return (yield)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import glob
+import functools
 import os
 import re
 import resource
 import signal
 import threading
 from collections import deque
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .journal import Record
@@ -27,12 +28,25 @@ _MEMORY_FOR_WAITING = 0.15
 
 
 def _own_bytes(pid: int) -> int | None:
-    """None if there is no telling, or if it holds a socket, which another process might want."""
-    with contextlib.suppress(OSError, TypeError), open(f"/proc/{pid}/smaps_rollup") as file:
-        targets = map(os.readlink, glob.glob(f"/proc/{pid}/fd/*"))
-        if len({target for target in targets if target.startswith("socket:")}) == 1:
-            return int(re.search(r"Private_Dirty: *(\d+)", file.read())[1]) << 10  # type: ignore[index]
+    """None if there is no telling, or if it holds a socket or a lock, which another might want."""
+    folder = Path(f"/proc/{pid}")
+    with contextlib.suppress(OSError, TypeError):
+        targets = map(os.readlink, folder.glob("fd/*"))
+        sockets = {target for target in targets if target.startswith("socket:")}
+        has_lock = any("\nlock:" in path.read_text() for path in folder.glob("fdinfo/*"))
+        # A child may hold either for it.
+        has_child = any(path.read_text() for path in folder.glob("task/*/children"))
+        if len(sockets) == 1 and not (has_lock or has_child):
+            text = (folder / "smaps_rollup").read_text()
+            return int(re.search(r"Private_Dirty: *(\d+)", text)[1]) << 10  # type: ignore[index]
     return None
+
+
+@functools.cache
+def _conftest_cleans_up(folder: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return b"atexit" in (folder / "conftest.py").read_bytes()
+    return False
 
 
 class LiveWorker(Worker):
@@ -100,7 +114,9 @@ class LiveWorker(Worker):
         if not (process and found and found.get("quiet")) or is_many_files(self.file):
             return False
         # A conftest that sets things up may count on being the only one, as it is with one worker.
-        if found["sets_up"] and len(self.boss.workers) == 1:
+        folders = Path(self.boss.path_of(self.file)).parents
+        sets_up = found["sets_up"] or any(map(_conftest_cleans_up, folders))
+        if sets_up and len(self.boss.workers) == 1:
             return False
         if self.server is not self.plain and self.file in self.not_preloaded:
             return False

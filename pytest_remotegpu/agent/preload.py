@@ -30,6 +30,20 @@ def _environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not name.startswith(_HARMLESS)}
 
 
+def _file_of(module: object) -> str:
+    """A lazy module may do anything when it is asked for an attribute."""
+    with contextlib.suppress(AttributeError):
+        file = object.__getattribute__(module, "__dict__").get("__file__")
+        return file if isinstance(file, str) and os.path.isabs(file) else ""
+    return ""
+
+
+def _is_the_projects(file: str, root: str) -> bool:
+    """Its code must be imported where pytest and coverage can see it."""
+    is_installed = "-packages/" in file or file.startswith(os.path.dirname(os.__file__) + "/")
+    return not is_installed and os.path.realpath(file).startswith(root + "/")
+
+
 def preload(names: list[str], root: str) -> None:
     hidden = _Hidden()
     # What a plugin has imported, every process has anyway.
@@ -40,16 +54,15 @@ def preload(names: list[str], root: str) -> None:
     try:
         for name in names:
             spec = importlib.util.find_spec(name.partition(".")[0])
-            # The project's own code must be imported where pytest and coverage can see it.
-            origin = os.path.realpath(spec.origin) if spec and spec.origin else root + "/"
-            if "-packages/" in origin or not origin.startswith(root + "/"):
+            if spec and spec.origin and not _is_the_projects(spec.origin, root):
                 hidden.load(name)
-        is_safe = may_fork()
+        loaded.update(sys.modules.keys() - before)
+        files = (_file_of(sys.modules[name]) for name in loaded)
+        is_safe = may_fork() and not any(_is_the_projects(file, root) for file in files if file)
     except BaseException:
         is_safe = False
     if not (is_safe and hidden.packages):
         os._exit(0)
-    loaded.update(sys.modules.keys() - before)
     with contextlib.suppress(ImportError):
         importlib.import_module("readline")  # Each process would, and so have further native code.
     with contextlib.suppress(OSError):
@@ -57,7 +70,7 @@ def preload(names: list[str], root: str) -> None:
     # What they clean up belongs to all the processes, and not to the first that ends.
     for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
         finalizer.atexit = False
-    hidden.hide()
+    hidden.hide(loaded)
 
 
 def _libraries() -> set[str]:
@@ -89,11 +102,16 @@ class _Hidden:
     def load(self, name: str) -> None:
         package = name.partition(".")[0]
         with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
             importlib.import_module(name)
         self.packages[package] = {}
         self.warned.setdefault(package, []).extend(caught)
 
-    def hide(self) -> None:
+    def hide(self, loaded: set[str]) -> None:
+        # Filters may go by the module's name.
+        self.module_names = {_file_of(module): name for name, module in [*sys.modules.items()]}
+        self.brought_along = {name for name in loaded if "." not in name}
+        self.path = set(sys.path)
         for name in list(sys.modules):
             if name.partition(".")[0] in self.packages:
                 self.packages[name.partition(".")[0]][name] = sys.modules.pop(name)
@@ -109,11 +127,17 @@ class _Hidden:
         spec.loader = self  # type: ignore[assignment]
         return spec
 
+    def is_shadowed(self) -> bool:
+        """Whether a folder that is new on the path has its own form of a module that was loaded."""
+        folders = [folder for folder in sys.path if folder not in self.path]
+        specs = (PathFinder.find_spec(name, folders) for name in self.brought_along)
+        return any(spec and spec.origin for spec in specs)
+
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, stand_in: ModuleType) -> None:
-        if _environment() != self.environment:
+        if _environment() != self.environment or self.is_shadowed():
             os._exit(0)
         while stand_in.__name__ in self.packages:
             package = next(iter(self.packages))
@@ -122,7 +146,8 @@ class _Hidden:
             sys.modules.update(self.packages.pop(package))
             _reseed(package)
             for each in self.warned[package]:
-                warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
+                where = (each.filename, each.lineno, self.module_names.get(each.filename, package))
+                warnings.warn_explicit(each.message, each.category, *where)
         if not self.packages:
             sys.meta_path.remove(self)
             open(os.path.join(os.environ[PROCESS_VARIABLE], ALL_TAKEN), "w").close()

@@ -117,3 +117,45 @@ def test_among_quick_tests_the_right_one_is_blamed(project, remote):
     assert (failed, len(result.tests)) == (["test_it[40]", "test_it[90]", "test_it[140]"], 301), (
         result
     )
+
+
+@pytest.mark.parametrize("spared", [False, True])
+def test_filters_see_the_warnings_of_a_preloaded_import(project, tmp_path, spared):
+    source = "import warnings; warnings.warn('heavy is old', DeprecationWarning)"
+    filters = "error" + "\n  ignore::DeprecationWarning:heavy$" * spared
+    ini = f"[pytest]\nfilterwarnings =\n  {filters}"
+    project.write({"../site/heavy/__init__.py": source, "pytest.ini": ini})
+    project.write(test_it="import heavy\ndef test_it(): pass")
+    result = project.local("--remote-gpu-preload=heavy", env={"PYTHONPATH": str(tmp_path / "site")})
+    assert result.code == (0 if spared else 2), result
+
+
+def test_what_a_preloaded_module_imports_does_not_stand_in_for_the_projects_own(project, run):
+    project.write(
+        {"../site/light.py": "WHOSE = 'installed'", "light.py": "WHOSE = 'own'"},
+        test_it="import light, heavy\ndef test_it(): assert light.WHOSE == 'own'",
+    )
+    run(f"{HEAVY}\n    import light")
+
+
+@pytest.mark.parametrize(
+    "conftest",
+    [
+        "import fcntl; fcntl.flock(lock := open('shared', 'w'), fcntl.LOCK_EX | fcntl.LOCK_NB)",
+        "import atexit, os; open('shared', 'w').close(); atexit.register(os.remove, 'shared')",
+    ],
+    ids=["lock", "exit handler"],
+)
+def test_no_process_waits_whose_conftest_counts_on_being_the_only_one(project, conftest):
+    body = "def test_it(): open('shared').close()"
+    project.write(conftest=conftest, test_a=body, test_b=body)
+    result = project.local("--remote-gpu-shards=1")
+    assert (result.code, result.totals) == (0, {"passed": 2}), result
+
+
+def test_a_plugins_temporary_folder_outlives_the_first_file(project):
+    body = "import os, tidy\ndef test_it(): os.listdir(tidy.folder.name)"
+    project.write(tidy="import tempfile; folder = tempfile.TemporaryDirectory()", test_a=body)
+    options = ("--remote-gpu-provider=local", "-p", "tidy")
+    result = project.remotegpu("run", *options, env={"PYTHONPATH": str(project.path)})
+    assert (result.code, result.totals) == (0, {"passed": 1}), result
