@@ -146,9 +146,9 @@ def item_row(item: pytest.Item, with_tree: bool) -> list[Any]:
     }
     if groups:
         extra["group"] = "_".join(sorted(groups))
-    # One that cannot be read fails its test when that is set up.
+    # One that cannot be read fails its test when that is set up. A skip needs no card.
     with contextlib.suppress(ValueError):
-        if needs := read_marker(item):
+        if not item.get_closest_marker("skip") and (needs := read_marker(item)):
             extra["needs"] = needs
     if with_tree:
         extra["tree"] = [[str(node), _doc(node)] for node in item.listchain()[1:]]

@@ -112,7 +112,7 @@ class Suite:
             return View(file, cases, None)
         reports = listing.reports if listing else ()
         trouble = "\n".join(r.traceback or r.message or (r.skip or "   ")[2] for r in reports)
-        if alone and not file.done:
+        if alone and not (file.done or file.held):
             # A function that has disappeared stays in the book, and so ends as an error.
             functions = {function_of(case.nodeid) for case in cases}
             gone = tuple(c for c in file.cases if function_of(c.nodeid) not in functions)
@@ -143,8 +143,9 @@ class Suite:
             file.held[position] = done
             return False
         # Only a pass outweighs a failure.
-        skipped = before and any(r.outcome == "skipped" and not r.subtest for r in result.reports)
-        self._enter(before if before and skipped and not before.result.crowded else done)
+        skipped = any(r.outcome == "skipped" and not r.subtest for r in result.reports)
+        failures = [each for each in earlier if not each.result.crowded]
+        self._enter(failures[-1] if failures and skipped and not result.failures else done)
         return True
 
     def _may_run_again(self, done: TestDone) -> bool:

@@ -181,6 +181,23 @@ def test_reruns_get_a_fresh_process_and_the_whole_card(project, remote, tmp_path
     assert (result.suite.tests, result.suite.failures) == (4, 2)
 
 
+def test_a_skip_after_running_out_of_memory_does_not_outweigh_an_earlier_failure(project):
+    project.write(
+        test_it="""
+        import os, pytest
+        def test_it():
+            os.mkdir(f"attempts/{len(os.listdir('attempts'))}")
+            assert os.path.exists("attempts/1"), "real"
+            assert os.path.exists("attempts/2"), "CUDA out of memory"
+            pytest.skip()
+        """
+    )
+    (project.path / "attempts").mkdir()
+    result = project.local("--remote-gpu-workers=2", "--remote-gpu-reruns=1")
+    assert (result.code, len(list(project.path.glob("attempts/*")))) == (1, 3), result
+    assert "real" in result.tests["test_it"]["message"]
+
+
 def test_a_rerun_goes_to_another_machine_that_is_up(project, tmp_path):
     busy, over = tmp_path / "busy", tmp_path / "over"
     project.write(

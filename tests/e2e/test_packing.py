@@ -126,6 +126,13 @@ def test_a_marker_does_not_lift_max_price(project, sim):
     assert "no offer meets max-price=0.2" in result.tests["test_large"]["cause"]
 
 
+def test_a_skipped_test_needs_no_machine_that_fits(project):
+    marks = "@pytest.mark.skip\n@pytest.mark.remote_gpu(vram=999)"
+    project.write(test_it=f"import pytest\n{marks}\ndef test_it(): pass")
+    result = project.local()
+    assert (result.code, result.totals) == (0, {"skipped": 1}), result
+
+
 def test_the_marker_is_harmless_in_a_plain_run(project):
     project.write(test_it=MARKED)
     assert project.pytest("--strict-markers", "-k", "not two_cards").code == 0
