@@ -191,6 +191,14 @@ def test_a_silent_agent_has_a_heartbeat_and_completes_in_time(backend):
     assert (task.state, task.percent) == ("COMPLETED", 100)
 
 
+@pytest.mark.parametrize("ending", ["CANCELED", "EXCEEDED_MAX_RUNTIME_DURATION"])
+def test_no_test_is_to_blame_for_a_task_that_was_taken_away(queued, ending):
+    provider = load()
+    instance = rent(provider, loader=SLEEP)
+    queued.jobs[0].end(ending)
+    assert listed(provider, instance).status is Status.REVOKED
+
+
 def test_a_cancel_that_races_the_end(queued):
     provider = load()
     ended, live = (rent(provider, attempt, loader=SLEEP) for attempt in range(2))

@@ -74,6 +74,7 @@ def vast(monkeypatch, tmp_path):
         (200, {"success": False}, errors.ProviderError),
         (200, "<html>", errors.ProviderError),
         (502, "<html>", errors.ProviderError),
+        (408, "<html>", errors.ProviderError),
         (200, requests.ReadTimeout(), errors.ProviderError),
     ],
 )

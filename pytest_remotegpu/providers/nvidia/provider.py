@@ -28,6 +28,7 @@ from .relay import Relay
 
 # A task that has just been cancelled may count against the account's cap a little longer.
 _TRIES_AT_THE_CAP = 3
+_TAKEN_AWAY = ("CANCELED", "EXCEEDED_MAX_RUNTIME_DURATION")
 _DEFAULT_VRAM = 8
 _LONGEST_ON_GFN_S = 8 * 3600
 
@@ -173,6 +174,8 @@ class NvidiaProvider(ApiProvider, ContainerProvider):
             words += self.api.events(task["id"])[-1:]
         # The machine's own output has no say in whether the whole run ends.
         status = Status.BAD_IMAGE if BAD_IMAGE.search(" ".join(words)) else Status.FAILED
+        if task["status"] in _TAKEN_AWAY:
+            status = Status.REVOKED
         with contextlib.suppress(ProviderError):
             lines = self.read_log(task["id"]).splitlines()
             words += [line for line in lines if FRAME_TAG not in line][-1:]
