@@ -3,6 +3,7 @@
 python3 scripts/dev.py example    run examples/ through the local provider
 python3 scripts/dev.py test       run the tests; further arguments go to pytest
 python3 scripts/dev.py lint       run ruff and mypy
+python3 scripts/dev.py benchmark  measure it beside its peers; further arguments choose which
 
 DEV_REQUIREMENT adds a requirement to the install, such as 'pytest==8.0.*'.
 """
@@ -16,14 +17,15 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-ENVIRONMENT = ROOT / ".venv"
 # The tests mostly wait for simulated machines, so more of them than cores run at once.
 TEST_WORKERS = min(16, 3 * (os.cpu_count() or 1) + 2)
 COMMANDS = {
     "example": ["pytest examples --remote-gpu --remote-gpu-provider=local --remote-gpu-shards=2"],
     "test": [f"pytest -n {TEST_WORKERS} --dist worksteal"],
     "lint": ["ruff check .", "ruff format --check .", "mypy --strict"],
+    "benchmark": ["python -m benchmarks"],
 }
+EXTRAS = {"test": "[dev]", "lint": "[dev]", "benchmark": "[benchmarks]"}
 # By marker: the programs that its tests need.
 TOOLS = {
     "machines": ("cc", "ssh", "sshd"),
@@ -31,16 +33,16 @@ TOOLS = {
 }
 
 
-def install(target):
+def install(environment, target):
     added = os.environ.get("DEV_REQUIREMENT", "").split()
     wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes()).hexdigest() + " ".join(added)
-    stamp = ENVIRONMENT / f"installed {target}"
+    stamp = environment / f"installed {target}"
     if stamp.exists() and stamp.read_text() == wanted:
         return
-    python = ENVIRONMENT / "bin/python"
-    if not (ENVIRONMENT / "bin/pip").exists():
-        venv.create(ENVIRONMENT, with_pip=True, symlinks=True)
-    print(f"Installing {target} into {ENVIRONMENT}", flush=True)
+    python = environment / "bin/python"
+    if not (environment / "bin/pip").exists():
+        venv.create(environment, with_pip=True, symlinks=True)
+    print(f"Installing {target} into {environment}", flush=True)
     done = subprocess.run(
         [python, "-m", "pip", "install", "-e", target, *added], cwd=ROOT, capture_output=True
     )
@@ -68,11 +70,13 @@ def without_missing_tools():
 def main(name="", *args):
     if name not in COMMANDS or sys.version_info < (3, 10):
         sys.exit(f"{__doc__}\nIt needs Python 3.10 or newer.")
-    install("." if name == "example" else ".[dev]")
+    # The tests' many plugins would slow every process that a benchmark starts.
+    environment = ROOT / (".venv-benchmarks" if name == "benchmark" else ".venv")
+    install(environment, "." + EXTRAS.get(name, ""))
     extra = without_missing_tools() if name == "test" else []
     for command in COMMANDS[name]:
         program, *arguments = command.split()
-        code = subprocess.call([ENVIRONMENT / "bin" / program, *arguments, *extra, *args], cwd=ROOT)
+        code = subprocess.call([environment / "bin" / program, *arguments, *extra, *args], cwd=ROOT)
         if code:
             sys.exit(code)
 
