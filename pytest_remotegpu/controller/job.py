@@ -81,7 +81,7 @@ class Job:
         self.preload = modules_to_preload(
             settings, config.rootpath, files, self.recipe.frameworks_used
         )
-        self.notices = [*self.source.notices(files), *self.recipe.notices]
+        self.notices = [*provider.cautions, *self.source.notices(files), *self.recipe.notices]
         self.last_gpu = load_history(getattr(config, "cache", None), provider.name).gpu
         self.baseline = Baseline(Path(settings.baseline)) if settings.baseline else None
         if self.baseline:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..accounts import command_for
 from ..core.labels import Label, RunState, parse_label, run_state
 from ..core.model import Instance
 from ..errors import KeyRefused, ProviderError
@@ -29,8 +30,7 @@ class Found:
 
 
 def reap_command(provider: Provider) -> str:
-    """What to tell the user to run. A provider that only this run named must be named again."""
-    return "remotegpu reap" + ("" if provider.name == "vast" else f" --provider={provider.name}")
+    return command_for("reap", {**provider.settings.for_report(), "provider": provider.name})
 
 
 def _states_of_kept(provider: Provider, listed: set[tuple[str, str]]) -> dict[str, RunState]:

@@ -28,7 +28,7 @@ _REMEDIES = {
     "framework": "Install a build for this CUDA with `with`, `extras` or `install`, choose another "
     "`image`, or choose hosts with `cuda` or `capability`. To test without a GPU, empty `check`.",
     "python": "Set `python`, or an `image` that has the right one.",
-    "clone": "Check `repo` and `ref`, or use link=ssh, which needs no clone.",
+    "clone": "Check `repo` and `ref`, or use a live link, which needs no clone.",
     "install": "Add packages with `with` or `extras`, replace the command with `install`, or "
     "choose another `image` or `python`.",
     "build": "Mend `build`, or add what it needs with `with` or `image`.",

@@ -193,6 +193,9 @@ class Replay:
 
     def _test(self, done: TestDone) -> None:
         file, case, reports, machine = done.file, done.case, done.result.reports, done.machine
+        if machine.shard and not self.several_at_once:  # The fleet has grown.
+            self.several_at_once = True
+            self.console.leave_out_file_names()
         if not file.stable:
             # Its ids, and perhaps their number, have changed since it was first collected.
             change = len(file.cases) - self._sizes.get(file, 0)
@@ -288,7 +291,9 @@ class Replay:
                 what = count(number, "file" if kind is str else "test")
                 self.problems.append(f"{what} did not run{model and f' on {model}'}: {text}")
             self.problems += filter(None, ["" if not_run else cause, details])
-        if not stop and not self.config.option.collectonly:
+        # If `-k` has selected nothing, a module that skips as a whole is beside the point.
+        selected = self.session.items or not any(f.listing.deselected for f in self._sizes)
+        if selected and not stop and not self.config.option.collectonly:
             self.problems += self.health.problems()
             self.incomplete = bool(self.problems)
             self._advice += () if self.incomplete else self.health.warnings()

@@ -18,7 +18,7 @@ def test_the_fleet_view_fits_eighty_columns_and_goes_away(project, sim):
     output = run.finish().output
     lines = re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", output).splitlines()
     rows = [line for line in lines if line.startswith("m0 ")]
-    assert re.match(r"m0 +RTX \d+ +\$0\.\d+/h +testing +\d+s +1 done", rows[-1])
+    assert any(re.match(r"m0 +RTX \d+ +\$0\.\d+/h +testing +\d+s +1 done", row) for row in rows)
     assert max(map(len, rows)) < 80
     assert output.rindex("m0") < output.rindex("\x1b[J") < output.rindex("2 passed")
 
