@@ -16,7 +16,7 @@ class Kept:
         self.home, self.root = home, home / "project"
         self.packages = home / "venv/lib64/python3.9/site-packages"
         self.job = dict.fromkeys(("project", "python", "pythons", "needs", "build"))
-        self.job.update(home=str(home), root=str(self.root), keep=True, deleted=[])
+        self.job.update(home=str(home), root=str(self.root), cwd="", keep=True, deleted=[])
         self.job.update(install="pip install -e .", env={"PYTHONHASHSEED": "1"}, secrets=[])
         self.root.mkdir()
         (home / "bin").mkdir()
@@ -98,6 +98,23 @@ def test_an_installed_copy_is_never_tested_in_its_old_form(kept):
     assert kept.receive({"src/lib/test_util.py": "new"})
     # pip passes over a wheel of the version that it has.
     assert not list(kept.packages.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("name", "left"),
+    [("tests/test_a.py", [".cubin", ".nbi"]), ("lib/other.py", [".cubin"]), ("kernel.cuh", [])],
+)
+def test_what_tests_have_compiled_goes_when_it_may_be_stale(kept, name, left):
+    paths = [
+        kept.home / "home/.cupy/kernel_cache/0a1b.cubin",
+        kept.home / "home/.cache/torch_extensions/py39_cu128/fused/lock",
+        kept.root / "lib/__pycache__/jitted.add-3.py39.nbi",
+    ]
+    for path in paths:
+        path.parent.mkdir(parents=True)
+        path.touch()
+    kept.receive({name: "new"})
+    assert [path.suffix for path in paths if path.exists()] == left
 
 
 def test_a_changed_file_that_was_withheld_is_gone(kept):

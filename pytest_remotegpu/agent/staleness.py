@@ -10,7 +10,7 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -82,6 +82,27 @@ def uninstall_copies(job: Record) -> None:
                 path.unlink()
                 os.removedirs(path.parent)
         shutil.rmtree(info, ignore_errors=True)
+
+
+def mend_kernel_caches(job: Record, changed: set[str], modules: Iterable[str]) -> None:
+    """What frameworks compile during the tests outlasts a run too."""
+
+    def folder(variable: str, default: str) -> Path:
+        return Path(job["root"], job["cwd"], os.path.expanduser(variables.get(variable) or default))
+
+    variables = {**os.environ, **job["env"]}
+    # After a build that was cut short, torch would wait for its lock for ever.
+    stale = [*folder("TORCH_EXTENSIONS_DIR", "~/.cache/torch_extensions").glob("**/lock")]
+    # CuPy does not look at what a kernel includes, nor Numba at other modules that it calls.
+    if any(map(_AFFECTS_THE_INSTALL.search, changed)):
+        stale += folder("CUPY_CACHE_DIR", "~/.cupy/kernel_cache").glob("*.cubin")
+    if any(name.endswith(".py") and not _TEST_FILE.search(name) for name in changed):
+        stale += folder("NUMBA_CACHE_DIR", "~/.cache/numba").glob("*/*.nbi")
+        for name in set(map(os.path.dirname, modules)):
+            stale += Path(job["root"], name).glob("__pycache__/*.nbi")
+    for path in stale:
+        with contextlib.suppress(OSError):
+            path.unlink()
 
 
 def _copies(job: Record, python: str) -> Iterator[Path]:

@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .journal import Record
-from .staleness import call_for_an_install, recipe_of, uninstall_copies
+from .staleness import call_for_an_install, mend_kernel_caches, recipe_of, uninstall_copies
 from .upload import unpack
 
 
@@ -39,6 +39,8 @@ def receive(job: Record, prepared: str) -> None:
             _place(incoming / name, pristine, name)
     shutil.rmtree(incoming, ignore_errors=True)
     changed.update(name for name, stamp in before["stamps"].items() if _stamp(root / name) != stamp)
+    if before["stamps"]:
+        mend_kernel_caches(job, changed, before["stamps"])
 
     recipe = recipe_of(job, pristine)
     python = Path(prepared).read_text() if os.path.exists(prepared) else ""
