@@ -150,6 +150,11 @@ class Suite:
 
     def _may_run_again(self, done: TestDone) -> bool:
         """Running out of memory on a shared card does not count as an attempt, once."""
+        result = done.result
+        # A fixture may have failed for what earlier tests did, which a rerun would leave out.
+        in_teardown = any((r.when, r.outcome) == ("teardown", "failed") for r in result.reports)
+        if in_teardown and not (result.cold or result.crowded):
+            return False
         crowded = any(each.result.crowded for each in (*done.earlier, done))
         return len(done.earlier) - crowded < self._reruns
 

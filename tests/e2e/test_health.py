@@ -181,6 +181,22 @@ def test_reruns_get_a_fresh_process_and_the_whole_card(project, remote, tmp_path
     assert (result.suite.tests, result.suite.failures) == (4, 2)
 
 
+def test_a_rerun_does_not_hide_what_a_shared_fixture_finds_at_its_end(project, remote):
+    project.write(
+        test_it="""
+        import pytest
+        @pytest.fixture(scope="module")
+        def handles():
+            yield (held := [])
+            assert not held, "leaked"
+        def test_leaks(handles): handles.append(1)
+        def test_last(handles): pass
+        """
+    )
+    result = remote("--remote-gpu-reruns=1")
+    assert (result.code, result.tests["test_last"]["outcome"]) == (1, "error"), result
+
+
 def test_a_skip_after_running_out_of_memory_does_not_outweigh_an_earlier_failure(project):
     project.write(
         test_it="""
