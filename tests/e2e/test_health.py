@@ -181,7 +181,7 @@ def test_reruns_get_a_fresh_process_and_the_whole_card(project, remote, tmp_path
     assert (result.suite.tests, result.suite.failures) == (4, 2)
 
 
-def test_a_rerun_does_not_hide_what_a_shared_fixture_finds_at_its_end(project, remote):
+def test_a_rerun_does_not_hide_what_a_shared_fixture_finds_at_its_end(project):
     project.write(
         test_it="""
         import pytest
@@ -193,7 +193,7 @@ def test_a_rerun_does_not_hide_what_a_shared_fixture_finds_at_its_end(project, r
         def test_last(handles): pass
         """
     )
-    result = remote("--remote-gpu-reruns=1")
+    result = project.local("--remote-gpu-reruns=1")
     assert (result.code, result.tests["test_last"]["outcome"]) == (1, "error"), result
 
 
