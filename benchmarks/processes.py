@@ -11,7 +11,7 @@ import sys
 import time
 
 from benchmarks.timing import Figure, table
-from scripts.compare_suites import download
+from scripts.suites import download
 from tests.harness import LOCAL, SSH
 from tests.simulators.vast import Image, VastSimulator, make_offer
 

@@ -12,7 +12,6 @@ import contextlib
 import os
 import subprocess
 import sys
-import tarfile
 import tempfile
 import venv
 from collections import Counter
@@ -21,6 +20,7 @@ from pathlib import Path
 from junitparser import JUnitXml
 
 from pytest_remotegpu.settings import read_toml
+from scripts.suites import SUITES, download, pip
 from tests.harness import LOCAL, LOGS, SSH, Project
 from tests.simulators.hf import HfSimulator
 from tests.simulators.login import OwnHosts
@@ -31,7 +31,6 @@ from tests.simulators.vast import Image, VastSimulator
 from tests.simulators.vast_serverless import ServerlessSimulator, worker_image
 
 CHECKOUT = Path(__file__).resolve().parents[1]
-SUITES = {"toolz": "1.2.0", "click": "8.5.1", "more-itertools": "11.2.1"}
 SHARDS = "--remote-gpu-shards=3"
 # One of its files needs a module that only another file imports, so it fails when run alone.
 NEEDS_ONE_PROCESS = "click"
@@ -49,36 +48,10 @@ OTHER_PROVIDERS = {
 PROVIDERS = ("local", "vast", *OTHER_PROVIDERS)
 
 
-def pip(python, *args):
-    done = subprocess.run([python, "-m", "pip", *map(str, args)], capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stdout + done.stderr)
-
-
 def environment_with(folder, source):
     venv.create(folder, with_pip=True)
     pip(folder / "bin/python", "install", source)
     return folder / "bin"
-
-
-def download(name, project):
-    requirement = f"{name}=={SUITES[name]}"
-    pip(
-        sys.executable,
-        "download",
-        "--no-deps",
-        "--no-binary",
-        name,
-        "-d",
-        project.base,
-        requirement,
-    )
-    (archive,) = project.base.glob("*.tar.gz")
-    with tarfile.open(archive) as packed:
-        packed.extractall(project.base / "unpacked", filter="data")
-    (folder,) = (project.base / "unpacked").iterdir()
-    for entry in folder.iterdir():
-        entry.replace(project.path / entry.name)
 
 
 def pytest_for(project):

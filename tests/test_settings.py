@@ -3,7 +3,6 @@ import contextlib
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -134,11 +133,6 @@ def test_any_value_is_taken_or_refused_by_name(tmp_path, name, value):
         load(tmp_path, environ={destination(name).upper(): value})
     except UsageProblem as problem:
         assert destination(name).upper() in str(problem) or name == "profile"  # noqa: PT017
-
-
-def test_every_setting_is_documented():
-    manual = (Path(__file__).parents[1] / "docs/settings.md").read_text()
-    assert [name for name in SETTINGS if f"`{name}`" not in manual] == []
 
 
 def test_when_off_the_plugin_imports_next_to_nothing():

@@ -119,10 +119,10 @@ def _verdict(after: dict[str, Any], changes: dict[str, Any]) -> tuple[int, str]:
 
 
 def _compare(options: argparse.Namespace) -> int:
+    from ..results.closing import regression_tables
     from ..results.comparison import Comparison
     from ..results.reading import read_results
     from ..results.table import make_table
-    from ..results.tables import regression_tables
 
     before, after = read_results(options.before), read_results(options.after)
     comparison = Comparison(before, by_nodeid="version" in before and "version" in after)

@@ -21,7 +21,7 @@ from ..report.console import Console
 from ..report.junit import join_split_cases
 from ..report.replay import Replay
 from ..report.runreport import machine_entry, write_report
-from ..results.tables import tables_of
+from ..results.closing import tables_of
 from ..results.terminal import as_text
 from ..settings import Settings
 from .history import save_history

@@ -12,9 +12,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ..core.text import count, span
+from ..results.closing import Table, tables_of
 from ..results.entries import Entry, Report, label
 from ..results.table import cost
-from ..results.tables import Table, tables_of
 from .commands import plain
 from .event import Event
 from .findings import failures_of, message_of, problems_of

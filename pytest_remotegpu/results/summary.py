@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..core.text import count, dollars, one_line, span
+from .closing import tables_of
 from .entries import FAILING, NOT_RUN, OUTCOMES, Entry, Report, label, outcome_word
 from .table import Table, cost, make_table, seconds
-from .tables import tables_of
 
 KINDS = ("boot", "install", "tests", "idle", "lost")
 _INSTALLING = ("uploading", "cloning", "installing", "building", "checking")

@@ -13,10 +13,10 @@ from collections.abc import Iterator
 from importlib import resources
 
 from ...core.text import count, make_safe, span
+from ..closing import tables_of
 from ..entries import FAILING, Entry, Report, label, outcome_word
 from ..summary import flaky_table, message_of, outcome_counts, verdict
 from ..table import cost, without_colour
-from ..tables import tables_of
 from .charts import spending_chart, text, timeline
 
 _LONGEST_DETAILS = 20_000
