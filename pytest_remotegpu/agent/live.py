@@ -88,6 +88,9 @@ class Agent:
                     waiting = journal.size - file.tell()
                 writer.write(file.read(min(waiting, 1 << 20)) or HEARTBEAT)
                 writer.flush()
+                # Quick tests travel in batches, so that the controller need not wake for each.
+                if any(worker.running_ahead for worker in self.boss.workers):
+                    time.sleep(0.03)
 
     def keep(self, until: float) -> None:
         """Leave the machine as the next run, or a shell, needs it. We end with the connection."""

@@ -188,7 +188,7 @@ class Worker:
                 self.ahead.extend(self.queue.popleft() for _ in range(count))
             self.process.send([position, following, *self.ahead])
         elif not self.process.received:
-            time.sleep(0.005)
+            time.sleep(0.01)
         message = self.process.receive(boss.job["test_timeout"] or 1e8)
         self.testing = self.running_ahead = bool(
             message and message.get("more") and not boss.stopped

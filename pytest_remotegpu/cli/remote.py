@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..accounts import command_for
 from ..errors import RemoteGpuError, UsageProblem
 from ..options import SETTINGS, destination
 from .commands import add_command
@@ -95,7 +96,8 @@ def _shell(options: argparse.Namespace) -> int:
                     return subprocess.call([terminal if w == "-T" else w for w in route.command])
         finally:
             kept.release()
-        raise RemoteGpuError(f"Machine {instance.id} does not answer. See `remotegpu ps`.")
+        ps = command_for("ps", provider.settings.for_report())
+        raise RemoteGpuError(f"Machine {instance.id} does not answer. See `{ps}`.")
     raise UsageProblem(
         "No kept machine is free for this project. Run pytest with --remote-gpu-keep=10m first."
     )

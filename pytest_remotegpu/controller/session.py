@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import os
 import sys
@@ -95,6 +96,9 @@ class RemoteSession:
         self.replay = (CommandReplay if self.arguments.command else Replay)(session, self.console)
         self.config.pluginmanager.register(self.replay, "remotegpu-replay")
         self.closing = Closing(self.config, self.settings, self.console, self.replay)
+        # Reports pile up here and are never garbage, so looking for it so often is wasted.
+        self.config.add_cleanup(functools.partial(gc.set_threshold, *gc.get_threshold()))
+        gc.set_threshold(50_000, 20, 100)
         self.signals.install()
         self.config.add_cleanup(self.signals.restore)
         # Whatever else goes wrong in pytest or a plugin, this still runs.
@@ -144,14 +148,15 @@ class RemoteSession:
     def _replay_outputs(self) -> None:
         assert self.controller
         outputs = self.controller.run.outputs
-        stepped_at = time.monotonic()
         while outputs:
-            self.replay.take(outputs.popleft())
+            until = time.monotonic() + 0.2
+            with self.console.batch():
+                while outputs and time.monotonic() < until:
+                    self.replay.take(outputs.popleft())
             # A long backlog must neither delay a destroy nor let a lease run out.
-            if self.signals.received or time.monotonic() > stepped_at + 0.5:
+            if outputs:
                 self._heed_signals()
                 self.controller.step(wait=False)
-                stepped_at = time.monotonic()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_collection")
     def pytest_wait_for_collection(self) -> Generator[None, Any, Any]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 import pytest
@@ -29,7 +30,7 @@ class _Screen:
 
     def __init__(self, file: TextIO) -> None:
         self._file = file
-        self.broken = False
+        self.broken = self.batching = False
         self.overlay = ""
         self.written_at = time.monotonic()
 
@@ -43,7 +44,8 @@ class _Screen:
         self._guarded(self._file.write, text)
 
     def flush(self) -> None:
-        self._guarded(self._file.flush)
+        if not self.batching:
+            self._guarded(self._file.flush)
 
     def _guarded(self, call: Callable[..., object], *args: str) -> None:
         try:
@@ -84,6 +86,16 @@ class Console:
     @property
     def broken(self) -> bool:
         return self._screen.broken
+
+    @contextlib.contextmanager
+    def batch(self) -> Iterator[None]:
+        """pytest would flush after each dot."""
+        self._screen.batching = True
+        try:
+            yield
+        finally:
+            self._screen.batching = False
+            self._screen.flush()
 
     def lose_terminal(self) -> None:
         self._screen.broken = True

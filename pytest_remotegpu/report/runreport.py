@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
@@ -140,15 +141,18 @@ def refusal_report(exit_code: int, reason: str) -> dict[str, Any]:
 
 
 def write_report(report: dict[str, Any], config: pytest.Config, path: str | None) -> None:
-    report = {"version": VERSION, **report}
+    text = json.dumps({"version": VERSION, **report}) + "\n"
     if cache := getattr(config, "cache", None):
-        cache.set(CACHE_KEY, report)
+        # pytest's own writing indents, which takes seconds and much memory for a large suite.
+        cache.set(CACHE_KEY, {})
+        with contextlib.suppress(OSError):
+            cache._getvaluepath(CACHE_KEY).write_text(text)
     if path:
         target = config.invocation_params.dir / Path(path).expanduser()
         target.parent.mkdir(parents=True, exist_ok=True)
         if target.exists() and not target.is_file():
-            target.write_text(json.dumps(report) + "\n")  # A pipe or a device.
+            target.write_text(text)  # A pipe or a device.
             return
         draft = target.with_name(f"{target.name}.{os.getpid()}.draft")
-        draft.write_text(json.dumps(report) + "\n")
+        draft.write_text(text)
         draft.replace(target)
