@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import threading
+
 from .journal import Record
 from .listing import from_ranges
 from .liveworker import LiveWorker
+from .process import ForkServer
 from .supervisor import Supervisor
 
 
@@ -13,6 +16,27 @@ class Dispatcher(Supervisor):
 
     kind_of_worker = LiveWorker
     workers: list[LiveWorker]  # type: ignore[assignment]
+
+    preloads = False
+    _plain: ForkServer | None = None
+    _starting = threading.Lock()
+
+    def start(self, message: Record) -> None:
+        self.preloads = bool(message["job"]["preload"])
+        super().start(message)
+
+    def plain_server(self) -> ForkServer:
+        """One without preloaded modules, started when the first file needs it."""
+        if not self.job["preload"]:
+            return self.server
+        with self._starting:
+            job, machine = {**self.job, "preload": None}, self.machine
+            self._plain = self._plain or ForkServer(job, machine.python, machine.environment)
+            return self._plain
+
+    def end_servers(self) -> None:
+        for server in filter(None, [self.server, self._plain]) if self.workers else ():
+            server.close()
 
     def obey(self, message: Record) -> None:
         action = message["do"]

@@ -59,10 +59,17 @@ class ForkPoint:
         self.session = session
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_load_initial_conftests(self) -> Generator[None, Any, Any]:
+    def pytest_load_initial_conftests(self, early_config: Any) -> Generator[None, Any, Any]:
         __tracebackhide__ = True
         # The first process to end would clean up, say, a temporary folder that all of them use.
-        if weakref.finalize._registry or not may_fork():  # type: ignore[attr-defined]
+        cleans_up = weakref.finalize._registry  # type: ignore[attr-defined]
+        # A plugin of the project's own may have asked which worker it is in.
+        files = (
+            str(getattr(plugin, "__file__", ""))
+            for plugin in early_config.pluginmanager.get_plugins()
+        )
+        own = any(f.startswith(self.session.job["root"]) and "-packages/" not in f for f in files)
+        if cleans_up or own or not may_fork():
             os._exit(_START_OVER)
         self.session.begin(*fork_for_orders(self.supervisor, self.session.job))
         return (yield)
@@ -99,8 +106,8 @@ def fork_for_orders(supervisor: socket.socket, job: Record) -> tuple[Record, int
                     tell(pid, os.waitstatus_to_exitcode(status))
                     os.close(children.pop(pid))
             continue
-        path, descriptors, _, _ = socket.recv_fds(supervisor, 4096, 3)
-        if not path:
+        name, descriptors, _, _ = socket.recv_fds(supervisor, 64, 3)
+        if not name:
             for pid in children:
                 with contextlib.suppress(OSError):
                     os.killpg(pid, signal.SIGKILL)
@@ -123,7 +130,7 @@ def fork_for_orders(supervisor: socket.socket, job: Record) -> tuple[Record, int
     for unused in (output, woken, wake, *children.values()):
         os.close(unused)
     os.set_inheritable(control, False)
-    with open(path, "rb") as file:
+    with open(f"{job['home']}/{name.decode().strip()}/order", "rb") as file:
         order = json.load(file)
     os.environ.update(order["env"], COVERAGE_FILE=order["scratch"] + "/coverage")
     if job["test_timeout"]:

@@ -115,9 +115,7 @@ class Agent:
                 if not any(inbox.unfinished_tasks for inbox in self.boss.inboxes):
                     break
                 time.sleep(0.02)
-            for worker in self.boss.workers:
-                with contextlib.suppress(OSError):
-                    worker.end_servers()
+            self.boss.end_servers()
             kill_descendants(_OWNER_VARIABLE, self.home)
             if not self.disposable:
                 shutil.rmtree(self.home, ignore_errors=True)

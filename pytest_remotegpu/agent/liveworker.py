@@ -15,12 +15,12 @@ from typing import TYPE_CHECKING
 
 from .journal import Record
 from .listing import digest, is_many_files, to_ranges
-from .process import ALL_TAKEN, ForkServer, TestProcess
+from .process import ALL_TAKEN, TestProcess
 from .resources import usable_memory
 from .worker import EXIT_GRACE_S, Worker
 
 if TYPE_CHECKING:
-    from .supervisor import Supervisor
+    from .dispatch import Dispatcher
 
 # The processes that wait to run the file that they have collected, on one machine.
 _MOST_WAITING = 180
@@ -50,11 +50,10 @@ def _conftest_cleans_up(folder: Path) -> bool:
 
 
 class LiveWorker(Worker):
-    def __init__(self, boss: Supervisor, index: int, environment: dict[str, str]) -> None:
-        super().__init__(boss, index, environment)
-        self.environment = environment
-        self.preloaded = self.server if boss.job["preload"] else None
-        self.plain = None if self.preloaded else self.server
+    boss: Dispatcher
+
+    def __init__(self, boss: Dispatcher, index: int) -> None:
+        super().__init__(boss, index)
         # They change the environment before their imports, or leave some to their tests.
         self.not_preloaded: set[str] = set()
         self.only_collecting = False
@@ -70,17 +69,15 @@ class LiveWorker(Worker):
         if file in self.waiting and self.resume(file):
             return self.found
         self.found = None
-        if self.preloaded and file not in self.not_preloaded:
+        if self.boss.preloads and file not in self.not_preloaded:
             self.found = self.start_preloaded(file, files, lf)
         if not (self.found or self.boss.stopped):
-            job, python = {**self.boss.job, "preload": None}, self.boss.machine.python
-            self.server = self.plain = self.plain or ForkServer(job, python, self.environment)
+            self.server = self.boss.plain_server()
             self.found = super().start(file, files, lf)
         return self.found
 
     def start_preloaded(self, file: str, files: list[str], lf: str) -> Record | None:
-        assert self.preloaded
-        self.server, found = self.preloaded, None
+        self.server, found = self.boss.server, None
         # The server ends if it finds that it cannot be forked.
         with contextlib.suppress(RuntimeError):
             found = super().start(file, files, lf)
@@ -97,7 +94,7 @@ class LiveWorker(Worker):
             self.process = None
         # What goes wrong without a file is the conftests' doing, and so would in every file.
         if not (process and file):
-            self.preloaded = None
+            self.boss.preloads = False
         return None
 
     def collect(self, file: str) -> None:
@@ -118,7 +115,7 @@ class LiveWorker(Worker):
         sets_up = found["sets_up"] or any(map(_conftest_cleans_up, folders))
         if sets_up and len(self.boss.workers) == 1:
             return False
-        if self.server is not self.plain and self.file in self.not_preloaded:
+        if self.server is self.boss.server and self.file in self.not_preloaded:
             return False
         size = _own_bytes(process.pid)
         if size is None or size > self.memory_for_waiting or len(self.waiting) >= self.most_waiting:
@@ -141,10 +138,6 @@ class LiveWorker(Worker):
             self.file, (self.process, _) = self.waiting.popitem()
             self.has_run = False
             self.close()
-
-    def end_servers(self) -> None:
-        for server in filter(None, {self.server, self.preloaded, self.plain}):
-            server.close()
 
     def confirm(self) -> None:
         """Tell again what the process that is still open has collected."""

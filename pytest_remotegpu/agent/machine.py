@@ -244,12 +244,6 @@ class Machine:
             return True
         return False  # pip is more forgiving.
 
-    def worker_environments(self) -> list[dict[str, str]]:
-        return [
-            {**self.environment, **seat, "REMOTE_GPU_WORKER": str(index)}
-            for index, seat in enumerate(self.seats)
-        ]
-
     def source_name(self, path: str) -> str | None:
         """The project's name for a measured file, which may be an installed copy."""
         path = os.path.realpath(os.path.join(self.root, self.job["cwd"], path))

@@ -102,16 +102,17 @@ class TestProcess:
         self.code: int | None = None
         self.output = self.unsent = b""
         self.received = bytearray()
-        path = os.path.join(self.scratch, "order")
-        with open(path, "wb") as file:
+        with open(os.path.join(self.scratch, "order"), "wb") as file:
             order["env"][PROCESS_VARIABLE] = self.scratch
             file.write(dump({**order, "scratch": self.scratch}))
         self.control, theirs = socket.socketpair()
         self.pipe, writer = os.pipe()
         # Pipes can outlive the process in its children, so only the fork server tells its end.
         self.ending, teller = os.pipe()
+        # Of a fixed length, since all workers send on one stream.
+        name = os.path.basename(self.scratch).encode().ljust(64)
         with theirs, contextlib.suppress(OSError):
-            socket.send_fds(server.socket, [os.fsencode(path)], [theirs.fileno(), writer, teller])
+            socket.send_fds(server.socket, [name], [theirs.fileno(), writer, teller])
         os.close(writer)
         os.close(teller)
         self.sources = [self.control.fileno(), self.pipe]

@@ -14,6 +14,7 @@ from typing import Any
 from .journal import Journal, Record, batches
 from .listing import NO_FILE, is_many_files
 from .machine import Machine
+from .process import ForkServer
 from .shell import SetupError
 from .worker import Worker
 
@@ -22,7 +23,7 @@ class Supervisor:
     """Each worker has a thread, which does what is put in its inbox."""
 
     machine: Machine
-    kind_of_worker = Worker
+    kind_of_worker: Callable[[Any, int], Worker] = Worker
 
     def __init__(self, home: str, journal: Journal) -> None:
         self.home = home
@@ -62,8 +63,9 @@ class Supervisor:
         self.machine = machine = Machine(job, self.journal)
         machine.prepare()
         job["shared"] = machine.shared
-        for index, environment in enumerate(machine.worker_environments()):
-            self.workers.append(self.kind_of_worker(self, index, environment))
+        self.server = ForkServer(job, machine.python, machine.environment)
+        for index in range(len(machine.seats)):
+            self.workers.append(self.kind_of_worker(self, index))
             if index:
                 self.add_inbox()
         machine.health.check_project(machine.python)
@@ -123,9 +125,13 @@ class Supervisor:
             if other is not worker:
                 other.close()
 
-    def variables_for(self, cards: int) -> dict[str, str]:
-        names = [*self.machine.health.cards][:cards]
-        return {"CUDA_VISIBLE_DEVICES": ",".join(names)} if cards > 1 else {}
+    def variables_for(self, worker: Worker) -> dict[str, str]:
+        variables = {**self.machine.seats[worker.index], "REMOTE_GPU_WORKER": str(worker.index)}
+        if worker.alone > 1:
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(
+                [*self.machine.health.cards][: worker.alone]
+            )
+        return variables
 
     def note_gpu_use(self) -> None:
         if not self.gpu_used:

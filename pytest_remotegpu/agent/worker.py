@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from .journal import Record, batches
 from .listing import NO_FILE, digest, is_many_files, match_ids, to_ranges
-from .process import ForkServer, TestProcess, describe_exit
+from .process import TestProcess, describe_exit
 
 if TYPE_CHECKING:
     from .supervisor import Supervisor
@@ -21,11 +21,11 @@ _PLAIN_PASS = [("setup", "passed", 3), ("call", "passed", 3), ("teardown", "pass
 
 
 class Worker:
-    def __init__(self, boss: Supervisor, index: int, environment: dict[str, str]) -> None:
+    def __init__(self, boss: Supervisor, index: int) -> None:
         self.boss = boss
         self.journal = boss.journal
         self.index = index
-        self.server = ForkServer(boss.job, boss.machine.python, environment)
+        self.server = boss.server
         self.process: TestProcess | None = None
         self.file = ""
         self.rows: list[Any] = []
@@ -57,7 +57,7 @@ class Worker:
             "loose": NO_FILE in files,
             "lf": lf,
             "hooked": self.boss.hooked,
-            "env": self.boss.variables_for(self.alone),
+            "env": self.boss.variables_for(self),
         }
         show = self.boss.show_output if self.boss.job["stream"] and file else None
         self.process = TestProcess(self.server, order, show)

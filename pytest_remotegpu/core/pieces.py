@@ -11,6 +11,8 @@ from .planning import Plan
 from .records import NO_NEEDS, Needs
 from .suite import File
 
+_LONG_TEST_S = 1.0
+
 
 @dataclass(frozen=True)
 class Piece:
@@ -132,3 +134,12 @@ def choose_tail(
         chosen.update(together)
         wanted -= weight
     return sorted(chosen)
+
+
+def long_cases_first(file: File, positions: list[int], plan: Plan) -> list[int]:
+    """A long test that starts last keeps the whole run waiting. Parametrized ones may be moved."""
+    weigh = weigher(file, plan)
+    long = max(_LONG_TEST_S, 3 * sum(map(weigh, positions)) / len(positions))
+    movable = (p for p in positions if file.cases[p].group is None and "[" in file.cases[p].nodeid)
+    first = sorted((p for p in movable if weigh(p) >= long), key=weigh, reverse=True)
+    return list(dict.fromkeys([*first, *positions]))

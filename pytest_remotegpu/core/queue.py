@@ -13,7 +13,16 @@ from .backlog import Backlog
 from .fleet import Shard
 from .model import Kind, Machine, Notice, Send
 from .pace import Pace
-from .pieces import Piece, Task, choose_tail, make_tasks, shared_groups, weigher, weight_of
+from .pieces import (
+    Piece,
+    Task,
+    choose_tail,
+    long_cases_first,
+    make_tasks,
+    shared_groups,
+    weigher,
+    weight_of,
+)
 from .ranking import Demand
 from .records import (
     NO_NEEDS,
@@ -313,7 +322,7 @@ class QueueScheduler(Scheduler):
         for position in given:
             del owner.owed[position]
         if helper.machine in self._workers:
-            self._run(helper, given, now)
+            self._run(helper, long_cases_first(self._file(owner), given, self.plan), now)
         else:
             self._put_back(Task((Piece(self._file(owner), tuple(given)),), helper.needs))
 

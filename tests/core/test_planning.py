@@ -4,8 +4,11 @@ from hypothesis import strategies as st
 from pytest_remotegpu.agent.listing import match_ids, shard_of
 from pytest_remotegpu.core.labels import Label, parse_label
 from pytest_remotegpu.core.model import Offer
-from pytest_remotegpu.core.planning import MOST_PINS, PlannedFile, make_plan, pin_files
+from pytest_remotegpu.core.pieces import long_cases_first
+from pytest_remotegpu.core.planning import MOST_PINS, Plan, PlannedFile, make_plan, pin_files
 from pytest_remotegpu.core.ranking import Demand, shortlist
+from pytest_remotegpu.core.records import Case, Listing
+from pytest_remotegpu.core.suite import File
 
 
 def division(weights, shards):
@@ -70,3 +73,12 @@ def test_auto_explains_itself_and_starts_small_when_unsure():
     assert make_plan(dict.fromkeys(files, PlannedFile(100)), {}, None, 180, 64).shards == 4
     assert make_plan(files, durations, None, 180, 3).grows_to == 3
     assert make_plan(files, durations, 2, 180, 64).grows_to == 0
+
+
+def test_a_helper_starts_with_the_long_cases_that_may_be_moved():
+    names = ["a[0]", "plain", "a[1]", "grouped[0]", "a[2]", *(f"b[{n}]" for n in range(20))]
+    cases = tuple(Case(name, group="g" if "grouped" in name else None) for name in names)
+    durations = {**dict.fromkeys(names, 0.1), "plain": 9, "a[1]": 5, "grouped[0]": 9, "a[2]": 7}
+    file = File("f", Listing(cases), "", 0, cases, {})
+    order = long_cases_first(file, list(range(len(names))), Plan({}, 1, 1, durations))
+    assert order == [4, 2, 0, 1, 3, *range(5, len(names))]

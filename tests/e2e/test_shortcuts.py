@@ -85,15 +85,17 @@ def test_a_process_waits_to_run_its_file_unless_it_would_be_in_the_way(project, 
 
 def test_a_plugin_that_starts_a_thread_is_loaded_in_each_process(project):
     project.write(
-        threaded="""
+        {
+            "../site/threaded.py": """
         import threading
         thread = threading.Thread(target=threading.Event().wait, daemon=True)
         thread.start()
-        """,
+        """
+        },
         test_it="import threaded\ndef test_it(): assert threaded.thread.is_alive()",
     )
     options = ("--remote-gpu-provider=local", "-p", "threaded")
-    result = project.remotegpu("run", *options, env={"PYTHONPATH": str(project.path)})
+    result = project.remotegpu("run", *options, env={"PYTHONPATH": str(project.base / "site")})
     assert (result.code, result.totals) == (0, {"passed": 1}), result
 
 
@@ -158,4 +160,13 @@ def test_a_plugins_temporary_folder_outlives_the_first_file(project):
     project.write(tidy="import tempfile; folder = tempfile.TemporaryDirectory()", test_a=body)
     options = ("--remote-gpu-provider=local", "-p", "tidy")
     result = project.remotegpu("run", *options, env={"PYTHONPATH": str(project.path)})
+    assert (result.code, result.totals) == (0, {"passed": 1}), result
+
+
+def test_a_plugin_of_the_project_knows_its_worker_when_it_is_imported(project):
+    project.write(
+        own="import os\nWORKER = os.environ.get('REMOTE_GPU_WORKER')",
+        test_it="import own\ndef test_it(): assert own.WORKER in ('0', '1')",
+    )
+    result = project.local("-p", "own", "-n2", env={"PYTHONPATH": str(project.path)})
     assert (result.code, result.totals) == (0, {"passed": 1}), result
