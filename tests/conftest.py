@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.harness import LOGS, PROVIDER_URLS, Project
 from tests.simulators.vast import Image, VastSimulator
+from tests.tiers import only_when_thorough
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[*HealthCheck]
@@ -16,8 +17,18 @@ settings.load_profile("seeded")
 SLOWEST = ("thirty_two", "hundred_thousand", "cannot_be_destroyed", "never_nothing_left")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="run every end-to-end case")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    # Whoever names tests, or picks them with -k, gets them all.
+    named = config.args_source is config.ArgsSource.ARGS or config.option.keyword
+    if not (config.option.thorough or named):
+        left_out = set(only_when_thorough(items))
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
     for item in items:
         parameters = (getattr(item, "callspec", None) and item.callspec.params) or {}
         simulated = parameters.get("remote") == "logs" or "provider" in parameters
