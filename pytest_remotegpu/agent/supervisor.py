@@ -68,11 +68,13 @@ class Supervisor:
             self.workers.append(self.kind_of_worker(self, index))
             if index:
                 self.add_inbox()
+        # While the server loads pytest.
+        summary = machine.summary()
         machine.health.check_project(machine.python)
         self.journal.append("phase", name="collecting")
-        self.discover()
+        self.discover(summary)
 
-    def discover(self) -> None:
+    def discover(self, summary: list[str]) -> None:
         """Find the test files as pytest would, conftests and all, without importing them."""
         worker = self.workers[0]
         found = worker.start("", [NO_FILE], "")
@@ -93,7 +95,7 @@ class Supervisor:
         self.journal.append(
             "discovered",
             workers=len(self.workers),
-            header=self.journal.fit([*self.machine.summary(), *found["header"]]),
+            header=self.journal.fit([*summary, *found["header"]]),
             empty_code=empty_code,
             skipped_files=len(self.paths) - len(self.files),
         )
