@@ -131,6 +131,8 @@ class Comparison:
     def through(self, provider):
         with OTHER_PROVIDERS[provider](self.project.base / provider, self.image) as sim:
             env = {**sim.env(), "REMOTE_GPU_PROVIDER": provider, "REMOTE_GPU_BUDGET": "20"}
+            if provider == "nvidia":
+                env["REMOTE_GPU_RATE"] = "1"  # It refuses a budget without one.
             if provider == "vast-serverless":
                 create = (self.installs["wheel"] / "remotegpu", "endpoint", "create")
                 made = self.project.spawn(*create, "--max-workers=3", env=env).finish()
