@@ -20,10 +20,12 @@ class Dispatcher(Supervisor):
     preloads = False
     _plain: ForkServer | None = None
     _starting = threading.Lock()
+    # Set when the journal has a record that the controller must answer.
+    awaits_orders = threading.Event()
 
     def start(self, message: Record) -> None:
         self.preloads = bool(message["job"]["preload"])
-        super().start(message)
+        super().start({"job": {**message["job"], "live": True}})
 
     def plain_server(self) -> ForkServer:
         """One without preloaded modules, started when the first file needs it."""
@@ -70,6 +72,7 @@ class Dispatcher(Supervisor):
         if message["do"] == "run" and worker.is_open(file):
             worker.run(from_ranges(message.get("positions", [[0, len(worker.rows)]])))
         self.journal.append("idle", w=worker.index)
+        self.awaits_orders.set()
 
     def finish(self) -> None:
         for worker, inbox in zip(self.workers[1:], self.inboxes[1:]):

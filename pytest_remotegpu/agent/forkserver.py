@@ -39,18 +39,22 @@ def serve(descriptor: int) -> None:
         from .command import run_command
 
         sys.exit(run_command(*fork_for_orders(supervisor, job), job["command"]))
-    session = RemoteSession(job)
+    session, plugins = RemoteSession(job), []
+    if job.get("live"):
+        from .shortcuts import Shortcuts
+
+        plugins.append(Shortcuts(session.scope))
     pid = os.fork()
     if pid == 0:
         try:
-            session.run(ForkPoint(supervisor, session))
+            session.run(ForkPoint(supervisor, session), *plugins)
         finally:
             if not session.pid:
                 os._exit(_START_OVER)
     # After an error too: it will come again, in a process whose output reaches the user.
     if os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
         session.begin(*fork_for_orders(supervisor, job))
-        session.run()
+        session.run(*plugins)
 
 
 class ForkPoint:

@@ -90,7 +90,8 @@ class Agent:
                 writer.flush()
                 # Quick tests travel in batches, so that the controller need not wake for each.
                 if any(worker.running_ahead for worker in self.boss.workers):
-                    time.sleep(0.03)
+                    self.boss.awaits_orders.wait(0.03)
+                self.boss.awaits_orders.clear()
 
     def keep(self, until: float) -> None:
         """Leave the machine as the next run, or a shell, needs it. We end with the connection."""

@@ -187,8 +187,9 @@ class Worker:
                 count = min(len(self.queue) // 4, 200) if self.was_quick else 0
                 self.ahead.extend(self.queue.popleft() for _ in range(count))
             self.process.send([position, following, *self.ahead])
-        elif not self.process.received:
-            time.sleep(0.01)
+        elif not self.process.received and len(self.ahead) > 10:
+            # Results are cheaper in batches, but the process must not run dry meanwhile.
+            time.sleep(min(len(self.ahead), 100) / 1e4)
         message = self.process.receive(boss.job["test_timeout"] or 1e8)
         self.testing = self.running_ahead = bool(
             message and message.get("more") and not boss.stopped

@@ -36,6 +36,8 @@ from .preflight import preflight
 from .preview import dry_run_lines, opening_lines
 from .signals import Signals
 
+_SHORT_BACKLOG = 300
+
 
 class RemoteSession:
     def __init__(self, config: pytest.Config, arguments: Arguments) -> None:
@@ -149,7 +151,8 @@ class RemoteSession:
         assert self.controller
         outputs = self.controller.run.outputs
         while outputs:
-            until = time.monotonic() + 0.2
+            # A worker may be waiting for orders. But taking in more must not outrun the replay.
+            until = time.monotonic() + (0.005 if len(outputs) < _SHORT_BACKLOG else 0.2)
             with self.console.batch():
                 while outputs and time.monotonic() < until:
                     self.replay.take(outputs.popleft())

@@ -21,7 +21,7 @@ STREAM_LOADER = (
 )
 _ONLY_LIVE = (
     *("live", "dispatch", "liveworker", "upload", "sync", "staleness"),
-    *("overlay", "preload", "command"),
+    *("overlay", "preload", "shortcuts", "command"),
 )
 _ONLY_RECORDED = ("recorded", "frames")
 # Expects MODULES, ENTRY, HOME and START. It is in old syntax, to be able to refuse an old Python.
