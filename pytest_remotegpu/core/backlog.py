@@ -35,10 +35,12 @@ def describe_cards(machine: Machine) -> str:
 
 
 class Backlog:
-    def __init__(self, tasks: Iterable[Task]) -> None:
+    def __init__(self) -> None:
         self._queues: dict[Needs, deque[Task]] = {}
         # Set once no ordinary machine can be had.
         self.any_machine_will_do = False
+
+    def fill(self, tasks: Iterable[Task]) -> None:
         for task in tasks:
             self._queues.setdefault(task.needs, deque()).append(task)
 

@@ -177,7 +177,8 @@ def test_a_worker_prefers_a_file_that_it_has_collected_if_it_is_long_enough():
         return Task((Piece(SimpleNamespace(name=name)),), weight=weight)
 
     longest, almost, short, urgent = task("a", 10), task("b", 8), task("c", 2), task("d", 0)
-    backlog = Backlog([longest, almost, short])
+    backlog = Backlog()
+    backlog.fill([longest, almost, short])
     assert backlog.at_hand(longest, {"b", "c"}) is almost
     assert backlog.at_hand(longest, {"c"}) is longest
     backlog.put_first(urgent)
