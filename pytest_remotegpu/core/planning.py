@@ -14,6 +14,7 @@ from .text import count, span
 
 MOST_PINS = 200
 _MOST_AUTO_SHARDS = 32
+_MODEST_START = 4
 # One more machine must shorten the run by this part of a boot.
 _LEAST_GAIN = 1 / 12
 _SECONDS_PER_BYTE = 0.001
@@ -53,9 +54,10 @@ def machines_for(seconds: float, boot: float, least_use: float = 1.0) -> int:
 
 
 def _first_guess(files: Mapping[str, PlannedFile]) -> int:
-    """One machine for 8 files, up to 4; for a suite with much text, one for 4 files, up to 8."""
+    """One machine for 8 files, up to 4; for a suite with much text, one for 2 files, up to 12."""
     text = sum(file.size for file in files.values())
-    return max(min(4, math.ceil(len(files) / 8)), min(8, len(files) // 4, text // 20_000))
+    modest = min(_MODEST_START, math.ceil(len(files) / 8))
+    return max(modest, min(12, len(files) // 2, text // 16_000))
 
 
 def make_plan(
@@ -88,6 +90,8 @@ def make_plan(
             reason = f"{span(work)} of recorded tests, against {span(typical_boot)} to start each"
         else:
             shards = _first_guess(files)
+            if narrowed:
+                shards = min(shards, _MODEST_START)
             if recorded:
                 shards = min(shards, machines_for(sum(weights.values()) / workers, typical_boot))
             reason = f"a start for {count(len(files), 'file')} of unknown length"

@@ -68,7 +68,8 @@ def test_auto_explains_itself_and_starts_small_when_unsure():
     assert (plan.shards, plan.grows_to) == (16, 32)
     assert plan.reason == "1h00m of recorded tests, against 3m00s to start each"
     assert make_plan(files, durations, None, 180, 64, workers=4).shards == 5
-    assert make_plan(files, durations, None, 180, 64, narrowed=True).shards == 8
+    assert make_plan(files, durations, None, 180, 64, narrowed=True).shards == 4
+    assert make_plan(files, {}, None, 180, 64).shards == 12
     assert make_plan(files, {}, None, 180, 64).reason == "a start for 34 files of unknown length"
     assert make_plan(dict.fromkeys(files, PlannedFile(100)), {}, None, 180, 64).shards == 4
     assert make_plan(files, durations, None, 180, 3).grows_to == 3
