@@ -72,6 +72,39 @@ def test_which_edits_call_for_an_install(kept, name, again):
     assert kept.receive({name: "new"}) == again
 
 
+@pytest.mark.parametrize(
+    ("name", "again"),
+    [
+        ("tools/emit.py", True),
+        ("tools/tiles.py", True),
+        ("tools/shapes.py", True),
+        ("tools/tune.py", True),
+        ("tools/fetch.sh", True),
+        ("tools/plot.py", False),
+        ("lib/__init__.py", False),
+        ("lib/model.py", False),
+    ],
+)
+def test_a_script_that_the_install_runs_is_a_build_file(kept, name, again):
+    kept.receive(
+        {
+            "setup.py": "import lib\nfrom tools import (\n    emit,\n)\nopen('lib/__init__.py')",
+            "lib/__init__.py": "from . import model",
+            "tools/emit.py": "from .tiles import sizes\nimport os, shapes as s",
+            "ext/CMakeLists.txt": "COMMAND python -m tools.tune\nCOMMAND sh ${ROOT}/tools/fetch.sh",
+            "vendor/CMakeLists.txt": "# make sure\nCOMMAND python model.py",
+            "Makefile": "plots:\n\tpython tools/plot.py",
+        }
+    )
+    assert kept.receive({name: "new"}) == again
+
+
+def test_a_makefile_leads_to_scripts_if_the_install_runs_it(kept):
+    kept.job["install"] = "pip install -e . && make kernels"
+    kept.receive({"Makefile": "kernels:\n\tpython tools/emit.py"})
+    assert [kept.receive({name: "new"}) for name in ("tools/emit.py", "other.py")] == [True, False]
+
+
 @pytest.mark.parametrize("name", ["kernel.h", "compile.sh"])
 def test_a_project_with_only_a_build_loses_its_old_binary(kept, name):
     kept.job.update(install="", build="sh compile.sh")

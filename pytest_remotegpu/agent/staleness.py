@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from urllib.parse import unquote
 
+from .generators import TEST_FILE, text_of
 from .journal import Record
 
 _AFFECTS_THE_INSTALL = re.compile(
@@ -30,7 +31,6 @@ _SETTINGS = ("install", "build", "project", "python", "pythons", "needs")
 _READ_BY_BUILD_TOOLS = re.compile(r".*FLAGS|(CMAKE|SKBUILD|PIP|UV)_.*|CC|CXX|CUDA_HOME|.*ARCH_LIST")
 _BUILD_FILES = ("setup.py", "CMakeLists.txt", "Makefile")
 _SET_BY_EACH_RUN = ("PYTHONHASHSEED", "PYTHONUNBUFFERED", "COLUMNS", "BUILD_NUMBER")
-_TEST_FILE = re.compile(r"(^|/)(test_[^/]*|conftest\.py)$")
 
 
 def _commands(job: Record) -> str:
@@ -41,9 +41,7 @@ def recipe_of(job: Record, tree: Path) -> list[object]:
     """The settings that an install goes by, and the variables that it is likely to read."""
     words = set(re.findall(r"\w+", _commands(job)))
     for name in _BUILD_FILES:
-        with contextlib.suppress(OSError):
-            text = (tree / (job["project"] or "") / name).read_text(errors="replace")
-            words.update(re.findall(r"\w+", text))
+        words.update(re.findall(r"\w+", text_of(tree / (job["project"] or "") / name)))
     variables = {
         name: value
         for name, value in job["env"].items()
@@ -67,7 +65,7 @@ def call_for_an_install(changed: set[str], job: Record, python: str) -> bool:
     if not (copies or re.search(r"setup\.py +install|\.whl|--target", job["install"] or "")):
         return False
     folders = {path.parent.name for info in copies for path in _files_of(info)}
-    return any(not _TEST_FILE.search(n) or Path(n).parent.name in folders for n in changed)
+    return any(not TEST_FILE.search(n) or Path(n).parent.name in folders for n in changed)
 
 
 def uninstall_copies(job: Record) -> None:
@@ -96,7 +94,7 @@ def mend_kernel_caches(job: Record, changed: set[str], modules: Iterable[str]) -
     # CuPy does not look at what a kernel includes, nor Numba at other modules that it calls.
     if any(map(_AFFECTS_THE_INSTALL.search, changed)):
         stale += folder("CUPY_CACHE_DIR", "~/.cupy/kernel_cache").glob("*.cubin")
-    if any(name.endswith(".py") and not _TEST_FILE.search(name) for name in changed):
+    if any(name.endswith(".py") and not TEST_FILE.search(name) for name in changed):
         stale += folder("NUMBA_CACHE_DIR", "~/.cache/numba").glob("*/*.nbi")
         for name in set(map(os.path.dirname, modules)):
             stale += Path(job["root"], name).glob("__pycache__/*.nbi")

@@ -16,8 +16,14 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from .generators import install_scripts
 from .journal import Record
-from .staleness import call_for_an_install, mend_kernel_caches, recipe_of, uninstall_copies
+from .staleness import (
+    call_for_an_install,
+    mend_kernel_caches,
+    recipe_of,
+    uninstall_copies,
+)
 from .upload import unpack
 
 
@@ -44,7 +50,12 @@ def receive(job: Record, prepared: str) -> None:
 
     recipe = recipe_of(job, pristine)
     python = Path(prepared).read_text() if os.path.exists(prepared) else ""
-    if not python or recipe != before.get("recipe") or call_for_an_install(changed, job, python):
+    if (
+        not python
+        or recipe != before.get("recipe")
+        or call_for_an_install(changed, job, python)
+        or changed & install_scripts(job, pristine, [*_files(pristine), *gone])
+    ):
         for done in (Path(prepared), home / "checked"):
             done.unlink(missing_ok=True)
         # Build tools miss some changes, such as a header's. Without the old binary they cannot.

@@ -20,7 +20,7 @@ STREAM_LOADER = (
     "import sys,zlib,base64;exec(zlib.decompress(base64.b64decode(sys.stdin.buffer.readline())))"
 )
 _ONLY_LIVE = (
-    *("live", "dispatch", "liveworker", "upload", "sync", "staleness"),
+    *("live", "dispatch", "liveworker", "upload", "sync", "staleness", "generators"),
     *("overlay", "preload", "shortcuts", "command"),
 )
 _ONLY_RECORDED = ("recorded", "frames")

@@ -170,3 +170,36 @@ def test_a_plugin_of_the_project_knows_its_worker_when_it_is_imported(project):
     )
     result = project.local("-p", "own", "-n2", env={"PYTHONPATH": str(project.path)})
     assert (result.code, result.totals) == (0, {"passed": 1}), result
+
+
+def test_the_narrowed_searches_miss_no_fixture_and_end_before_the_tests(project):
+    """Each fixture here is found in another way: in a module of pytest's, a class, and a plugin."""
+    project.write(
+        conftest="""
+            import pytest
+            class Plugin:
+                @pytest.fixture
+                def card(self): return 7
+            def pytest_configure(config): config.pluginmanager.register(Plugin())
+        """,
+        test_a="""
+            import _pytest.fixtures, _pytest.main, _pytest.pathlib
+            def test_it(tmp_path, tmpdir, caplog, card):
+                assert _pytest.main.scandir is _pytest.pathlib.scandir
+                assert not hasattr(_pytest.fixtures, "dir")
+        """,
+    )
+    assert project.local().code == 0
+
+
+def test_a_process_does_not_weigh_the_other_files_of_its_folder(project):
+    conftest = """
+        import os, pytest
+        @pytest.hookimpl(wrapper=True)
+        def pytest_ignore_collect(collection_path):
+            os.environ["SEEN"] = os.environ.get("SEEN", "") + collection_path.name
+            return (yield)
+    """
+    test = "import os\ndef test_it(): assert os.environ['SEEN'] == os.path.basename(__file__)"
+    project.write(conftest=conftest, test_a=test, test_b=test)
+    assert project.local().code == 0
