@@ -1,5 +1,6 @@
 """The table of settings. Every pytest run imports this, so it imports nothing itself."""
 
+DEFAULT_VRAM_GB = 8
 # NAME: (default, help). The parser for each is in `settings.py`.
 SETTINGS = {
     "profile": (None, "lay [tool.remotegpu.profiles.PROFILE] over the other settings"),
@@ -9,7 +10,7 @@ SETTINGS = {
     "link": ("auto", "ssh or http (live, test the working tree), or logs (tests a pushed commit)"),
     "type": ("", "acceptable GPU models, comma-separated"),
     "matrix": ("", "GPU models, comma-separated; the suite runs once on each"),
-    "vram": ("8GB", "least memory per GPU"),
+    "vram": (f"{DEFAULT_VRAM_GB}GB", "least memory per GPU"),
     "count": ("1", "GPUs per machine"),
     "cuda": (None, "least CUDA version of the driver; by default the image's"),
     "capability": (None, "least compute capability; by default 7.5"),

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "pytest_remotegpu"
-BASICS = {"errors", "values", "options", "settings", "hookspecs", "packing", "accounts"}
+BASICS = {"errors", "values", "options", "settings", "hookspecs", "packing", "accounts", "disk"}
 MAY_IMPORT = {
     "agent": {"pytest", "_pytest"},
     "core": {"agent", "errors"},
@@ -21,7 +21,7 @@ MAY_IMPORT = {
     "report": {"results", "github", "core", "agent", *BASICS}
     | {"pytest", "_pytest", "rich", "junitparser", "coverage", "packaging"},
     "controller": {"report", "results", "github", "project", "links", "providers", "core", "agent"}
-    | {*BASICS, "pytest", "_pytest", "filelock", "tenacity"},
+    | {*BASICS, "pytest", "_pytest", "filelock"},
     "cli": {"controller", "report", "results", "github", "project", "links", "providers", "core"}
     | {*BASICS, "pytest", "_pytest", "rich"},
 }

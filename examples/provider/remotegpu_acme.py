@@ -10,7 +10,7 @@ from pytest_remotegpu.errors import KeyRefused, OfferTaken, ProviderError, Usage
 from pytest_remotegpu.hookspecs import hookimpl
 from pytest_remotegpu.providers import Launch, Provider, Tunnel
 from pytest_remotegpu.providers.container import PORT, ContainerProvider
-from pytest_remotegpu.providers.gpus import Flavor, flavor_of, offers_from
+from pytest_remotegpu.providers.gpus import Flavor, offers_from
 from pytest_remotegpu.providers.http import (
     Answer,
     Http,
@@ -59,7 +59,7 @@ class AcmeProvider(ContainerProvider):
 
     def launch(self, offer: Offer, launch: Launch) -> Instance:
         body = {
-            "flavor": flavor_of(offer),
+            "flavor": offer.flavor,
             "name": launch.label,
             "image": self.image,
             "command": self.boot_command(launch),

@@ -13,10 +13,11 @@ if TYPE_CHECKING:
     Commands: TypeAlias = argparse._SubParsersAction[argparse.ArgumentParser]
 
 FOR_ACCOUNTS = (*ACCOUNT_SETTINGS, "profile", "debug")
-FOR_OFFERS = (
+FOR_HARDWARE = (
     *("type", "vram", "count", "cuda", "capability", "disk", "ram", "cores"),
-    *("filter", "max-price", "image", "partition", "instance-type", "rate"),
+    *("filter", "max-price", "image"),
 )
+FOR_OFFERS = (*FOR_HARDWARE, "partition", "instance-type", "rate")
 
 
 def add_command(

@@ -18,7 +18,6 @@ from ..project.git import git
 from ..project.recipe import prepare_for_project_here
 from ..providers import load_provider
 from ..providers.base import Provider
-from ..providers.gpus import flavor_of
 from ..providers.ssh import SshProvider
 from ..settings import load_settings
 from .listing import print_listing
@@ -76,7 +75,7 @@ def _account(provider: Provider) -> Iterator[Finding]:
         else:
             cheapest = min(offer.price_per_hour for offer in offers)
             price = f"from ${cheapest:.3f}/h" if provider.priced else "without prices"
-            found = count(len(set(map(flavor_of, offers))), "offer")
+            found = count(len({offer.flavor for offer in offers}), "offer")
             yield "offers", _OK, f"{found}, {price}" if provider.rents else found
 
 

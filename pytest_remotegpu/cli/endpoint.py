@@ -7,16 +7,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from .. import values
-from .commands import add_command
+from .commands import FOR_HARDWARE, add_command
 
 if TYPE_CHECKING:
     from .commands import Commands
 
 _ACCOUNT = ("profile", "debug", "endpoint")
-_WORKERS = (
-    *("type", "vram", "count", "cuda", "capability", "disk", "ram", "cores"),
-    *("filter", "max-price", "image"),
-)
 
 
 def _checked(parse: Callable[[object], object]) -> Callable[[str], object]:
@@ -34,7 +30,7 @@ def add_commands(commands: Commands) -> None:
     parser = commands.add_parser("endpoint", help=text, description=text)
     actions: Any = parser.add_subparsers(dest="action", required=True)
     text = "make an endpoint that scales to zero"
-    create = add_command(actions, "create", text, _run, *_ACCOUNT, *_WORKERS)
+    create = add_command(actions, "create", text, _run, *_ACCOUNT, *FOR_HARDWARE)
     create.add_argument(
         "--max-workers",
         type=_checked(values.whole(1, 64)),

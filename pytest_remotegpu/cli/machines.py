@@ -23,7 +23,6 @@ from ..links.decoding import FrameDecoder, without_frames
 from ..project.recipe import prepare_for_project_here
 from ..providers import load_provider
 from ..providers.base import Provider
-from ..providers.gpus import flavor_of
 from ..settings import load_settings
 from .account import account_settings, masking
 from .listing import Columns, print_listing
@@ -69,7 +68,7 @@ def offers(provider: Provider, options: argparse.Namespace) -> int:
     rows = [
         {
             "gpu": gpu,
-            "offers": len(set(map(flavor_of, found))),
+            "offers": len({offer.flavor for offer in found}),
             "price_per_hour": found[0].price_per_hour if provider.priced else None,
             "vram_gb": round(found[0].vram_gb) or None,
         }

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..core.text import count, one_line, some
+from ..disk import write_whole
 from ..errors import INCOMPLETE, UsageProblem
 from ..options import SETTINGS
 from .commands import add_command
@@ -59,17 +60,9 @@ def _print_tables(tables: Iterable[Table], everything: bool) -> None:
 
 def _write(path: Path, data: bytes) -> None:
     """Whole or not at all, since it may replace one of the inputs."""
-    draft = Path(f"{path}.{os.getpid()}.draft")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if path.is_symlink() or (path.exists() and not path.is_file()):
-            path.write_bytes(data)
-        else:
-            draft.write_bytes(data)
-            draft.replace(path)
+        write_whole(path, data)
     except OSError as error:
-        if os.path.exists(draft):
-            draft.unlink()
         raise UsageProblem(f"{path} cannot be written: {error.strerror}.") from None
 
 

@@ -10,12 +10,12 @@ import contextlib
 import hashlib
 import json
 import os
-import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..core.hosts import FAILED, SLOW, WORKED, Lesson, informed, lessons_of
 from ..core.model import Machine, Offer
+from ..disk import cache_folder, write_whole
 from ..providers.base import Provider
 
 _VERSION = 1
@@ -24,7 +24,7 @@ _LARGEST = 1 << 18
 
 
 def hosts_file() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "remotegpu/hosts.jsonl")
+    return cache_folder() / "hosts.jsonl"
 
 
 def _digest(text: str | None) -> str:
@@ -73,13 +73,4 @@ def remember_hosts(machines: Sequence[Machine], provider: Provider) -> None:
         with path.open("ab", buffering=0) as file:
             file.write("\n".join([*lines, ""]).encode())
         if path.stat().st_size > _LARGEST:
-            _drop_older_half(path)
-
-
-def _drop_older_half(path: Path) -> None:
-    draft = path.with_name(f".{uuid.uuid4().hex}")
-    try:
-        draft.write_bytes(_tail(path, _LARGEST // 2).partition(b"\n")[2])
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+            write_whole(path, _tail(path, _LARGEST // 2).partition(b"\n")[2])

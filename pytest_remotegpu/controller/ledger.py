@@ -16,14 +16,14 @@ from pathlib import Path
 
 import filelock
 
+from ..disk import state_folder
 from ..errors import UsageProblem
 
 _VERSION = 1
 
 
 def ledger_folder() -> Path:
-    state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
-    return Path(state, "remotegpu", "runs")
+    return state_folder() / "runs"
 
 
 def _lock(path: Path) -> filelock.BaseFileLock:

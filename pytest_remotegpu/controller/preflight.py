@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-import tenacity
-
 from ..core.model import Notice
 from ..core.text import count, dollars
 from ..errors import KeyRefused, ProviderError, RemoteGpuError
-from ..providers.base import Provider
+from ..providers.base import Provider, patiently
 from .sweep import destroy_confirmed, find_machines, reap_command
 
 
@@ -36,13 +34,8 @@ def preflight(provider: Provider, show: Callable[[Notice], None]) -> float:
 
 
 def _sweep(provider: Provider, show: Callable[[Notice], None]) -> None:
-    retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(lambda error: type(error) is ProviderError),
-        stop=tenacity.stop_after_attempt(4),
-        wait=tenacity.wait_fixed(provider.settings.poll),
-        reraise=True,
-    )
-    abandoned = [found.instance for found in retrying(find_machines, provider) if found.abandoned]
+    machines = patiently(provider.settings.poll)(find_machines, provider)
+    abandoned = [found.instance for found in machines if found.abandoned]
     if not abandoned:
         return
     left = destroy_confirmed(provider, abandoned)

@@ -14,7 +14,6 @@ from ..core.sizing import most_machines
 from ..core.text import count, dollars, span
 from ..errors import NoOffers
 from ..project.worktree import megabytes
-from ..providers.gpus import flavor_of
 from .job import Job
 
 
@@ -144,4 +143,4 @@ def _described(offer: Offer, priced: bool) -> str:
         offer.transfer_usd and f"about {dollars(offer.transfer_usd)} of transfer",
         offer.boot_s and f"about {span(offer.boot_s)} to boot",
     ]
-    return f"offer {flavor_of(offer)}: {', '.join(str(fact) for fact in facts if fact)}"
+    return f"offer {offer.flavor}: {', '.join(str(fact) for fact in facts if fact)}"

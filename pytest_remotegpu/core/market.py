@@ -9,10 +9,6 @@ from .model import Kind, Offer
 from .ranking import Demand, shortlist
 
 
-def _flavor(offer: Offer) -> str:
-    return offer.id.partition("#")[0]
-
-
 class Shelf:
     """The offers for one kind of machine, and how the search for more stands."""
 
@@ -48,7 +44,7 @@ class Market:
             offer
             for offer in offers
             if offer.id not in self._refused_offers
-            and _flavor(offer) not in self._sold_out
+            and offer.flavor not in self._sold_out
             and offer.host not in self._failed_hosts
             and offer.host not in busy_hosts
         ]
@@ -66,9 +62,9 @@ class Market:
         self._refused_offers.add(offer.id)
 
     def sold_out(self, offer: Offer) -> None:
-        self._sold_out.add(_flavor(offer))
+        self._sold_out.add(offer.flavor)
         for shelf in self._shelves.values():
-            shelf.spares = [spare for spare in shelf.spares if _flavor(spare) != _flavor(offer)]
+            shelf.spares = [spare for spare in shelf.spares if spare.flavor != offer.flavor]
 
     def failed(self, offer: Offer) -> None:
         self._failed_hosts.add(offer.host)

@@ -38,6 +38,11 @@ class Offer:
     cpu_speed: float = 0.0
 
     @property
+    def flavor(self) -> str:
+        """Where a provider sells kinds of machine, each is offered many times, as `flavor#n`."""
+        return self.id.partition("#")[0]
+
+    @property
     def boot_s(self) -> float:
         """0 where the provider does not say."""
         return self.start_s + self.pull_s * (1 - self.holds_image)

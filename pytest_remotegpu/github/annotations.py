@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..core.text import count, some
-from ..results.entries import FAILING, Entry, Report, label
+from ..results.entries import FAILING, Entry, Report, label, message_of
 from .commands import command
-from .findings import failures_of, message_of, problems_of
+from .findings import failures_of, problems_of
 
 # The tenth is the runner's own, for the exit code.
 _MOST = 9

@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..disk import cache_folder
 from ..results.entries import Report
 
 # Regressions that keep a baseline from advancing. Tests are skipped and removed on purpose.
@@ -16,8 +17,7 @@ _REGRESSIONS = ("new_failures", "slower", "hungrier")
 
 def _places(history: Path, pytest_cache: str) -> Iterator[tuple[Path, Path, str]]:
     """A folder in the cache, the folder that a run uses, and which files go between them."""
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    yield history / "hosts", Path(home, "remotegpu"), "*"
+    yield history / "hosts", cache_folder(), "*"
     if pytest_cache:
         yield history / "durations", Path(pytest_cache, "v", "remotegpu"), "history-*"
 

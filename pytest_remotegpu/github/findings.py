@@ -12,10 +12,6 @@ def failures_of(report: Report) -> list[Entry]:
     return sorted(failures, key=lambda test: (bool(test.get("known")), label(test)))
 
 
-def message_of(test: Entry) -> str:
-    return str(test.get("message") or test.get("cause") or test["outcome"])
-
-
 def survivors_of(report: Report) -> list[Entry]:
     """The machines that may still be billing."""
     return [m for m in report["machines"] if m.get("gone") is False and m["fate"] != "kept"]

@@ -13,11 +13,11 @@ from collections.abc import Iterator, Sequence
 
 from ..core.text import count, span
 from ..results.closing import Table, tables_of
-from ..results.entries import Entry, Report, label
+from ..results.entries import Entry, Report, label, message_of
 from ..results.table import cost
 from .commands import plain
 from .event import Event
-from .findings import failures_of, message_of, problems_of
+from .findings import failures_of, problems_of
 
 _WORST_FIRST = ("failed", "error", "passed", "skipped", "xfailed", "xpassed")
 _VERDICTS = {

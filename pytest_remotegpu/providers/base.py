@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
+import tenacity
+
 from ..core.model import Instance, Offer, Status
 from ..errors import ProviderError, UsageProblem
 from ..settings import Settings
@@ -30,6 +32,16 @@ MACHINE_HOME = "~/remotegpu"
 # Takes the body of a request to a machine's gateway, and returns that of the reply. Two threads
 # call it at once. After a `ProviderError` the request is repeated, unless it is `MachineGone`.
 Transport = Callable[[bytes], bytes]
+
+
+def patiently(pause: float) -> tenacity.Retrying:
+    """Repeats a call after a plain `ProviderError`. Its subclasses are answers."""
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception(lambda error: type(error) is ProviderError),
+        stop=tenacity.stop_after_attempt(4),
+        wait=tenacity.wait_fixed(pause),
+        reraise=True,
+    )
 
 
 @dataclass(frozen=True)

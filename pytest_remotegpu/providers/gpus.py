@@ -143,10 +143,6 @@ def _copies(flavor: Flavor, hosts: int) -> list[Offer]:
     ]
 
 
-def flavor_of(offer: Offer) -> str:
-    return offer.id.partition("#")[0]
-
-
 def _why_none(ranked: list[Flavor], conditions: dict[str, Callable[[Flavor], bool]]) -> str:
     if not ranked:
         return "the provider has no GPU free. Try again later"

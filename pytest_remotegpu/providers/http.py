@@ -167,7 +167,7 @@ class Http:
         A call that must take effect only `once` is repeated only after a 429, and is not sent
         at all once that event is set.
         """
-        pause = once.wait if once else time.sleep
+        pause: Callable[[float], Any] = once.wait if once else time.sleep
 
         def attempt() -> Answer:
             pause(limiter.reserve(time.monotonic()))
@@ -191,10 +191,7 @@ class Http:
                 return patient and state.attempt_number < 8
             return answer.status >= 500 and not once and state.attempt_number < 4
 
-        def sleep(seconds: float) -> None:
-            pause(seconds)
-
-        return tenacity.Retrying(retry=worth_repeating, wait=_wait, sleep=sleep)(attempt)
+        return tenacity.Retrying(retry=worth_repeating, wait=_wait, sleep=pause)(attempt)
 
     def _send(
         self, method: str, path: str, query: Query | None, body: object, timeout: float

@@ -16,8 +16,9 @@ from ..agent.journal import clip
 from ..core.model import Machine, State
 from ..core.records import Case, Report
 from ..core.suite import TestDone
+from ..disk import write_whole
+from ..results.entries import VERSION
 
-VERSION = 1
 CACHE_KEY = "remotegpu/report"
 _LONGEST_MESSAGE = 1000
 _LONGEST_DETAILS = 10_000
@@ -148,11 +149,4 @@ def write_report(report: dict[str, Any], config: pytest.Config, path: str | None
         with contextlib.suppress(OSError):
             cache._getvaluepath(CACHE_KEY).write_text(text)
     if path:
-        target = config.invocation_params.dir / Path(path).expanduser()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if target.exists() and not target.is_file():
-            target.write_text(text)  # A pipe or a device.
-            return
-        draft = target.with_name(f"{target.name}.{os.getpid()}.draft")
-        draft.write_text(text)
-        draft.replace(target)
+        write_whole(config.invocation_params.dir / Path(path).expanduser(), text.encode())

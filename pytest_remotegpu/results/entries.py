@@ -12,6 +12,8 @@ Report = Mapping[str, Any]
 Entry = Mapping[str, Any]
 
 OUTCOMES = ("passed", "failed", "error", "skipped", "xfailed", "xpassed")
+# Of the run report's format.
+VERSION = 1
 FAILING = ("failed", "error")
 NOT_RUN = "not run"
 
@@ -56,3 +58,7 @@ def parents(name: str) -> list[str]:
     """The dotted names of the folders, file and classes that may hold this test."""
     parts = name.partition("[")[0].split(".", 64)
     return [".".join(parts[:end]) for end in range(1, len(parts))]
+
+
+def message_of(entry: Entry) -> str:
+    return str(entry.get("message") or entry.get("cause") or entry["outcome"])

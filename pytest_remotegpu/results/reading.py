@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UsageProblem
-from .entries import OUTCOMES
+from .entries import OUTCOMES, VERSION
 
-VERSION = 1
 _LARGEST = 500 << 20
 _ENCODING = re.compile(rb"\s*<\?xml\s[^>]{0,100}encoding\s*=\s*[\"']([\w.-]{1,40})", re.IGNORECASE)
 

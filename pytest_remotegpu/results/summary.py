@@ -10,7 +10,7 @@ from typing import Any
 
 from ..core.text import count, dollars, one_line, span
 from .closing import tables_of
-from .entries import FAILING, NOT_RUN, OUTCOMES, Entry, Report, label, outcome_word
+from .entries import FAILING, NOT_RUN, OUTCOMES, Entry, Report, label, message_of, outcome_word
 from .table import Table, cost, make_table, seconds
 
 KINDS = ("boot", "install", "tests", "idle", "lost")
@@ -89,10 +89,6 @@ def spending(report: Report) -> dict[str, dict[str, float]]:
             spent[stretch.kind]["cost_usd"] += paid * stretch.seconds / life
         spent["idle"]["cost_usd"] += 0.0 if life else paid
     return spent
-
-
-def message_of(entry: Entry) -> str:
-    return str(entry.get("message") or entry.get("cause") or "")
 
 
 def summarise(report: Report) -> dict[str, Any]:

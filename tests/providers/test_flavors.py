@@ -4,7 +4,7 @@ import pytest
 
 from pytest_remotegpu.core.ranking import Demand, shortlist
 from pytest_remotegpu.errors import NoOffers
-from pytest_remotegpu.providers.gpus import Flavor, facts_of, flavor_of, offers_from
+from pytest_remotegpu.providers.gpus import Flavor, facts_of, offers_from
 from tests.providers.support import settings_with
 
 FLAVORS = [
@@ -55,7 +55,7 @@ def test_facts(name, facts):
 )
 def test_offers_follow_the_settings(options, cuda, flavors):
     offers = offers_from(FLAVORS, settings_with(**options), cuda)
-    assert [*dict.fromkeys(map(flavor_of, offers))] == flavors
+    assert [*dict.fromkeys(offer.flavor for offer in offers)] == flavors
 
 
 def test_one_flavor_has_a_host_for_every_shard_and_spare():

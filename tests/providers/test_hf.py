@@ -21,7 +21,6 @@ from pytest_remotegpu.errors import (
     UsageProblem,
 )
 from pytest_remotegpu.providers import Launch
-from pytest_remotegpu.providers.gpus import flavor_of
 from pytest_remotegpu.providers.hf import api
 from pytest_remotegpu.testing import ProviderContract
 from tests.e2e.suites import passing
@@ -75,16 +74,16 @@ class TestHf(ProviderContract):
 )
 def test_the_cheapest_flavor_that_fits(waiting, settings, name, price):
     offer = checked_offers(**settings)[0]
-    assert (flavor_of(offer), offer.price_per_hour) == (name, price)
+    assert (offer.flavor, offer.price_per_hour) == (name, price)
 
 
 def test_prices_and_availability_are_live(waiting):
     unpriced = {**flavor("free", 0.1, "T4", 16), "unitLabel": "fortnight"}
     waiting.flavors += [flavor("l4-sale", 0.2, "L4", 24), unpriced, {"name": "odd"}]
-    assert flavor_of(checked_offers()[0]) == "l4-sale"
+    assert checked_offers()[0].flavor == "l4-sale"
     waiting.find_flavor("l4-sale")["availability"] = "not_available"
-    assert flavor_of(checked_offers()[0]) == "t4-small"
-    assert flavor_of(checked_offers(max_price="0.3")[0]) == "l4-sale"
+    assert checked_offers()[0].flavor == "t4-small"
+    assert checked_offers(max_price="0.3")[0].flavor == "l4-sale"
 
 
 @pytest.mark.parametrize(
@@ -179,7 +178,7 @@ def test_long_scheduling_is_no_capacity_and_the_next_flavor_is_tried(waiting):
     assert (found.status, "no capacity for t4-small" in found.detail) == (Status.FAILED, True)
     with pytest.raises(SoldOut):
         provider.launch(spare, Launch("label", 0, 0))
-    assert flavor_of(provider.offers()[0]) == "t4-medium"
+    assert provider.offers()[0].flavor == "t4-medium"
 
 
 def test_a_bad_image_is_noticed_through_the_stage(backend, monkeypatch):

@@ -24,7 +24,6 @@ from pytest_remotegpu.errors import (
     UsageProblem,
 )
 from pytest_remotegpu.providers import Launch
-from pytest_remotegpu.providers.gpus import flavor_of
 from pytest_remotegpu.providers.runpod import logs
 from pytest_remotegpu.providers.runpod.watchdog import RunpodWatchdog
 from pytest_remotegpu.testing import ProviderContract
@@ -68,7 +67,7 @@ class TestRunpod(ProviderContract):
     ],
 )
 def test_offers(held, settings, gpus):
-    offers = {flavor_of(offer): offer.gpu for offer in checked_offers(**settings)}
+    offers = {offer.flavor: offer.gpu for offer in checked_offers(**settings)}
     assert list(offers.values()) == gpus
 
 

@@ -15,7 +15,8 @@ from ...github.commands import command
 from ...github.findings import survivors_of
 from ...github.inputs import take_secret
 from ...github.output import GitHubOutput
-from ...report.runreport import VERSION, refusal_report
+from ...report.runreport import refusal_report
+from ...results.entries import VERSION
 from .. import main
 from ..launcher import run_pytest
 from .plan import Plan, load_plan

@@ -20,7 +20,7 @@ from ...settings import Settings
 from ..api import ApiProvider, Row, destroy_each, seconds_of
 from ..base import Launch, Tunnel
 from ..container import PORT, ContainerProvider
-from ..gpus import Flavor, flavor_of, offers_from
+from ..gpus import Flavor, offers_from
 from ..http import PlainTransport, key_from, real_keys
 from ..images import BAD_IMAGE
 from ..tags import label_of, tags_of
@@ -103,7 +103,7 @@ class HuggingFaceProvider(ApiProvider, ContainerProvider):
             return among(rows)  # A wait for the hardware is better than none at all.
 
     def launch(self, offer: Offer, launch: Launch) -> Instance:
-        settings, flavor = self.settings, flavor_of(offer)
+        settings, flavor = self.settings, offer.flavor
         if flavor in self._sold_out:
             raise SoldOut(f"Hugging Face has no capacity for {flavor}")
         # Leases are renewed, and this limit cannot be, so it is the most that they could add up to.

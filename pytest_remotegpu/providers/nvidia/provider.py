@@ -15,11 +15,12 @@ from ...agent.frames import FRAME_TAG
 from ...core.model import Instance, Offer, Status
 from ...core.text import one_line, some
 from ...errors import KeyRefused, OfferTaken, ProviderError, UsageProblem
+from ...options import DEFAULT_VRAM_GB
 from ...settings import Settings
 from ..api import ApiProvider, Row, destroy_each, seconds_of
 from ..base import Launch
 from ..container import ContainerProvider
-from ..gpus import flavor_of, offers_from
+from ..gpus import offers_from
 from ..images import BAD_IMAGE
 from ..tags import label_of, tags_of
 from . import machines
@@ -29,7 +30,6 @@ from .relay import Relay
 # A task that has just been cancelled may count against the account's cap a little longer.
 _TRIES_AT_THE_CAP = 3
 _TAKEN_AWAY = ("CANCELED", "EXCEEDED_MAX_RUNTIME_DURATION")
-_DEFAULT_VRAM = 8
 _LONGEST_ON_GFN_S = 8 * 3600
 
 
@@ -88,7 +88,7 @@ class NvidiaProvider(ApiProvider, ContainerProvider):
 
     def offers(self) -> list[Offer]:
         # Every GPU here has the default amount of memory, even one that our table lacks.
-        vram = self.settings.vram if self.settings.vram > _DEFAULT_VRAM else 0
+        vram = self.settings.vram if self.settings.vram > DEFAULT_VRAM_GB else 0
         settings = dataclasses.replace(self.settings, vram=vram)
         return offers_from(machines.flavors(settings), settings, self.cuda)
 
@@ -119,7 +119,7 @@ class NvidiaProvider(ApiProvider, ContainerProvider):
         placement = machines.placement(settings)
         if placement.get("backend") == "GFN":
             seconds = min(seconds, _LONGEST_ON_GFN_S)
-        kind = {"gpu": offer.gpu, "instanceType": flavor_of(offer)}
+        kind = {"gpu": offer.gpu, "instanceType": offer.flavor}
         command = self.boot_command(launch, Relay, clock=self.api.http.base, poll=settings.poll)
         return {
             "name": launch.label.partition(" ")[0],

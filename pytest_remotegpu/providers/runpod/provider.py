@@ -14,7 +14,7 @@ from ...settings import Settings
 from ..api import ApiProvider, Row, destroy_each, seconds_of
 from ..base import Launch, Tunnel
 from ..container import PORT, ContainerProvider
-from ..gpus import flavor_of, offers_from
+from ..gpus import offers_from
 from ..http import PlainTransport, base_url
 from .api import RunpodApi
 from .catalog import amount, flavors, placement_of
@@ -73,7 +73,7 @@ class RunpodProvider(ApiProvider, ContainerProvider):
         return offers_from(flavors(self.api, self.settings), self.settings, self.cuda)
 
     def launch(self, offer: Offer, launch: Launch) -> Instance:
-        if overpriced := self._overpriced(offer, self._costs.get(flavor_of(offer), 0.0)):
+        if overpriced := self._overpriced(offer, self._costs.get(offer.flavor, 0.0)):
             raise SoldOut(overpriced)
         self._offered[launch.label] = offer
         pod = self.api.create(self._request(offer, launch), self.renting_stopped)
@@ -81,7 +81,7 @@ class RunpodProvider(ApiProvider, ContainerProvider):
 
     def _request(self, offer: Offer, launch: Launch) -> Row:
         settings, api = self.settings, self.api.http.base
-        cloud, _, gpu = flavor_of(offer).split("/", 2)
+        cloud, _, gpu = offer.flavor.split("/", 2)
         name, _, text = launch.label.partition(" ")
         delete = (
             'curl -sS -m 10 -X DELETE -H "Authorization: Bearer ${RUNPOD_API_KEY:-}" '
@@ -126,7 +126,7 @@ class RunpodProvider(ApiProvider, ContainerProvider):
         if status is Status.RUNNING and not pod.get("runtime"):
             detail = "its container has not started"
         if (offer := self._offered.get(label)) and (overpriced := self._overpriced(offer, cost)):
-            self._costs[flavor_of(offer)] = cost
+            self._costs[offer.flavor] = cost
             status, detail = Status.FAILED, overpriced
         gpu = str(variables.get(_GPU_VARIABLE) or "")
         return Instance(

@@ -10,12 +10,10 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar
 
-import tenacity
-
 from ...core.model import Instance, Offer, Status
 from ...errors import KeyRefused, ProviderError, RentingRefused, UsageProblem
 from ...settings import Settings, suggestion
-from ..base import Launch, Provider, Route
+from ..base import Launch, Provider, Route, patiently
 from . import gres
 from .arguments import Arguments
 from .commands import OWN_JOBS, Commands, Refused
@@ -67,13 +65,7 @@ class SlurmProvider(Provider):
         return 4  # The cluster is shared.
 
     def _nodes(self) -> list[gres.Node]:
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(lambda error: type(error) is ProviderError),
-            stop=tenacity.stop_after_attempt(4),
-            wait=tenacity.wait_fixed(self.settings.poll),
-            reraise=True,
-        )
-        return gres.parse_nodes(retrying(self._slurm.run, gres.SINFO))
+        return gres.parse_nodes(patiently(self.settings.poll)(self._slurm.run, gres.SINFO))
 
     def check_access(self) -> None:
         """Asks whether a job would be accepted, without queueing one."""

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...errors import UsageProblem
+from ...options import DEFAULT_VRAM_GB
 from ...settings import Settings, suggestion
 from ...values import gpu_key, gpu_matches
 from ..gpus import DEFAULT_CAPABILITY, capability_range
 from .api import Row
 
 DEFAULT_MAX_PRICE = 0.20
-_DEFAULT_VRAM = 8
 
 _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     "eq": operator.eq,
@@ -41,7 +41,7 @@ _NUMBER_FIELDS = """
     id inet_down inet_down_cost inet_up inet_up_cost machine_id num_gpus pci_gen pcie_bw
     reliability storage_cost total_flops"""
 # As in Vast's own command line, a filter gives memory in GB and duration in days.
-_UNITS = {"cpu_ram": 1000, "gpu_ram": 1000, "gpu_total_ram": 1000, "duration": 86400}
+UNITS = {"cpu_ram": 1000, "gpu_ram": 1000, "gpu_total_ram": 1000, "duration": 86400}
 _FORM_FACTORS = ("", " PCIE", " SXM", " SXM4", " NVL")
 
 
@@ -102,7 +102,7 @@ def _filter_value(field: str, text: str) -> object:
         return text.lower() == "true"
     if not re.fullmatch(r"\d+\.?\d*|\.\d+", text):
         raise UsageProblem(f"The filter on {field} takes a number, not {text!r}.")
-    number = float(text) * _UNITS.get(field, 1)
+    number = float(text) * UNITS.get(field, 1)
     return int(number) if number.is_integer() else number
 
 
@@ -134,7 +134,7 @@ def price_condition(settings: Settings) -> Condition | None:
     asks_for_more = (
         settings.type
         or settings.count > 1
-        or settings.vram > _DEFAULT_VRAM
+        or settings.vram > DEFAULT_VRAM_GB
         or (settings.capability or 0) > DEFAULT_CAPABILITY
     )
     price = settings.max_price or (None if asks_for_more else DEFAULT_MAX_PRICE)

@@ -7,12 +7,10 @@ from dataclasses import dataclass
 
 from ...settings import Settings
 from ...values import gpu_key, gpu_matches
-from ..vast.conditions import Condition, conditions_for
+from ..vast.conditions import UNITS, Condition, conditions_for
 
 _LEAST = ("vram", "capability", "cuda", "disk", "ram", "cores")
 _SIGNS = {"eq": "=", "neq": "!=", "gt": ">", "gte": ">=", "lt": "<", "lte": "<="}
-# A search written as text gives memory in GB and duration in days.
-_UNITS = {"cpu_ram": 1000, "gpu_ram": 1000, "gpu_total_ram": 1000, "duration": 86400}
 
 
 @dataclass(frozen=True)
@@ -70,7 +68,7 @@ def _spelled(condition: Condition) -> str:
         if isinstance(value, bool):
             return str(value).lower()
         if isinstance(value, (int, float)):
-            return f"{value / _UNITS.get(condition.field, 1):.6f}".rstrip("0").rstrip(".")
+            return f"{value / UNITS.get(condition.field, 1):.6f}".rstrip("0").rstrip(".")
         return str(value).replace(" ", "_")
 
     field, operator, value = condition.field, condition.operator, condition.value

@@ -14,8 +14,8 @@ from importlib import resources
 
 from ...core.text import count, make_safe, span
 from ..closing import tables_of
-from ..entries import FAILING, Entry, Report, label, outcome_word
-from ..summary import flaky_table, message_of, outcome_counts, verdict
+from ..entries import FAILING, Entry, Report, label, message_of, outcome_word
+from ..summary import flaky_table, outcome_counts, verdict
 from ..table import cost, without_colour
 from .charts import spending_chart, text, timeline
 
