@@ -1,7 +1,10 @@
 """Kept machines, and the commands that use machines for other things than tests."""
 
 import json
+import os
+import select
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -105,6 +108,49 @@ def test_two_runs_never_share_one_and_a_killed_taker_is_swept(project, sim, tmp_
     assert (len(sim.instances), len(sim.billing())) == (3, 1)
     project.remotegpu("reap", "--kept")
     assert not sim.billing()
+
+
+def test_a_machine_that_was_kept_by_a_run_that_died_before_recording_it_is_swept(project, sim):
+    project.write(passing(1))
+    (project.base / "dying.py").write_text(
+        "import os\nfrom pytest_remotegpu.controller.warm import KeptMachine\n"
+        "KeptMachine.store = lambda *_: os.kill(os.getpid(), 9)"
+    )
+    command = f"import dying, pytest; pytest.main({[*project.load, *KEEP]})"
+    killed = project.spawn(sys.executable, "-c", command, env={"PYTHONPATH": str(project.base)})
+    assert (killed.finish().code, len(sim.billing())) == (-signal.SIGKILL, 1)
+    assert project.pytest(*SSH).code == 0
+    assert (len(sim.instances), sim.billing()) == (2, [])
+
+
+def test_shell_on_a_terminal(project, sim):
+    project.write(passing(1))
+    assert project.pytest(*KEEP, "--remote-gpu-env=CARD=fast").code == 0
+    ours, theirs = os.openpty()
+    shell = subprocess.Popen(
+        [SCRIPTS / "remotegpu", "shell"],
+        cwd=project.path,
+        env={**project.environment, "TERM": "dumb"},
+        **dict.fromkeys(("stdin", "stdout", "stderr"), theirs),
+    )
+    screen = bytearray()
+
+    def shows(text):
+        if select.select([ours], [], [], 0)[0]:
+            screen.extend(os.read(ours, 4096))
+        return text in screen
+
+    try:
+        os.write(ours, b"test -t 0 && echo $CARD-$(ls test_*)-$(python -c 'print(6 * 7)')\n")
+        wait_until(lambda: shows(b"fast-test_00.py-42"))
+        assert states(project) == ["live"]
+        os.write(ours, b"exit 3\n")
+        assert shell.wait(60) == 3
+    finally:
+        shell.kill()
+        os.close(ours)
+        os.close(theirs)
+    assert states(project) == ["kept"]
 
 
 def test_a_kept_machine_ends_itself_within_the_budget(project, sim):
