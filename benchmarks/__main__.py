@@ -8,11 +8,14 @@ from importlib import metadata
 from pathlib import Path
 
 from benchmarks import fleet, processes
+from benchmarks.slowdowns import slowdowns
 from benchmarks.timing import Bench
+
+ON_A_BENCH = {**processes.BENCHMARKS, "slowdowns": slowdowns}
 
 
 def main():
-    names = [*processes.BENCHMARKS, "fleet"]
+    names = [*ON_A_BENCH, "fleet"]
     parser = argparse.ArgumentParser(prog="benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of: {', '.join(names)}")
     parser.add_argument("--rounds", type=int, default=3, help="of each; the median counts")
@@ -28,7 +31,7 @@ def main():
             print(fleet.run())
             continue
         with tempfile.TemporaryDirectory() as folder:
-            for line in processes.BENCHMARKS[name](Bench(Path(folder), options.rounds)):
+            for line in ON_A_BENCH[name](Bench(Path(folder), options.rounds)):
                 print(line, flush=True)
 
 

@@ -148,12 +148,13 @@ def large(bench):
     for files, tests in ((1, 10_000), (1, 100_000), (100, 10_000), (1000, 100_000)):
         bench.project.write(_trivial(files, tests))
         row = [f"{tests:,}", f"{files:,}"]
-        for args in (["-n2"], TWO_WORKERS):
+        for args in (["-n2"], TWO_WORKERS, [*TWO_WORKERS, "--remote-gpu-isolate=none"]):
             _forget(bench)
             figure = bench.time(tests, [*args, f"{files}x{tests}"])
             row += [f"{figure.seconds:.1f} s", f"{figure.megabytes:.0f} MB"]
         rows.append(row)
-    yield table(["Tests", "Files", "xdist", "Its controller", "remotegpu", "Its controller"], rows)
+    runners = [text for name in ("xdist", "remotegpu", "isolate=none") for text in (name, "Memory")]
+    yield table(["Tests", "Files", *runners], rows)
 
 
 def switched_off(bench):
