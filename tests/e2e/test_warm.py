@@ -20,6 +20,7 @@ def states(project):
 
 
 def test_the_next_runs_get_only_what_changed(project, sim):
+    project.write({"pytest.ini": "[pytest]\npythonpath = ."})
     project.write(
         {"kernel.cu": "one", "old/gone.py": "", "data.txt": "sound"},
         test_it="""
@@ -50,16 +51,14 @@ def test_the_next_runs_get_only_what_changed(project, sim):
 
     (project.path / "bad").unlink()
     project.write(test_old="def test_old(): import old.gone")
-    assert run("-o", "pythonpath=.").tests["test_it"]["numbers"] == {"installs": 2}
+    assert run().tests["test_it"]["numbers"] == {"installs": 2}
 
     (project.path / "old/gone.py").unlink()
     (project.path / "kernel.cu").touch()
     project.write(
         test_old="import pytest\ndef test_gone(): pytest.raises(ImportError, __import__, 'old')"
     )
-    result = run(
-        "-o", "pythonpath=.", "--remote-gpu-secret=TOKEN=hush-hush", "--remote-gpu-env=A=b c"
-    )
+    result = run("--remote-gpu-secret=TOKEN=hush-hush", "--remote-gpu-env=A=b c")
     assert (result.tests["test_it"]["numbers"], len(result.tests)) == ({"installs": 2}, 2)
 
     shell = project.remotegpu("shell", "--", 'cat data.txt; echo " $A.$TOKEN."; exit 7')
