@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import re
+import socket
 from pathlib import Path
 from typing import ClassVar
 
@@ -13,6 +14,7 @@ from pytest_remotegpu.core.labels import Label
 from pytest_remotegpu.core.model import Offer, Status
 from pytest_remotegpu.errors import KeyRefused, ProviderError, RentingRefused, UsageProblem
 from pytest_remotegpu.providers import Launch, load_provider
+from pytest_remotegpu.providers.slurm import holder
 from pytest_remotegpu.settings import load_settings
 from pytest_remotegpu.testing import Backend, ProviderContract
 from tests.e2e.suites import passing
@@ -312,3 +314,17 @@ class TestFaults:
         result = run.finish()
         assert (result.code, len(result.report["machines"])) == (0, 1), result
         assert_left_clean(cluster)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_step_gets_a_session_of_its_own_on_condas_python(monkeypatch):
+    monkeypatch.delattr(os, "posix_spawn")
+    step, door = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    ours, theirs = socket.socketpair()
+    with step, door, ours, theirs:
+        socket.send_fds(
+            step, [b"import os; os.write(1, b'%d' % os.getsid(0))"], [theirs.fileno()] * 3
+        )
+        pid = holder.start(door)
+        assert os.waitpid(pid, 0)[1] == 0
+        assert int(ours.recv(20)) == pid

@@ -57,21 +57,24 @@ def await_end_of(child):
                 return
 
 
+def become(command):
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.setsid()
+    for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    os.execve(command["argv"][0], command["argv"], command["env"])
+
+
 def main():
     # Orphans now become our children, so setsid and a cleared environment hide nothing.
     if ctypes.CDLL(None, use_errno=True).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         raise OSError(ctypes.get_errno(), "cannot become a subreaper")
     signal.pthread_sigmask(signal.SIG_BLOCK, AWAITED)
     command = json.loads(sys.stdin.buffer.readline())
-    child = os.posix_spawn(
-        command["argv"][0],
-        command["argv"],
-        command["env"],
-        file_actions=[(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)],
-        setsid=True,
-        setsigmask=(),
-        setsigdef=(signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP),
-    )
+    child = os.fork()
+    if child == 0:
+        become(command)
     threading.Thread(target=await_order_to_stop, daemon=True).start()
     try:
         await_end_of(child)

@@ -46,15 +46,26 @@ def start(step: socket.socket) -> int:
     """Run the Python source that a step sends, on that step's streams."""
     step.settimeout(10)
     source, streams, _, _ = socket.recv_fds(step, _LONGEST_SOURCE, 3)
-    actions = [(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)]
     try:
-        for stream in streams:
-            os.set_inheritable(stream, False)
-        command = [sys.executable, "-I", "-c", os.fsdecode(source)]
-        return os.posix_spawn(command[0], command, os.environ, file_actions=actions, setsid=True)
+        # conda's Python has a `posix_spawn` that cannot start a session.
+        pid = os.fork()
+        if pid == 0:
+            become(source, streams)
+        return pid
     finally:
         for stream in streams:
             os.close(stream)
+
+
+def become(source: bytes, streams: list[int]) -> None:
+    try:
+        os.setsid()
+        for number, stream in enumerate(streams):
+            os.dup2(stream, number)
+            os.close(stream)
+        os.execv(sys.executable, [sys.executable, "-I", "-c", os.fsdecode(source)])
+    finally:
+        os._exit(127)
 
 
 def serve(listener: socket.socket, lease: str, patience: float) -> None:
