@@ -33,9 +33,8 @@ def _imported(text: str) -> Iterator[str]:
 
 def _used_by(text: str, folder: str, project: str, scripts: set[str]) -> set[str]:
     named = [word.lstrip("/") for word in re.findall(r"[\w./-]+", text) if _SCRIPT.search(word)]
-    paths = (
-        os.path.join(base, n) for n in (*named, *_imported(text)) for base in (folder, project)
-    )
+    bases = (folder, project)
+    paths = (os.path.join(base, name) for name in (*named, *_imported(text)) for base in bases)
     # A path may be put together from parts.
     names, below = set(map(os.path.basename, named)), os.path.join(folder, "")
     nearby = {n for n in scripts if names and n.startswith(below) and os.path.basename(n) in names}

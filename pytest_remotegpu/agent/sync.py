@@ -18,12 +18,7 @@ from pathlib import Path
 
 from .generators import install_scripts
 from .journal import Record
-from .staleness import (
-    call_for_an_install,
-    mend_kernel_caches,
-    recipe_of,
-    uninstall_copies,
-)
+from .staleness import call_for_an_install, mend_kernel_caches, recipe_of, uninstall_copies
 from .upload import unpack
 
 

@@ -9,11 +9,11 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from ..disk import state_folder
 from ..project.changes import digest_of_changes
 from ..project.git import git
 from .arguments import relative
 from .job import Job
-from .ledger import ledger_folder
 
 _KEY_BYTES = 32
 
@@ -36,7 +36,7 @@ def describe_job(job: Job) -> dict[str, Any]:
 
 
 def _key(create: bool) -> bytes:
-    path = ledger_folder().with_name("seal-key")
+    path = state_folder() / "seal-key"
     with contextlib.suppress(OSError):
         if create:
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -18,13 +18,13 @@ import filelock
 
 from ..core.model import Instance, Offer, Status
 from ..core.records import Needs
-from .ledger import ledger_folder
+from ..disk import state_folder
 
 _VERSION = 1
 
 
 def _folder() -> Path:
-    return ledger_folder().with_name("kept")
+    return state_folder() / "kept"
 
 
 @dataclass

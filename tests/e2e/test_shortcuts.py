@@ -203,3 +203,15 @@ def test_a_process_does_not_weigh_the_other_files_of_its_folder(project):
     test = "import os\ndef test_it(): assert os.environ['SEEN'] == os.path.basename(__file__)"
     project.write(conftest=conftest, test_a=test, test_b=test)
     assert project.local().code == 0
+
+
+@pytest.mark.parametrize("args", [(), ("./pkg/../pkg/", "linked", "test_link.py", "é f")])
+def test_the_narrowed_listing_loses_no_file(project, args):
+    failing = "def test_it(): assert False"
+    names = ("pkg/test_a.py", "pkg/deep/test_b.py", "é f/test_c.py", ".real/test_d.py", ".e/e.py")
+    project.write({"pkg/__init__.py": "", **dict.fromkeys(names, failing)})
+    (project.path / "linked").symlink_to(".real")
+    (project.path / "test_link.py").symlink_to(".e/e.py")
+    plain, remote = project.pytest(*args), project.local(*args)
+    assert (remote.code, remote.totals) == (1, {"failed": 5}), remote
+    assert remote.cases == plain.cases
