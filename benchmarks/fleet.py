@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
-from pytest_remotegpu.core.hedging import OUTPACED
-from pytest_remotegpu.core.hosts import lessons_of
+from pytest_remotegpu.core.fleet.hedging import OUTPACED
+from pytest_remotegpu.core.fleet.reputation import lessons_of
 
 from .fleet_market import make_market, make_suite
 from .fleet_peers import Outcome, best_end, planned, scripted

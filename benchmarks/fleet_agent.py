@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from pytest_remotegpu.agent.listing import from_ranges
 from pytest_remotegpu.core import records
-from pytest_remotegpu.core.records import Card, Case, Listing, Record, Report
+from pytest_remotegpu.core.records import Gpu, Item, Listing, Record, Report
+from pytest_remotegpu.protocol.ids import from_ranges
 
 from .fleet_market import CUDA_START_S, INSTALL_S, File
 
@@ -32,7 +32,7 @@ class Agent:
         # The position, the end and the result of each test that is still to be reported.
         self._queue: deque[tuple[int, float, records.Result]] = deque()
         self._turn = 0
-        say([records.Hello(), records.Facts((Card("", 12288, 8.6),))])
+        say([records.Hello(), records.MachineInfo((Gpu("", 12288, 8.6),))])
         later(_PREPARE_S + INSTALL_S, lambda: say([records.Discovered(tuple(suite))]))
 
     def obey(self, message: dict[str, Any]) -> None:
@@ -53,7 +53,7 @@ class Agent:
         name, listing = message["file"], None
         file, positions = self._suite[name], range(len(self._suite[name].tests))
         if message["do"] == "collect":
-            listing = Listing(tuple(Case(f"{name}::test_{n}") for n in positions), len(positions))
+            listing = Listing(tuple(Item(f"{name}::test_{n}") for n in positions), len(positions))
         collected = records.Collected(0, name, name, listing, file.collect_s)
         self._open = name if message["do"] == "open" else ""
         if message["do"] != "run":

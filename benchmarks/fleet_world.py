@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from pytest_remotegpu.core import model
-from pytest_remotegpu.core.hosts import Lesson, informed
+from pytest_remotegpu.core.fleet.reputation import Lesson, informed
 from pytest_remotegpu.core.model import Event, Instance, Limits, Machine, Status
-from pytest_remotegpu.core.planning import PlannedFile, make_plan
 from pytest_remotegpu.core.records import Discovered, Record
 from pytest_remotegpu.core.run import Run
-from pytest_remotegpu.core.scheduler import Policy
+from pytest_remotegpu.core.shards.base import Policy
+from pytest_remotegpu.core.shards.plan import PlannedFile, make_plan
 from pytest_remotegpu.providers.vast.api import VastApi, make_limiters
 from pytest_remotegpu.providers.vast.provider import VastProvider
 from pytest_remotegpu.providers.vast.search import OfferSearch

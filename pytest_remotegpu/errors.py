@@ -8,10 +8,14 @@ class RemoteGpuError(Exception):
     exit_code = INCOMPLETE
 
 
-class UsageProblem(RemoteGpuError):
+class UsageError(RemoteGpuError):
     """A setting, option or checkout that cannot work."""
 
     exit_code = USAGE
+
+
+# Its name in the first release, which providers import.
+UsageProblem = UsageError
 
 
 class ProviderError(RemoteGpuError):
@@ -42,5 +46,5 @@ class RentingRefused(ProviderError):
     """Nothing was rented, and no other offer would fare better."""
 
 
-class Misbehaviour(RemoteGpuError):
+class ProtocolError(RemoteGpuError):
     """A machine sent something that our agent never would."""

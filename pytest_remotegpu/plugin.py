@@ -31,7 +31,7 @@ def pytest_load_initial_conftests(
     # Not in `pytest_configure`, by when coverage has begun and would measure this file.
     early_config.addinivalue_line("markers", _MARKER)
     if early_config.known_args_namespace.remote_gpu:
-        from .controller.takeover import take_over
+        from .frontend.early_config import take_over
 
         take_over(early_config, parser, args)
     return (yield)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from . import values
-from .errors import UsageProblem
+from .errors import UsageError
 from .options import SETTINGS, destination
 
 if sys.version_info >= (3, 11):
@@ -124,7 +124,7 @@ def _attribute(name: str) -> str:
 def read_text(path: Path, largest: int = _LARGEST_CONFIG) -> str:
     """A text file as people save it: any byte order mark, any line ends."""
     if path.stat().st_size > largest:
-        raise UsageProblem(f"{path} is larger than {largest >> 20} MB, so it is not read.")
+        raise UsageError(f"{path} is larger than {largest >> 20} MB, so it is not read.")
     data = path.read_bytes()
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
@@ -135,7 +135,7 @@ def read_toml(path: Path, largest: int = _LARGEST_CONFIG) -> dict[str, Any]:
     try:
         return tomllib.loads(read_text(path, largest)) if path.is_file() else {}
     except (tomllib.TOMLDecodeError, OSError, RecursionError) as error:
-        raise UsageProblem(f"{path} cannot be read: {error}") from None
+        raise UsageError(f"{path} cannot be read: {error}") from None
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -158,13 +158,13 @@ def _find_table(start: Path) -> tuple[Path, Any]:
 
 def _keys(table: object, where: str, also: str = "") -> dict[str, Any]:
     if not isinstance(table, dict):
-        raise UsageProblem(f"{where} must be a table.")
+        raise UsageError(f"{where} must be a table.")
     found = {key.lower().replace("_", "-"): value for key, value in table.items()}
     if len(found) < len(table):
-        raise UsageProblem(f"{where} has one key twice, spelled in two ways. Remove one.")
+        raise UsageError(f"{where} has one key twice, spelled in two ways. Remove one.")
     for key in found:
         if key not in SETTINGS and not (also and key == also):
-            raise UsageProblem(f"{where} has the unknown key {key}.{suggestion(key, SETTINGS)}")
+            raise UsageError(f"{where} has the unknown key {key}.{suggestion(key, SETTINGS)}")
     return found
 
 
@@ -176,7 +176,7 @@ def load_settings(options: object, environ: Mapping[str, str], folder: Path | No
     }
     profiles = next(iter(tables.values())).get("profiles", {})
     if not isinstance(profiles, dict):
-        raise UsageProblem(f"[tool.remotegpu.profiles] in {path} must be a table.")
+        raise UsageError(f"[tool.remotegpu.profiles] in {path} must be a table.")
 
     origins: dict[str, str] = {}
 
@@ -202,9 +202,9 @@ def load_settings(options: object, environ: Mapping[str, str], folder: Path | No
             parsed = None if value is None else _PARSERS.get(name, values.text)(value)
         except ValueError as error:
             shown = "" if name in ("secret", "image-login") else f" {value!r:.80}"
-            raise UsageProblem(f"Bad value{shown} for {origin}: {error}.") from None
+            raise UsageError(f"Bad value{shown} for {origin}: {error}.") from None
         if name == "python" and isinstance(value, float):
-            raise UsageProblem(f'Put {origin} in quotes: as a number, 3.10 would read as "3.1".')
+            raise UsageError(f'Put {origin} in quotes: as a number, 3.10 would read as "3.1".')
         if name in ("root", "report", "baseline") and parsed and " under " in origin:
             return str(path.parent / Path(str(parsed)).expanduser())
         return parsed
@@ -217,7 +217,7 @@ def load_settings(options: object, environ: Mapping[str, str], folder: Path | No
     if profile:
         if profile not in checked:
             known = f"It has: {', '.join(checked)}." if checked else "It has no profiles."
-            raise UsageProblem(f"{path} has no [tool.remotegpu.profiles.{profile}]. {known}")
+            raise UsageError(f"{path} has no [tool.remotegpu.profiles.{profile}]. {known}")
         tables.update([checked[profile]])
     resolved: dict[str, Any] = {_attribute(name): resolve(name) for name in SETTINGS}
     return Settings(**resolved, origins=origins)

@@ -9,13 +9,13 @@ import random
 import sys
 import zlib
 
-from pytest_remotegpu.agent.frames import encode_frame
-from pytest_remotegpu.agent.journal import encode_line
-from pytest_remotegpu.core.records import Case, Collected, Result
-from pytest_remotegpu.core.validation import Validator
-from pytest_remotegpu.errors import Misbehaviour
+from pytest_remotegpu.core.decode import Validator
+from pytest_remotegpu.core.records import Collected, Item, Result
+from pytest_remotegpu.errors import ProtocolError
+from pytest_remotegpu.frontend import reports as rebuild
 from pytest_remotegpu.links.decoding import FrameDecoder, LineSplitter, StreamDecoder
-from pytest_remotegpu.report import rebuild
+from pytest_remotegpu.protocol.frames import encode_frame
+from pytest_remotegpu.protocol.journal import encode_line
 
 WARNING = {"message": "m", "category": "W", "path": "a.py", "line": 1, "source": "s"}
 WARNING |= {"when": "runtest", "nodeid": "a.py::t"}
@@ -102,13 +102,13 @@ def fuzz(seed, rounds):
             for record in map(validator.read, through_a_link(damaged(rng), rng)):
                 if isinstance(record, Result):
                     for report in record.reports:
-                        rebuild.phase_report(Case("a.py::t"), report, []).longreprtext.encode()
+                        rebuild.phase_report(Item("a.py::t"), report, []).longreprtext.encode()
                     for warned in record.warnings:
                         str(rebuild.warning_message(warned)).encode()
                 elif isinstance(record, Collected) and record.listing:
                     for report in record.listing.reports:
                         rebuild.collect_report(report).longreprtext.encode()
-        except Misbehaviour:
+        except ProtocolError:
             refused += 1
     return rounds - refused, refused
 

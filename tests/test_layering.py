@@ -7,23 +7,28 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "pytest_remotegpu"
-BASICS = {"errors", "values", "options", "settings", "hookspecs", "packing", "accounts", "disk"}
+BASICS = {"errors", "values", "options", "settings", "hookspecs", "accounts", "paths", "text"}
+BASICS |= {"packing", "protocol"}
 MAY_IMPORT = {
-    "agent": {"pytest", "_pytest"},
-    "core": {"agent", "errors"},
+    "packing": set(),
+    "protocol": {"typing_extensions"},
+    "agent": {"protocol", "pytest", "_pytest"},
+    "core": {"protocol", "errors", "text"},
     "providers": {"core", "agent", *BASICS, "requests", "tenacity", "pluggy"},
     "project": {"providers", "core", *BASICS, "packaging", "pathspec"},
     "links": {"providers", "core", "agent", *BASICS},
     "results": {"core", *BASICS, "rich", "junitparser"},
     "github": {"results", "core", *BASICS, "requests", "tenacity"},
-    "testing": {"cli", "controller", "providers", "links", "core", *BASICS}
+    "testing": {"cli", "engine", "state", "providers", "links", "core", *BASICS}
     | {"pytest", "junitparser"},
-    "report": {"results", "github", "core", "agent", *BASICS}
-    | {"pytest", "_pytest", "rich", "junitparser", "coverage", "packaging"},
-    "controller": {"report", "results", "github", "project", "links", "providers", "core", "agent"}
-    | {*BASICS, "pytest", "_pytest", "filelock"},
-    "cli": {"controller", "report", "results", "github", "project", "links", "providers", "core"}
-    | {*BASICS, "pytest", "_pytest", "rich"},
+    "state": {"providers", "results", "core", *BASICS, "pytest", "filelock"},
+    "job": {"state", "engine", "results", "project", "links", "providers", "core", "agent"}
+    | {*BASICS, "pytest", "_pytest"},
+    "engine": {"frontend", "job", "state", "project", "links", "providers", "core", *BASICS},
+    "frontend": {"engine", "job", "state", "results", "github", "providers", "core", "agent"}
+    | {*BASICS, "pytest", "_pytest", "rich", "junitparser", "coverage", "packaging"},
+    "cli": {"frontend", "engine", "job", "state", "results", "github", "project", "links"}
+    | {"providers", "core", *BASICS, "pytest", "_pytest", "rich"},
 }
 NOT_IN_THE_CORE = {"os", "io", "time", "datetime", "random", "socket", "subprocess", "threading"}
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from pytest_remotegpu.agent import probe
+from pytest_remotegpu.agent.setup import probe
 from tests.e2e.test_packing import meeting
 
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_remotegpu import values
-from pytest_remotegpu.errors import UsageProblem
+from pytest_remotegpu.errors import UsageError
 from pytest_remotegpu.options import SETTINGS, destination
 from pytest_remotegpu.settings import load_settings
 
@@ -68,13 +68,13 @@ def test_a_config_as_people_save_it(tmp_path, encoding):
     ],
 )
 def test_errors_name_the_file_and_the_key(tmp_path, toml, words):
-    with pytest.raises(UsageProblem, match=re.escape(words)) as error:
+    with pytest.raises(UsageError, match=re.escape(words)) as error:
         load(tmp_path, f"[tool.remotegpu]\n{toml}")
     assert "pyproject.toml" in str(error.value)
 
 
 def test_a_bad_secret_is_not_shown(tmp_path):
-    with pytest.raises(UsageProblem) as error:
+    with pytest.raises(UsageError) as error:
         load(tmp_path, secret=["hush-hush"])
     assert "hush" not in str(error.value)
 
@@ -131,7 +131,7 @@ def test_durations_add_up(hours, minutes, seconds):
 def test_any_value_is_taken_or_refused_by_name(tmp_path, name, value):
     try:
         load(tmp_path, environ={destination(name).upper(): value})
-    except UsageProblem as problem:
+    except UsageError as problem:
         assert destination(name).upper() in str(problem) or name == "profile"  # noqa: PT017
 
 

@@ -6,7 +6,7 @@ import tarfile
 
 import pytest
 
-from pytest_remotegpu.agent import sync
+from pytest_remotegpu.agent.setup import sync
 
 FILES = {"lib/__init__.py": "", "setup.py": "os.environ['USE_FAST']", "tests/test_a.py": ""}
 
@@ -16,7 +16,9 @@ class Kept:
         self.home, self.root = home, home / "project"
         self.packages = home / "venv/lib64/python3.9/site-packages"
         self.job = dict.fromkeys(("project", "python", "pythons", "needs", "build"))
-        self.job.update(home=str(home), root=str(self.root), cwd="", keep=True, deleted=[])
+        self.job.update(
+            home=str(home), root=str(self.root), cwd="", keep=True, source={"deleted": []}
+        )
         self.job.update(install="pip install -e .", env={"PYTHONHASHSEED": "1"}, secrets=[])
         self.root.mkdir()
         (home / "bin").mkdir()
@@ -152,5 +154,5 @@ def test_what_tests_have_compiled_goes_when_it_may_be_stale(kept, name, left):
 
 def test_a_changed_file_that_was_withheld_is_gone(kept):
     names = ["tests/test_a.py", "setup.py"]
-    assert not kept.receive({"setup.py": FILES["setup.py"]}, deleted=names)
+    assert not kept.receive({"setup.py": FILES["setup.py"]}, source={"deleted": names})
     assert [(kept.root / name).exists() for name in names] == [False, True]

@@ -20,7 +20,7 @@ ON_BOTH_LINKS = (
 def only_when_thorough(items):
     cases = defaultdict(list)
     for item in items:
-        if any(words in item.name for words in AT_SCALE):
+        if item.get_closest_marker("slow") or any(words in item.name for words in AT_SCALE):
             yield item
         elif item.path.parent.name == "e2e" and hasattr(item, "callspec"):
             cases[item.path, item.originalname].append(item)

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from ..accounts import ACCOUNT_SETTINGS
-from ..core.text import Masker, make_safe
-from ..errors import RemoteGpuError, UsageProblem
+from ..errors import RemoteGpuError, UsageError
 from ..options import destination
 from ..providers import Provider
 from ..settings import Settings, load_settings
+from ..text import Masker, make_safe
 
 # Beside the account, these change how machines are listed.
 _KEPT = (*ACCOUNT_SETTINGS, "profile", "debug", "poll", "rate")
@@ -28,7 +28,7 @@ def account_settings(options: argparse.Namespace) -> Settings:
     environ = {name: value for name, value in os.environ.items() if name in variables}
     try:
         found = load_settings(options, environ, Path.cwd())
-    except UsageProblem as problem:
+    except UsageError as problem:
         options = argparse.Namespace(**{**vars(options), destination("profile"): None})
         named = {destination(name).upper() for name in ACCOUNT_SETTINGS}
         found = load_settings(options, {k: v for k, v in environ.items() if k in named}, None)

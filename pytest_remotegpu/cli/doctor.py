@@ -9,17 +9,17 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..controller.source import choose_link
-from ..controller.sweep import find_machines, reap_command
 from ..core.model import Instance, Status
-from ..core.text import Masker, count, dollars
+from ..engine.reap import find_machines, reap_command
 from ..errors import USAGE, RemoteGpuError
+from ..job.source import choose_link
 from ..project.git import git
 from ..project.recipe import prepare_for_project_here
 from ..providers import load_provider
 from ..providers.base import Provider
 from ..providers.ssh import SshProvider
 from ..settings import load_settings
+from ..text import Masker, count, dollars
 from .listing import print_listing
 
 Finding = tuple[str, str, str]

@@ -11,9 +11,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..controller.sweep import destroy_confirmed, find_machines
-from ..core.text import count, make_safe, span
-from ..errors import INCOMPLETE, ProviderError, UsageProblem
+from ..engine.reap import destroy_confirmed, find_machines
+from ..errors import INCOMPLETE, ProviderError, UsageError
 from ..project.recipe import prepare_for_project_here
 from ..providers.images import needed_cuda
 from ..providers.vast import VastProvider
@@ -23,6 +22,7 @@ from ..providers.vast_serverless import VastServerlessProvider, endpoints
 from ..providers.vast_serverless.api import ServerlessApi
 from ..providers.vast_serverless.plan import Plan, least_of, search_text
 from ..settings import Settings, load_settings
+from ..text import count, format_duration, make_safe
 from .account import account_settings, masking
 from .listing import Columns, print_listing
 
@@ -34,7 +34,7 @@ _COLUMNS: Columns = {
     "gpu": ("GPU", str),
     "max_workers": ("Most workers", str),
     "max_price": ("Most each", "${:.3f}/h".format),
-    "idle_s": ("Idle", span),
+    "idle_s": ("Idle", format_duration),
     "running": ("Running", str),
     "stopped": ("Stopped", str),
     "price_per_hour": ("GPUs now", "${:.3f}/h".format),
@@ -84,9 +84,9 @@ def _create(
     provider: VastServerlessProvider, market: VastProvider, name: str, options: argparse.Namespace
 ) -> int:
     if market.settings.image_login:
-        raise UsageProblem("An endpoint cannot keep an `image-login`. Use a public image.")
+        raise UsageError("An endpoint cannot keep an `image-login`. Use a public image.")
     if endpoints.find_endpoint(provider.api, name):
-        raise UsageProblem(
+        raise UsageError(
             f"Endpoint {name} exists already. To change it, run "
             f"`remotegpu endpoint delete {name}` first."
         )
@@ -102,8 +102,8 @@ def _create(
         f"{'Would create' if options.dry_run else 'Created'} endpoint {name}: up to "
         f"{count(plan.max_workers, 'worker')} ({plan.gpu}), each at most ${plan.max_price:.3f}/h.",
         f"Image: {plan.image}",
-        f"After a run, Vast lets the workers idle for at least {span(plan.idle_s)}, at up to "
-        f"${most:.3f}/h in all. Stopped ones bill for their disks, perhaps for hours.",
+        f"After a run, Vast lets the workers idle for at least {format_duration(plan.idle_s)}, "
+        f"at up to ${most:.3f}/h in all. Stopped ones bill for their disks, perhaps for hours.",
         f"Run on it: pytest --remote-gpu --remote-gpu-provider=vast-serverless "
         f"--remote-gpu-endpoint={name}",
         f"End all its billing: remotegpu endpoint delete {name}",
@@ -125,7 +125,7 @@ def _delete(provider: VastServerlessProvider, market: VastProvider, name: str, f
         workers = {str(row["id"]) for row in api.workers(endpoint.id)}
         in_use = endpoint.plan and not force
         if in_use and (live := [each for each in find_machines(provider) if not each.abandoned]):
-            raise UsageProblem(
+            raise UsageError(
                 f"Endpoint {name} has {count(len(live), 'session')} whose run may be alive. "
                 "Wait for that, or add --force."
             )

@@ -13,8 +13,8 @@ from collections.abc import Iterator, Sequence
 
 import pytest
 
-from ..controller.arguments import Launched, expand_files
-from ..errors import UsageProblem
+from ..errors import UsageError
+from ..job.arguments import Launched, expand_files
 
 # The plugins that act on this side, and the options that call for them.
 _LOCAL_PLUGINS = {
@@ -51,13 +51,13 @@ def local_arguments(given: Sequence[str]) -> tuple[pytest.Config, list[str]]:
         config.parse([*blanks, "--noconftest", *args], addopts=False)
     except pytest.UsageError as error:
         if not hasattr(config, "_inipath"):
-            raise UsageProblem(str(error)) from None
+            raise UsageError(str(error)) from None
     finally:
         config._ensure_unconfigure()
     try:
         addopts = list(config.getini("addopts"))
     except (pytest.UsageError, ValueError, AttributeError, AssertionError) as error:
-        raise UsageProblem(f"pytest's config or its `addopts` cannot be read: {error}") from None
+        raise UsageError(f"pytest's config or its `addopts` cannot be read: {error}") from None
     return config, [*_for_this_side(list(expand_files(addopts))), *args]
 
 
@@ -67,7 +67,7 @@ def run_pytest(typed: list[str]) -> int:
     try:
         given = list(expand_files([*shlex.split(saved.get("PYTEST_ADDOPTS", "")), *typed]))
     except ValueError as error:
-        raise UsageProblem(f"PYTEST_ADDOPTS cannot be read: {error}.") from None
+        raise UsageError(f"PYTEST_ADDOPTS cannot be read: {error}.") from None
     local = local_arguments(given)[1]
     plugins = ["-p", "pytest_remotegpu.plugin"]
     for module in dict.fromkeys(

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ..core.text import one_line
+from ..text import one_line
 
 # By key: the heading, and how to show a value.
 Columns = Mapping[str, tuple[str, Callable[[Any], str]]]

@@ -12,18 +12,18 @@ from pathlib import Path
 from typing import Any
 
 from ..accounts import command_for
-from ..controller.sweep import Found, destroy_confirmed, find_machines
 from ..core import records
-from ..core.labels import RunState
+from ..core.decode import LOGS_ARTIFACT_BYTES, Validator
+from ..core.fleet.labels import RunState
 from ..core.model import Offer
-from ..core.text import count, dollars, make_safe, span
-from ..core.validation import LOGS_ARTIFACT_BYTES, Validator
-from ..errors import INCOMPLETE, UsageProblem
+from ..engine.reap import Found, destroy_confirmed, find_machines
+from ..errors import INCOMPLETE, UsageError
 from ..links.decoding import FrameDecoder, without_frames
 from ..project.recipe import prepare_for_project_here
 from ..providers import load_provider
 from ..providers.base import Provider
 from ..settings import load_settings
+from ..text import count, dollars, format_duration, make_safe
 from .account import account_settings, masking
 from .listing import Columns, print_listing
 
@@ -37,7 +37,7 @@ _MACHINE_COLUMNS: Columns = {
     "id": ("Id", str),
     "gpu": ("GPU", str),
     "status": ("Status", str),
-    "age_s": ("Age", span),
+    "age_s": ("Age", format_duration),
     "cost_usd": ("Cost", dollars),
     "run_state": ("Run", str),
     "label": ("Label", str),
@@ -47,7 +47,7 @@ _MACHINE_COLUMNS: Columns = {
 def run(options: argparse.Namespace) -> int:
     try:
         provider = load_provider(load_settings(options, os.environ, Path.cwd()))
-    except UsageProblem:
+    except UsageError:
         if options.command == "offers":
             raise
         provider = load_provider(account_settings(options))
@@ -109,7 +109,7 @@ def ps(provider: Provider, options: argparse.Namespace) -> int:
 
 def reap(provider: Provider, options: argparse.Namespace) -> int:
     if options.label is not None and not options.label.strip():
-        raise UsageProblem("--label is empty. To destroy all of this tool's machines, use --all.")
+        raise UsageError("--label is empty. To destroy all of this tool's machines, use --all.")
     machines = find_machines(provider)
     if options.label:
         chosen = [found for found in machines if found.label.text == options.label.strip()]
@@ -165,7 +165,7 @@ def _readable(log: str) -> Iterator[str]:
 def logs(provider: Provider, options: argparse.Namespace) -> int:
     if options.machine not in (found.instance.id for found in find_machines(provider)):
         listing = _command("ps", provider)
-        raise UsageProblem(f"This tool has no machine {options.machine}. See {listing}.")
+        raise UsageError(f"This tool has no machine {options.machine}. See {listing}.")
     lines = [make_safe(line) for line in _readable(provider.read_log(options.machine))]
     print(json.dumps(lines, indent=2) if options.json else "\n".join(lines))
     return 0

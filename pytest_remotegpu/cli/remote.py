@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..accounts import command_for
-from ..errors import RemoteGpuError, UsageProblem
+from ..errors import RemoteGpuError, UsageError
 from ..options import SETTINGS, destination
 from .commands import add_command
 
@@ -51,7 +51,7 @@ def _exec(options: argparse.Namespace) -> int:
 
     command = _command(options)
     if not command:
-        raise UsageProblem("Name a command, as in `remotegpu exec -- python train.py`.")
+        raise UsageError("Name a command, as in `remotegpu exec -- python train.py`.")
     args = []
     for name in SETTINGS:
         given = getattr(options, destination(name), None)
@@ -61,11 +61,11 @@ def _exec(options: argparse.Namespace) -> int:
 
 
 def _shell(options: argparse.Namespace) -> int:
-    from ..controller.warm import kept_machines
-    from ..core.text import span
     from ..providers import load_provider
     from ..providers.base import MACHINE_HOME
     from ..settings import load_settings
+    from ..state.warm_pool import kept_machines
+    from ..text import format_duration
 
     here = Path.cwd().resolve()
     provider = load_provider(load_settings(options, os.environ, here))
@@ -81,7 +81,7 @@ def _shell(options: argparse.Namespace) -> int:
         if not (instance and chosen and kept.claim() and kept.until > provider.now()):
             kept.release()
             continue
-        left = span(kept.until - provider.now())
+        left = format_duration(kept.until - provider.now())
         print(
             f"remotegpu: machine {instance.id} ({kept.offer.gpu}) ends in {left}", file=sys.stderr
         )
@@ -98,6 +98,6 @@ def _shell(options: argparse.Namespace) -> int:
             kept.release()
         ps = command_for("ps", provider.settings.for_report())
         raise RemoteGpuError(f"Machine {instance.id} does not answer. See `{ps}`.")
-    raise UsageProblem(
+    raise UsageError(
         "No kept machine is free for this project. Run pytest with --remote-gpu-keep=10m first."
     )

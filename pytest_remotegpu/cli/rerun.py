@@ -13,9 +13,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..controller.savedjob import ran_here
-from ..core.text import MASK, count, dollars, make_safe, some
-from ..errors import UsageProblem
+from ..errors import UsageError
+from ..job.saved import ran_here
 from ..options import FLAGS, REPEATABLE, SETTINGS, destination
 from ..project.changes import digest_of_changes
 from ..project.git import git
@@ -23,6 +22,7 @@ from ..providers import Provider, load_provider
 from ..results.entries import FAILING, Entry, Report, card
 from ..results.reading import read_results
 from ..settings import load_settings
+from ..text import MASK, abbreviate, count, dollars, make_safe
 from .launcher import run_pytest
 from .selection import only_failed
 
@@ -43,18 +43,18 @@ def rerun(options: argparse.Namespace) -> int:
     job = report.get("job") or {}
     if job.get("args") is None or not job.get("settings"):
         why = "its run was refused at the start" if "version" in report else "it is a JUnit file"
-        raise UsageProblem(f"{options.saved} has no job to run again: {why}. Name a run report.")
+        raise UsageError(f"{options.saved} has no job to run again: {why}. Name a run report.")
     entries = [e for e in report["tests"] if e["outcome"] in FAILING or not options.failed]
     if options.failed and not entries:
         if report.get("exit_code"):
-            raise UsageProblem("No test failed, yet the run did. Leave out --failed.")
+            raise UsageError("No test failed, yet the run did. Leave out --failed.")
         _say("No test failed in that run, so there is nothing to run again.")
         return 0
     is_own = ran_here(job)
     root, folder = _find_folder(job, is_own)
     args = [_moved(arg, job.get("root"), root) for arg in job["args"]]
     if any(arg.startswith("--remote-gpu") for arg in args):
-        raise UsageProblem(f"{options.saved} has settings in `job.args`, where no run puts them.")
+        raise UsageError(f"{options.saved} has settings in `job.args`, where no run puts them.")
     if options.failed:
         args = only_failed(report, args, entries, root, folder, _say)
     given = _given(options)
@@ -105,7 +105,7 @@ def _find_folder(job: Entry, is_own: bool) -> tuple[Path, Path]:
             root
         ):
             return root, folder
-    raise UsageProblem(
+    raise UsageError(
         f"The job ran in the folder {saved!r:.200}, which this project lacks. "
         "Run this inside a checkout of the job's project."
     )
@@ -126,7 +126,7 @@ def _saved_settings(
     current = json.loads(json.dumps(today.for_report()))
     saved = {name: job["settings"][name] for name in SETTINGS if name in job["settings"]}
     if unknown := [name for name, value in job["settings"].items() if value and name not in saved]:
-        _say(f"This version has no such settings, and leaves them out: {some(unknown)}.")
+        _say(f"This version has no such settings, and leaves them out: {abbreviate(unknown)}.")
     if is_own and saved.get("root"):
         given.setdefault("root", str(root))
     saved["shards"] = saved.get("shards") or "auto"
@@ -143,7 +143,7 @@ def _saved_settings(
         if value in (None, [], False) or (value == "" and name not in ("install", "check")):
             _say(f"The job had no `{name}`, but it is set now, and that applies.")
         elif MASK in json.dumps(value) and name not in given:
-            raise UsageProblem(f"The saved `{name}` has a masked secret. Give it with --{name}.")
+            raise UsageError(f"The saved `{name}` has a masked secret. Give it with --{name}.")
         else:
             differing[name] = value
     return differing
@@ -207,10 +207,10 @@ def _confirm(provider: Provider) -> None:
     if provider.rents:
         _say(f"  It may spend {dollars(settings.budget)}.")
     if not sys.stdin.isatty():
-        raise UsageProblem("Nothing was run. Read the command above, and add --yes to run it.")
+        raise UsageError("Nothing was run. Read the command above, and add --yes to run it.")
     try:
         answer = input("Run it? [y/N] ")
     except EOFError:
         answer = ""
     if answer.strip().lower() not in ("y", "yes"):
-        raise UsageProblem("Nothing was run.")
+        raise UsageError("Nothing was run.")

@@ -11,10 +11,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..core.text import count, one_line, some
-from ..disk import write_whole
-from ..errors import INCOMPLETE, UsageProblem
+from ..errors import INCOMPLETE, UsageError
 from ..options import SETTINGS
+from ..paths import write_whole
+from ..text import abbreviate, count, one_line
 from .commands import add_command
 
 if TYPE_CHECKING:
@@ -63,14 +63,14 @@ def _write(path: Path, data: bytes) -> None:
     try:
         write_whole(path, data)
     except OSError as error:
-        raise UsageProblem(f"{path} cannot be written: {error.strerror}.") from None
+        raise UsageError(f"{path} cannot be written: {error.strerror}.") from None
 
 
 def _last_report() -> Path:
     for folder in (Path.cwd(), *Path.cwd().parents):
         if os.path.isfile(path := folder / ".pytest_cache/v/remotegpu/report"):
             return path
-    raise UsageProblem("No run has left a report in .pytest_cache here. Name a report.")
+    raise UsageError("No run has left a report in .pytest_cache here. Name a report.")
 
 
 def _report(options: argparse.Namespace) -> int:
@@ -82,7 +82,7 @@ def _report(options: argparse.Namespace) -> int:
     report = read_results(path)
     if options.html:
         if os.path.exists(options.html) and options.html.samefile(path):
-            raise UsageProblem(f"The page would replace the report {path}. Name another file.")
+            raise UsageError(f"The page would replace the report {path}. Name another file.")
         _write(options.html, as_page(report).encode())
         print(f"Wrote {options.html}", file=sys.stderr)
     if options.json:
@@ -136,7 +136,7 @@ def _junit_files(named: Iterable[Path], output: Path | None) -> list[Path]:
             own = output and output.resolve()
             found = [each for each in sorted(path.rglob("*.xml")) if each.resolve() != own]
         if not found:
-            raise UsageProblem(f"The folder {path} has no .xml files.")
+            raise UsageError(f"The folder {path} has no .xml files.")
         for each in found:
             files.setdefault(os.path.realpath(each), each)
     return list(files.values())
@@ -151,7 +151,7 @@ def _merge(options: argparse.Namespace) -> int:
     roots = []
     for path in _junit_files(options.files, options.output):
         if not is_xml(text := read_document(path)):
-            raise UsageProblem(f"{path} is not JUnit XML, such as pytest's --junitxml writes.")
+            raise UsageError(f"{path} is not JUnit XML, such as pytest's --junitxml writes.")
         roots.append(parse_junit(text, path))
     merged = merge(roots)
     data = ElementTree.tostring(merged, encoding="utf-8", xml_declaration=True) + b"\n"
@@ -162,7 +162,10 @@ def _merge(options: argparse.Namespace) -> int:
     totals = ", ".join(f"{name}={merged.get(name)}" for name in ("tests", "failures", "errors"))
     print(f"Merged {count(len(roots), 'file')}: {totals}", file=sys.stderr)
     if twice := [one_line(name) for name in repeated(entries_of(merged))]:
-        print(f"These have several results, all of which are kept: {some(twice)}", file=sys.stderr)
+        print(
+            f"These have several results, all of which are kept: {abbreviate(twice)}",
+            file=sys.stderr,
+        )
     return 0
 
 

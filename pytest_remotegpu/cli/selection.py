@@ -6,10 +6,10 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from ..controller.arguments import relative
-from ..core.text import count, some
-from ..errors import UsageProblem
+from ..errors import UsageError
+from ..job.arguments import relative
 from ..results.entries import Entry, Report
+from ..text import abbreviate, count
 
 # Node ids travel to the machines as arguments, so past this many their files stand in for them.
 _MOST_NODEIDS = 500
@@ -46,9 +46,11 @@ def only_failed(
         else:
             missing[name] = None
     if not targets:
-        raise UsageProblem(f"No file of the failed tests is here: {some(list(missing))!r:.300}.")
+        raise UsageError(
+            f"No file of the failed tests is here: {abbreviate(list(missing))!r:.300}."
+        )
     if missing:
-        say(f"These files no longer exist, and are left out: {some(list(missing))}.")
+        say(f"These files no longer exist, and are left out: {abbreviate(list(missing))}.")
     if len(targets) > _MOST_NODEIDS:
         say(f"{count(len(targets), 'test')} failed, so their files run whole.")
         targets = dict.fromkeys(target.partition("::")[0] for target in targets)

@@ -6,24 +6,24 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Container, Iterable
 
-from ..agent.needs import fits
-from .fleet import Shard
+from ..protocol.requirements import fits
+from .fleet.fleet import Slot
 from .model import Machine
 from .pieces import Task
-from .records import NO_NEEDS, Card, Needs
+from .records import NO_REQUIREMENTS, Gpu, Requirements
 
 _LOOK_AHEAD = 32
 _ALMOST = 0.7
 
 
-def has(machine: Machine, needs: Needs) -> bool:
+def has(machine: Machine, needs: Requirements) -> bool:
     """Whether its cards fit. Until it has told them, its offer's word is taken."""
     offer = machine.offer
     if machine.cards is not None:
         return fits(needs, machine.cards)
     if not offer.vram_gb or needs.joined(machine.kind.needs).hardware == machine.kind.needs:
         return True
-    return fits(needs, [Card("", round(offer.vram_gb * 1024), offer.capability)] * offer.count)
+    return fits(needs, [Gpu("", round(offer.vram_gb * 1024), offer.capability)] * offer.count)
 
 
 def describe_cards(machine: Machine) -> str:
@@ -36,7 +36,7 @@ def describe_cards(machine: Machine) -> str:
 
 class Backlog:
     def __init__(self) -> None:
-        self._queues: dict[Needs, deque[Task]] = {}
+        self._queues: dict[Requirements, deque[Task]] = {}
         # Set once no ordinary machine can be had.
         self.any_machine_will_do = False
 
@@ -47,24 +47,24 @@ class Backlog:
     def put_first(self, task: Task) -> None:
         self._queues.setdefault(task.needs, deque()).appendleft(task)
 
-    def needs(self) -> list[Needs]:
+    def needs(self) -> list[Requirements]:
         """What few machines can run goes first, and what keeps a machine to itself last."""
         waiting = (needs for needs, tasks in self._queues.items() if tasks)
         return sorted(waiting, key=lambda needs: (not needs.alone, needs), reverse=True)
 
-    def tasks(self, needs: Needs) -> deque[Task]:
+    def tasks(self, needs: Requirements) -> deque[Task]:
         return self._queues[needs]
 
-    def suits(self, shard: Shard, needs: Needs) -> bool:
+    def suits(self, shard: Slot, needs: Requirements) -> bool:
         """Cheap tests stay on cheap cards."""
         own = shard.kind.needs
-        if needs.hardware == NO_NEEDS:
-            return own == NO_NEEDS or self.any_machine_will_do
+        if needs.hardware == NO_REQUIREMENTS:
+            return own == NO_REQUIREMENTS or self.any_machine_will_do
         if shard.machine:
             return has(shard.machine, needs)
         return needs.joined(own).hardware == own
 
-    def next_for(self, shard: Shard, acceptable: Callable[[Task], bool]) -> Task | None:
+    def next_for(self, shard: Slot, acceptable: Callable[[Task], bool]) -> Task | None:
         queues = (self._queues[needs] for needs in self.needs() if self.suits(shard, needs))
         return next((task for tasks in queues for task in tasks if acceptable(task)), None)
 

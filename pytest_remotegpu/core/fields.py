@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from ..agent.listing import from_ranges
-from ..errors import Misbehaviour
-from .records import NO_NEEDS, Card, Case, Needs, Report, Warned
-from .text import make_safe
+from ..errors import ProtocolError
+from ..protocol.ids import from_ranges
+from ..text import make_safe
+from .records import NO_REQUIREMENTS, Gpu, Item, Report, Requirements, Warned
 
 T = TypeVar("T")
 
@@ -20,13 +20,13 @@ _OUTCOMES = ("passed", "failed", "skipped")
 
 def expect(value: object, kind: type[T]) -> T:
     if type(value) is not kind:
-        raise Misbehaviour(f"{type(value).__name__} in place of {kind.__name__}")
+        raise ProtocolError(f"{type(value).__name__} in place of {kind.__name__}")
     return value
 
 
 def whole(value: object, most: int, least: int = 0) -> int:
     if not least <= expect(value, int) <= most:
-        raise Misbehaviour("a number out of range")
+        raise ProtocolError("a number out of range")
     return expect(value, int)
 
 
@@ -36,13 +36,13 @@ def seconds(milliseconds: object) -> float:
 
 def one_of(value: object, allowed: tuple[str, ...]) -> str:
     if expect(value, str) not in allowed:
-        raise Misbehaviour(f"a word other than {', '.join(allowed)}")
+        raise ProtocolError(f"a word other than {', '.join(allowed)}")
     return expect(value, str)
 
 
 def row(value: object, length: int) -> list[Any]:
     if len(expect(value, list)) != length:
-        raise Misbehaviour("a list of the wrong length")
+        raise ProtocolError("a list of the wrong length")
     return expect(value, list)
 
 
@@ -53,19 +53,21 @@ def each(values: object, convert: Callable[[Any], T]) -> tuple[T, ...]:
 def positions(ranges: object) -> tuple[int, ...]:
     pairs = each(ranges, lambda pair: [whole(end, MOST_TESTS) for end in row(pair, 2)])
     if sum(abs(stop - start) for start, stop in pairs) > MOST_TESTS:
-        raise Misbehaviour("too many tests")
+        raise ProtocolError("too many tests")
     return tuple(from_ranges(pairs))
 
 
 def number(value: object, least: float = 0.0, most: float = 1e9) -> float:
     if type(value) not in (int, float) or not least <= value <= most:  # type: ignore[operator]
-        raise Misbehaviour("a number out of range")
+        raise ProtocolError("a number out of range")
     return float(value)  # type: ignore[arg-type]
 
 
-def _needs(value: object) -> Needs:
+def _needs(value: object) -> Requirements:
     vram, cards, capability, exclusive = row(value, 4)
-    return Needs(number(vram), whole(cards, 99, 1), number(capability), expect(exclusive, bool))
+    return Requirements(
+        number(vram), whole(cards, 99, 1), number(capability), expect(exclusive, bool)
+    )
 
 
 def _line(value: object) -> int:
@@ -106,13 +108,13 @@ class Fields:
             return self.name(name), value
         return self.name(name), self.text(value)
 
-    def case(self, value: object) -> Case:
+    def case(self, value: object) -> Item:
         columns = expect(value, list)
         raw_id, line, raw_extra = row(columns if len(columns) > 2 else [*columns, {}], 3)
         nodeid, extra = self.name(raw_id), expect(raw_extra, dict)
         file, _, name = nodeid.partition("::")
         base, bracket, parameters = name.partition("[")
-        return Case(
+        return Item(
             nodeid,
             self.name(extra["path"]) if "path" in extra else file,
             None if line is None else _line(line),
@@ -121,12 +123,12 @@ class Fields:
             else base.replace("::", ".") + bracket + parameters,
             self.optional(extra, "group"),
             each(extra.get("tree", []), self.pair),
-            _needs(extra["needs"]) if "needs" in extra else NO_NEEDS,
+            _needs(extra["needs"]) if "needs" in extra else NO_REQUIREMENTS,
         )
 
-    def card(self, value: object) -> Card:
+    def card(self, value: object) -> Gpu:
         name, memory, capability = row(value, 3)
-        return Card(self.name(name)[:60], whole(memory, 1 << 30), number(capability))
+        return Gpu(self.name(name)[:60], whole(memory, 1 << 30), number(capability))
 
     def named_number(self, pair: object) -> tuple[str, float]:
         name, value = row(pair, 2)

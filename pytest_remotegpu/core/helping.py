@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ..agent.listing import to_ranges
-from ..errors import Misbehaviour
+from ..errors import ProtocolError
+from ..protocol.ids import to_ranges
 from .backlog import Backlog
-from .fleet import Shard
+from .fleet.fleet import Slot
 from .model import Machine
 from .pieces import Piece, Task, choose_tail, long_cases_first
-from .planning import Plan
 from .records import Yielded
+from .shards.plan import Plan
 from .suite import View
 from .workers import Crew, Doing, Worker
 
@@ -23,12 +23,12 @@ _LEAST_TIME_TO_SPLIT_AGAIN_S = 0.4
 class Helping:
     """The helper collects the file, the owner is asked for tests, and the helper runs them."""
 
-    def __init__(self, crew: Crew, backlog: Backlog, shards: Sequence[Shard], plan: Plan) -> None:
+    def __init__(self, crew: Crew, backlog: Backlog, shards: Sequence[Slot], plan: Plan) -> None:
         self._crew, self._backlog, self._shards, self._plan = crew, backlog, shards, plan
         self.fixed_groups: set[str] = set()
         self._cannot_help: set[tuple[Machine, str]] = set()
 
-    def owners_for(self, shard: Shard) -> Iterator[Worker]:
+    def owners_for(self, shard: Slot) -> Iterator[Worker]:
         """The workers that have tests to spare for this shard's machine, now or soon."""
         return (
             owner
@@ -90,11 +90,11 @@ class Helping:
 
     def yielded(self, owner: Worker, record: Yielded, now: float) -> None:
         if not owner.asked:
-            raise Misbehaviour("tests that nobody asked for")
+            raise ProtocolError("tests that nobody asked for")
         helper, asked = owner.asked[0]
         given = sorted(set(record.positions))
         if not set(asked).intersection(owner.owed).issuperset(given):
-            raise Misbehaviour("tests that are not its own")
+            raise ProtocolError("tests that are not its own")
         owner.asked.popleft()
         helper.doing = Doing.NOTHING
         if not given:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import RemoteGpuError
-from .records import NO_NEEDS, Card, Needs, Record
+from .records import NO_REQUIREMENTS, Gpu, Record, Requirements
 
 
 @dataclass(frozen=True)
@@ -49,19 +49,19 @@ class Offer:
 
 
 @dataclass(frozen=True)
-class Kind:
+class MachineSpec:
     """A kind of machine, for which offers are searched."""
 
     # One model of a matrix.
     model: str = ""
-    needs: Needs = NO_NEEDS
+    needs: Requirements = NO_REQUIREMENTS
 
 
 @dataclass(frozen=True)
 class Warm:
     """A machine that an earlier run has kept."""
 
-    kind: Kind
+    kind: MachineSpec
     offer: Offer
     instance: Instance
 
@@ -130,9 +130,9 @@ class Machine:
     state: State = State.CREATING
     id: str | None = None
     gpu: str = ""
-    kind: Kind = Kind()
+    kind: MachineSpec = MachineSpec()
     # None until it has told them.
-    cards: tuple[Card, ...] | None = None
+    cards: tuple[Gpu, ...] | None = None
     workers: int = 0
     was_warm: bool = False
     # Why it is no longer wanted; empty while it is.
@@ -176,7 +176,7 @@ class Machine:
 class Searched:
     offers: list[Offer]
     error: RemoteGpuError | None = None
-    kind: Kind = Kind()
+    kind: MachineSpec = MachineSpec()
 
 
 @dataclass(frozen=True)
@@ -219,7 +219,7 @@ Event = Searched | Created | Listed | DestroyAnswered | Received | LinkLost
 
 @dataclass(frozen=True)
 class Search:
-    kind: Kind = Kind()
+    kind: MachineSpec = MachineSpec()
 
 
 @dataclass(frozen=True)

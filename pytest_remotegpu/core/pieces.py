@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from .model import Machine
-from .planning import Plan
-from .records import NO_NEEDS, Needs
+from .records import NO_REQUIREMENTS, Requirements
+from .shards.plan import Plan
 from .suite import File
 
 _LONG_TEST_S = 1.0
@@ -28,7 +28,7 @@ class Piece:
 class Task:
     # One worker must run them in order, because they share an `xdist_group`.
     pieces: tuple[Piece, ...]
-    needs: Needs = NO_NEEDS
+    needs: Requirements = NO_REQUIREMENTS
     # For a test that runs again: the machine where it failed.
     failed_on: Machine | None = None
     # Only where nothing but this decides its place in the queue.
@@ -85,14 +85,14 @@ def weight_of(task: Task, plan: Plan) -> float:
 
 def _by_needs(files: list[File]) -> Iterator[Task]:
     """A task for each kind of need. A group needs whatever any of its tests does."""
-    of_group: defaultdict[str, Needs] = defaultdict(Needs)
+    of_group: defaultdict[str, Requirements] = defaultdict(Requirements)
     for file in files:
         for case in file.cases:
             if case.group is not None:
                 of_group[case.group] = of_group[case.group].joined(case.needs)
-    pieces: defaultdict[Needs, list[Piece]] = defaultdict(list)
+    pieces: defaultdict[Requirements, list[Piece]] = defaultdict(list)
     for file in files:
-        positions: defaultdict[Needs, list[int]] = defaultdict(list)
+        positions: defaultdict[Requirements, list[int]] = defaultdict(list)
         for position, case in enumerate(file.cases):
             positions[case.needs if case.group is None else of_group[case.group]].append(position)
         for needs, found in positions.items():

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 
-class Needs(NamedTuple):
+class Requirements(NamedTuple):
     """What a test asks of its machine, beyond the settings."""
 
     vram: float = 0.0
@@ -15,32 +15,32 @@ class Needs(NamedTuple):
     exclusive: bool = False
 
     @property
-    def hardware(self) -> Needs:
+    def hardware(self) -> Requirements:
         return self._replace(exclusive=False) if self.exclusive else self
 
     @property
     def alone(self) -> bool:
         return self.exclusive or self.cards > 1
 
-    def joined(self, other: Needs) -> Needs:
-        return Needs._make(map(max, self, other))
+    def joined(self, other: Requirements) -> Requirements:
+        return Requirements._make(map(max, self, other))
 
     def __str__(self) -> str:
         names = ("vram", "count", "capability")
-        asked = zip(names, self, NO_NEEDS, strict=False)
+        asked = zip(names, self, NO_REQUIREMENTS, strict=False)
         return ", ".join(f"{name}={value:g}" for name, value, usual in asked if value != usual)
 
 
-NO_NEEDS = Needs()
+NO_REQUIREMENTS = Requirements()
 
 
-class Card(NamedTuple):
+class Gpu(NamedTuple):
     name: str
     memory_mib: int = 0
     capability: float = 0.0
 
 
-class Case(NamedTuple):
+class Item(NamedTuple):
     """One collected test."""
 
     nodeid: str
@@ -50,7 +50,7 @@ class Case(NamedTuple):
     group: str | None = None
     # Its collectors and itself as `--collect-only` prints them, each with its docstring.
     tree: tuple[tuple[str, str], ...] = ()
-    needs: Needs = NO_NEEDS
+    needs: Requirements = NO_REQUIREMENTS
 
 
 class Report(NamedTuple):
@@ -85,7 +85,7 @@ class Warned(NamedTuple):
 class Listing:
     """One collection of a file."""
 
-    cases: tuple[Case, ...]
+    cases: tuple[Item, ...]
     count: int = 0
     deselected: int = 0
     failed_before: tuple[int, ...] = ()
@@ -104,8 +104,8 @@ class Phase:
 
 
 @dataclass(frozen=True)
-class Facts:
-    cards: tuple[Card, ...]
+class MachineInfo:
+    cards: tuple[Gpu, ...]
 
 
 @dataclass(frozen=True)
@@ -247,4 +247,4 @@ class Artifact:
 # These decide nothing; the core only passes them on.
 Extra = Output | Note | GpuUsed | Closing | BadExit | Covered | Artifact
 Work = Discovered | Collected | Started | Result | Yielded | Idle | End
-Record = Hello | Phase | Facts | SetupLog | Failed | Aborted | Kept | Work | Extra
+Record = Hello | Phase | MachineInfo | SetupLog | Failed | Aborted | Kept | Work | Extra

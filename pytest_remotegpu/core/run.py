@@ -6,34 +6,37 @@ import dataclasses
 from collections import deque
 from collections.abc import Mapping, Sequence
 
-from ..errors import INCOMPLETE, Misbehaviour
-from . import blame, budget, records, sizing
+from ..errors import INCOMPLETE, ProtocolError
+from ..text import count, dollars, format_duration
+from . import records
 from .backlog import describe_cards, has
-from .fleet import Fleet, News
-from .leg import Leg, NotRun, Stop
+from .fleet import budget
+from .fleet import failures as blame
+from .fleet.fleet import Fleet, News
+from .fleet.offers import Demand
+from .matrix import MatrixEntry, NotRun, Stop
 from .model import (
     Action,
     Created,
     DestroyAnswered,
     Event,
-    Kind,
     Limits,
     LinkLost,
     Listed,
     Machine,
+    MachineSpec,
     Notice,
     Received,
     Searched,
     ShowLog,
     Warm,
 )
-from .planning import Plan
-from .queue import QueueScheduler
-from .ranking import Demand
-from .scheduler import Policy, Scheduler
-from .shards import ShardScheduler
+from .shards import autoscale as sizing
+from .shards.base import Policy, Scheduler
+from .shards.live import QueueScheduler
+from .shards.plan import Plan
+from .shards.static import ShardScheduler
 from .suite import Delivered, Output, Suite
-from .text import count, dollars, span
 
 # How long stopped machines get to tear down their fixtures, and to send their artifacts.
 _WIND_DOWN_S = 20.0
@@ -59,16 +62,18 @@ class Run:
         self.outputs: deque[Output] = deque()
         self.limits, self.policy, self.live = limits, policy, live
         self.fleet = Fleet(limits, identity, now, self.actions, last_gpu, warm)
-        self.legs: dict[str, Leg] = {}
+        self.legs: dict[str, MatrixEntry] = {}
         for model, plan in plans.items():
             demand = plan.demand if live else Demand(plan.most_shards, plan.demand.seconds)
-            self.fleet.market.shelf(Kind(model)).demand = demand
-            kept = sum(each.kind == Kind(model) for each in warm)
+            self.fleet.market.shelf(MachineSpec(model)).demand = demand
+            kept = sum(each.kind == MachineSpec(model) for each in warm)
             if live and plan.grows_to and 0 < kept < plan.shards:
                 # They can begin at once, and will show whether more are worth their boot.
                 plan = dataclasses.replace(plan, shards=kept)
             suite = Suite(self.outputs, policy.reruns)
-            self.legs[model] = Leg(model, plan, suite, self._make_scheduler(model, plan, suite))
+            self.legs[model] = MatrixEntry(
+                model, plan, suite, self._make_scheduler(model, plan, suite)
+            )
         self.stop_reason: Stop | None = None
         # Set once no more results can come.
         self.over = False
@@ -80,16 +85,16 @@ class Run:
         for leg in self.legs.values():
             if len(self._warm_for(leg)) < leg.plan.shards:
                 self._first_searches[leg.model] = None
-                self.fleet.search(Kind(leg.model))
+                self.fleet.search(MachineSpec(leg.model))
 
     def _make_scheduler(self, model: str, plan: Plan, suite: Suite) -> Scheduler:
         kind = QueueScheduler if self.live else ShardScheduler
         return kind(model, self.fleet, suite, plan, self.policy, self.actions)
 
-    def _warm_for(self, leg: Leg) -> list[Warm]:
-        return [warm for warm in self.fleet.warm if warm.kind == Kind(leg.model)]
+    def _warm_for(self, leg: MatrixEntry) -> list[Warm]:
+        return [warm for warm in self.fleet.warm if warm.kind == MachineSpec(leg.model)]
 
-    def _going(self) -> list[Leg]:
+    def _going(self) -> list[MatrixEntry]:
         return [leg for leg in self.legs.values() if not leg.over]
 
     @property
@@ -132,7 +137,9 @@ class Run:
         if self._begun and not self.over:
             self._decide(now)
         elif now >= fleet.deadline:
-            self.abandon(Stop(f"the timeout of {span(self.limits.timeout)} is used up"), now)
+            self.abandon(
+                Stop(f"the timeout of {format_duration(self.limits.timeout)} is used up"), now
+            )
         fleet.inventory.step(now)
 
     def abandon(self, stop: Stop, now: float) -> None:
@@ -153,7 +160,7 @@ class Run:
         for leg in self._going():
             leg.end()
 
-    def _give_up(self, leg: Leg, stop: Stop, now: float) -> None:
+    def _give_up(self, leg: MatrixEntry, stop: Stop, now: float) -> None:
         """The other models of a matrix go on."""
         if stop.exit_code != INCOMPLETE:
             self.abandon(stop, now)
@@ -171,7 +178,7 @@ class Run:
         self._begun, limits = True, self.limits
         offers = {}
         for leg in self._going():
-            spares = self.fleet.market.shelf(Kind(leg.model)).spares
+            spares = self.fleet.market.shelf(MachineSpec(leg.model)).spares
             if found := [*(warm.offer for warm in self._warm_for(leg)), *spares]:
                 offers[leg] = found
             elif not self.over:
@@ -196,8 +203,9 @@ class Run:
         seconds = budget.seconds_for(chosen, limits.budget)
         if seconds < limits.timeout:
             text = (
-                f"The budget of {dollars(limits.budget)} pays for about {span(seconds)} on "
-                f"{count(len(chosen), 'machine')}, less than the timeout of {span(limits.timeout)}."
+                f"The budget of {dollars(limits.budget)} pays for about "
+                f"{format_duration(seconds)} on {count(len(chosen), 'machine')}, "
+                f"less than the timeout of {format_duration(limits.timeout)}."
             )
             self.actions.append(Notice(text, warning=True))
 
@@ -210,10 +218,12 @@ class Run:
                     self.fleet.heard(machine, now)
                     self._record(self.legs[machine.kind.model], machine, record, now)
                     self._heed_maxfail(now)
-        except Misbehaviour as error:
+        except ProtocolError as error:
             self.fleet.lose(machine, f"it reported {error}", now, suspect_test=False)
 
-    def _record(self, leg: Leg, machine: Machine, record: records.Record, now: float) -> None:
+    def _record(
+        self, leg: MatrixEntry, machine: Machine, record: records.Record, now: float
+    ) -> None:
         match record:
             case records.Result():
                 leg.scheduler.receive(machine, record, now)
@@ -221,7 +231,7 @@ class Run:
                 machine.phases.setdefault("starting", now)
             case records.Phase(name):
                 machine.phases.setdefault(name, now)
-            case records.Facts(cards):
+            case records.MachineInfo(cards):
                 machine.cards = cards
                 machine.gpu = machine.gpu or (cards[0].name if cards else "")
                 if not has(machine, machine.kind.needs):
@@ -241,12 +251,14 @@ class Run:
                     machine.workers = record.workers
                 leg.scheduler.receive(machine, record, now)
 
-    def _setup_failed(self, leg: Leg, machine: Machine, record: records.Failed, now: float) -> None:
+    def _setup_failed(
+        self, leg: MatrixEntry, machine: Machine, record: records.Failed, now: float
+    ) -> None:
         self.details = blame.details_of(record)
         peers = (each for each in self.fleet.machines if each.kind.model == leg.model)
         cause = leg.blame.cause_to_stop(machine, record, peers)
         # A machine for some tests' markers may be unable to do what the others can.
-        if cause and machine.kind == Kind(leg.model):
+        if cause and machine.kind == MachineSpec(leg.model):
             self._give_up(leg, Stop(cause, self.details), now)
         else:
             self.fleet.lose(machine, f"{blame.what_failed(record)}: {blame.gist_of(record)}", now)
@@ -266,7 +278,9 @@ class Run:
 
     def _decide(self, now: float) -> None:
         if now >= self._give_up_at:
-            self.abandon(Stop(f"the timeout of {span(self.limits.timeout)} is used up"), now)
+            self.abandon(
+                Stop(f"the timeout of {format_duration(self.limits.timeout)} is used up"), now
+            )
             return
         self._pass_on_news(now)
         if self.over:
@@ -287,7 +301,7 @@ class Run:
         if not self._going():
             self._end("finished", now)
 
-    def _close_collection(self, leg: Leg, now: float) -> None:
+    def _close_collection(self, leg: MatrixEntry, now: float) -> None:
         if not leg.scheduler.collection_is_complete():
             return
         leg.suite.is_collected = True

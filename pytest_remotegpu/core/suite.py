@@ -6,10 +6,10 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from ..agent.listing import function_of, match_ids
-from ..errors import Misbehaviour
+from ..errors import ProtocolError
+from ..protocol.ids import function_of, match_ids
 from .model import Machine
-from .records import Case, Collected, Discovered, Extra, Listing, Result
+from .records import Collected, Discovered, Extra, Item, Listing, Result
 
 
 @dataclass(eq=False)
@@ -18,9 +18,9 @@ class File:
     listing: Listing
     digest: str
     collect_seconds: float
-    cases: tuple[Case, ...]
+    cases: tuple[Item, ...]
     # Every collection seen, by digest: ids may differ between processes.
-    collections: dict[str, tuple[Case, ...]]
+    collections: dict[str, tuple[Item, ...]]
     stable: bool = True
     done: set[int] = field(default_factory=set)
     # Why some tests will have no result, where that is not the run's own end.
@@ -37,7 +37,7 @@ class View:
     """One process's numbering of a file."""
 
     file: File
-    cases: tuple[Case, ...]
+    cases: tuple[Item, ...]
     # From its positions to the book's; None where they are the same.
     to_book: dict[int, int] | None
     # What this collection reported, if it was not the first.
@@ -45,7 +45,7 @@ class View:
 
     def in_book(self, position: int) -> int | None:
         if position >= len(self.cases):
-            raise Misbehaviour("a test that it never collected")
+            raise ProtocolError("a test that it never collected")
         return position if self.to_book is None else self.to_book.get(position)
 
     def from_book(self, positions: Iterable[int]) -> list[int]:
@@ -59,7 +59,7 @@ class View:
 class TestDone:
     file: File
     position: int
-    case: Case
+    case: Item
     result: Result
     machine: Machine
     # Failed attempts before this one.
@@ -99,14 +99,14 @@ class Suite:
         file, listing = self.files[record.file], record.listing
         if file is None:
             if listing is None:
-                raise Misbehaviour("a collection without its tests")
+                raise ProtocolError("a collection without its tests")
             cases = listing.cases
             file = File(record.file, listing, record.digest, record.seconds, cases, {})
             self.files[record.file] = file
         if listing is not None:
             file.collections.setdefault(record.digest, listing.cases)
         if record.digest not in file.collections:
-            raise Misbehaviour("a collection without its tests")
+            raise ProtocolError("a collection without its tests")
         cases = file.collections[record.digest]
         if record.digest == file.digest:
             return View(file, cases, None)

@@ -7,11 +7,11 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ..agent.listing import to_ranges
+from ..protocol.ids import to_ranges
 from .model import Action, Machine, Send
 from .pieces import Piece, weigher
-from .planning import Plan
-from .records import NO_NEEDS, Needs
+from .records import NO_REQUIREMENTS, Requirements
+from .shards.plan import Plan
 from .suite import File, Suite, View
 
 
@@ -35,7 +35,7 @@ class Worker:
     owed: dict[int, None] = field(default_factory=dict)
     whole: bool = False
     later: list[Piece] = field(default_factory=list)
-    needs: Needs = NO_NEEDS
+    needs: Requirements = NO_REQUIREMENTS
     started_at: float | None = None
     reported: int = 0
     estimate: float = 0.0
@@ -94,6 +94,6 @@ class Crew:
         part = {"positions": to_ranges(worker.view.from_book(positions))} if worker.view else {}
         self._order(worker, "run", **part)
 
-    def has_room(self, machine: Machine, needs: Needs) -> bool:
+    def has_room(self, machine: Machine, needs: Requirements) -> bool:
         busy = [w for w in self.of[machine] if w.doing is not Doing.NOTHING or w.later]
         return not (busy and (needs.alone or any(worker.needs.alone for worker in busy)))

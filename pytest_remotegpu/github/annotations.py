@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ..core.text import count, some
 from ..results.entries import FAILING, Entry, Report, label, message_of
+from ..text import abbreviate, count
 from .commands import command
 from .findings import failures_of, problems_of
 
@@ -40,7 +40,7 @@ def _marks(level: str, prefix: str, tests: Sequence[Entry], rootdir: Path) -> li
     for (file, line), (first, *others) in list(by_place.items())[: _MOST + 1]:
         text = message_of(first)
         if others:
-            text += f"\n\nAlso here: {some([label(test) for test in others])}"
+            text += f"\n\nAlso here: {abbreviate([label(test) for test in others])}"
         marks.append(command(level, text, file=file, line=line, title=prefix + label(first)))
     return marks
 

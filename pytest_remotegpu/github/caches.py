@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..disk import cache_folder
+from ..paths import cache_folder
 from ..results.entries import Report
 
 # Regressions that keep a baseline from advancing. Tests are skipped and removed on purpose.

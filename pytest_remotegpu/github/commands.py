@@ -6,8 +6,8 @@ import os
 import secrets
 from collections.abc import Mapping
 
-from ..core.text import make_safe
 from ..results.table import without_colour
+from ..text import make_safe
 
 LARGEST_SUMMARY = 1 << 20
 _LONGEST_MESSAGE = 4000

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import values
-from ..errors import UsageProblem
+from ..errors import UsageError
 from ..options import SETTINGS, destination
 
 # The `baseline` that the action keeps by itself.
@@ -43,7 +43,7 @@ def _parsed(name: str, parse: Callable[[str], Any]) -> Any:
     try:
         return parse(given(name))
     except ValueError as error:
-        raise UsageProblem(f"Bad value for the input `{name}`: {error}.") from None
+        raise UsageError(f"Bad value for the input `{name}`: {error}.") from None
 
 
 def _arguments(text: str) -> list[str]:
@@ -69,14 +69,14 @@ class Inputs:
 def read_inputs() -> Inputs:
     folder = Path(os.environ.get("GITHUB_WORKSPACE", ""), given("working-directory")).absolute()
     if not os.path.isdir(folder):
-        raise UsageProblem(f"The input `working-directory` is not a folder: {folder}")
+        raise UsageError(f"The input `working-directory` is not a folder: {folder}")
     if not any(folder.iterdir()):
-        raise UsageProblem(f"{folder} is empty. Put actions/checkout before this step.")
+        raise UsageError(f"{folder} is empty. Put actions/checkout before this step.")
     variables = {destination(name).upper(): given(name) for name in SETTINGS if given(name)}
     keeps_baseline = given("baseline").lower() == AUTOMATIC
     accepts = _parsed("accept-regressions", values.flag)
     if accepts and not keeps_baseline:
-        raise UsageProblem(f"`accept-regressions` needs `baseline: {AUTOMATIC}`. Add that.")
+        raise UsageError(f"`accept-regressions` needs `baseline: {AUTOMATIC}`. Add that.")
     without_key = _parsed("if-no-key", lambda text: values.choice("fail", "skip")(text or "fail"))
     arguments = _parsed("args", _arguments)
     return Inputs(arguments, folder, variables, keeps_baseline, accepts, without_key == "skip")

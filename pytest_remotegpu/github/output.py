@@ -6,8 +6,8 @@ import secrets
 from collections.abc import Callable
 from pathlib import Path
 
-from ..core.text import make_safe
 from ..results.entries import Report
+from ..text import make_safe
 from .annotations import annotate
 from .commands import add_summary, command, room_in_summary
 from .event import read_event

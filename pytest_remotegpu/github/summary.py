@@ -11,10 +11,10 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from ..core.text import count, span
 from ..results.closing import Table, tables_of
 from ..results.entries import Entry, Report, label, message_of
 from ..results.table import cost
+from ..text import count, format_duration
 from .commands import plain
 from .event import Event
 from .findings import failures_of, problems_of
@@ -81,7 +81,7 @@ def _totals(report: Report, event: Event) -> str:
     parts = [f"<b>{', '.join(counted) or 'No results'}</b>"]
     if used := sum(bool(machine.get("instance")) for machine in report["machines"]):
         spent = cost(report, report["cost_usd"])
-        parts += [count(used, "machine"), span(report["duration_s"]), spent]
+        parts += [count(used, "machine"), format_duration(report["duration_s"]), spent]
     if event.commit:
         parts.append(_tag("code", event.commit[:7]))
     if event.run_url:
@@ -116,7 +116,7 @@ def _machines(report: Report) -> Iterator[Table]:
             machine["id"],
             machine.get("gpu") or "",
             cost(report, machine["price_per_hour"]),
-            span(sum(machine["phases"].values())),
+            format_duration(sum(machine["phases"].values())),
             cost(report, machine["cost_usd"]),
             machine["fate"] or "",
         ]

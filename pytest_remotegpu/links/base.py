@@ -7,9 +7,9 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from ..core.decode import Validator
 from ..core.model import Event, Instance, LinkLost, Received
-from ..core.validation import Validator
-from ..errors import Misbehaviour
+from ..errors import ProtocolError
 
 _BATCH = 500
 _BATCHES_IN_FLIGHT = 2
@@ -59,7 +59,7 @@ class Link(abc.ABC):
     def _guarded(self) -> None:
         try:
             reason, misbehaved = self._run(), False
-        except Misbehaviour as error:
+        except ProtocolError as error:
             reason, misbehaved = f"it sent {error}", True
         except Exception as error:
             reason, misbehaved = f"its link failed with {error!r}", True

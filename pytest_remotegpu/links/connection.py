@@ -6,8 +6,8 @@ import contextlib
 import subprocess
 import threading
 
-from ..core.text import one_line
 from ..providers.base import Route
+from ..text import one_line
 
 
 class Connection:

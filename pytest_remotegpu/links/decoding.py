@@ -7,9 +7,9 @@ import re
 import zlib
 from collections.abc import Iterator
 
-from ..agent.frames import FRAME_TAG, encode_frame
-from ..agent.journal import MAX_RECORD_BYTES, decode_line
-from ..errors import Misbehaviour
+from ..errors import ProtocolError
+from ..protocol.frames import FRAME_TAG, encode_frame
+from ..protocol.journal import MAX_RECORD_BYTES, decode_line
 
 _FRAME = re.compile(
     rf"{FRAME_TAG} [0-9a-f]{{8}} ([0-9]{{1,3}}) ([0-9]{{1,7}}) ([A-Za-z0-9+/=]{{4,400}})"
@@ -29,7 +29,7 @@ class LineSplitter:
             *lines, rest = bytes(self._pending).split(b"\n")
             self._pending = bytearray(rest)
         if len(self._pending) > MAX_RECORD_BYTES + 32:
-            raise Misbehaviour("a record past the size limit")
+            raise ProtocolError("a record past the size limit")
         return [line + b"\n" for line in lines]
 
 
@@ -43,9 +43,9 @@ class StreamDecoder:
         try:
             number, body = decode_line(line)
         except ValueError:
-            raise Misbehaviour("something that is not a record") from None
+            raise ProtocolError("something that is not a record") from None
         if number > self.count + 1:
-            raise Misbehaviour(f"record {number} after record {self.count}")
+            raise ProtocolError(f"record {number} after record {self.count}")
         if number <= self.count:
             return None
         self.count = number
@@ -87,15 +87,15 @@ class FrameDecoder:
             if index >= self._next:
                 self._waiting[index] = data
         if len(self._waiting) > _MOST_WAITING_FRAMES:
-            raise Misbehaviour("too many frames")
+            raise ProtocolError("too many frames")
         while self._next in self._waiting:
             try:
                 # One frame inflates to 300 kB at the very most.
                 text = self._inflater.decompress(self._waiting.pop(self._next))
             except zlib.error:
-                raise Misbehaviour("frames that do not decompress") from None
+                raise ProtocolError("frames that do not decompress") from None
             if self._inflater.eof:
-                raise Misbehaviour("frames past the end of their stream")
+                raise ProtocolError("frames past the end of their stream")
             self._next += 1
             for line in self._lines.feed(text):
                 self._records_seen += 1

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from ..core.decode import Validator
 from ..core.model import Event
-from ..core.validation import Validator
 from ..errors import KeyRefused, ProviderError
 from ..providers.base import Provider
 from .base import Link

@@ -12,13 +12,13 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from ..agent.journal import dump
-from ..agent.live import GONE, HEARTBEAT, READY
+from ..agent.daemon.server import GONE, HEARTBEAT, READY
+from ..core.decode import Validator
 from ..core.model import Event, Status
-from ..core.text import span
-from ..core.validation import Validator
 from ..errors import MachineGone, ProviderError
+from ..protocol.journal import dump
 from ..providers.base import Provider, Route, Tunnel
+from ..text import format_duration
 from .base import Link
 from .bundle import STREAM_LOADER, stream_program
 from .connection import Connection
@@ -107,7 +107,7 @@ class StreamLink(Link):
             if not provider.reconnects or (not provider.rents and _HOPELESS.search(trouble)):
                 return trouble
             if time.monotonic() - failing_since >= patience:
-                return f"no connection for {span(patience)}: {trouble}"
+                return f"no connection for {format_duration(patience)}: {trouble}"
             self._closed.wait(pause)
             pause = min(2 * pause, 5.0, patience / 4)
         return None

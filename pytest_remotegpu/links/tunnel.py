@@ -6,9 +6,9 @@ import threading
 from typing import Any
 
 from ..agent.boot.packets import MAX_PAYLOAD_BYTES, decode_packet, encode_packet
-from ..core.text import one_line
 from ..errors import MachineGone, ProviderError
 from ..providers.base import Tunnel
+from ..text import one_line
 
 _SMALLEST_PIECE = 1 << 14
 _FIRST_PIECE = 1 << 18

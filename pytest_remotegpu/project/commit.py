@@ -10,9 +10,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..core.text import some
-from ..errors import UsageProblem
+from ..errors import UsageError
 from ..settings import Settings
+from ..text import abbreviate
 from .git import git, run_git
 
 _SHA = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
@@ -43,7 +43,7 @@ def _github_commits() -> list[str]:
 def _repo(settings: Settings, root: Path) -> str:
     if settings.repo:
         if _USER_INFO.match(settings.repo) or settings.repo.startswith("-"):
-            raise UsageProblem(
+            raise UsageError(
                 "`repo` must be a git URL without a login, since hosts can read it. "
                 f"For a private repository, {_USE_LIVE_LINK}."
             )
@@ -57,7 +57,7 @@ def _repo(settings: Settings, root: Path) -> str:
     remote = next((name for name in (tracked, "origin", *remotes) if name in remotes), None)
     url = remote and git(root, "remote", "get-url", remote)
     if not url:
-        raise UsageProblem(
+        raise UsageError(
             f"The logs link clones your repository, and {root} has no git remote. "
             f"Push it somewhere, or set `repo`, or {_USE_LIVE_LINK}."
         )
@@ -72,7 +72,7 @@ def _remote_refs(repo: str, root: Path) -> dict[str, str] | None:
         root, *anonymous, "ls-remote", "--", repo, timeout=20, GIT_ASKPASS="", SSH_ASKPASS=""
     )
     if code and _NEEDS_LOGIN.search(errors):
-        raise UsageProblem(
+        raise UsageError(
             f"{repo} cannot be cloned without a login, and machines get none. "
             f"Check `repo`; for a private repository, {_USE_LIVE_LINK}."
         )
@@ -94,16 +94,16 @@ def _is_pushed(sha: str, refs: dict[str, str] | None, root: Path) -> bool:
 def _refuse_uncommitted(root: Path, is_output: Callable[[Path], bool]) -> None:
     status = git(root, "status", "--porcelain", "-z", "--no-renames", "--untracked-files=all")
     if status is None:
-        raise UsageProblem(f"git cannot tell what is uncommitted in {root}. Set `ref`.")
+        raise UsageError(f"git cannot tell what is uncommitted in {root}. Set `ref`.")
     changed = [
         entry[3:]
         for entry in status.split("\0")
         if entry and not (entry.startswith("??") and is_output(root / entry[3:]))
     ]
     if changed:
-        raise UsageProblem(
+        raise UsageError(
             "The logs link tests a pushed commit, which would leave out uncommitted work: "
-            f"{some(changed)}. Commit and push it, {_WAYS_OUT}."
+            f"{abbreviate(changed)}. Commit and push it, {_WAYS_OUT}."
         )
 
 
@@ -124,7 +124,7 @@ def find_commit(settings: Settings, root: Path, is_output: Callable[[Path], bool
         sha = head or next(iter(_github_commits()), None)
     if not sha:
         what = f"no branch, tag or commit {ref}" if ref else "no commit that is checked out here"
-        raise UsageProblem(f"{repo} has {what}. Set `ref` to one that it has.")
+        raise UsageError(f"{repo} has {what}. Set `ref` to one that it has.")
     if not _is_pushed(sha, refs, root):
-        raise UsageProblem(f"Commit {sha[:10]} is not pushed to {repo}. Push it, {_WAYS_OUT}.")
+        raise UsageError(f"Commit {sha[:10]} is not pushed to {repo}. Push it, {_WAYS_OUT}.")
     return Commit(repo, sha)

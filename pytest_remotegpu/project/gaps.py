@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..core.text import some
+from ..text import abbreviate
 from .git import git
 
 _SUBMODULE_MODE = "160000"
@@ -24,12 +24,13 @@ def gaps_in_upload(root: Path, lfs_pointers: list[str]) -> Iterator[str]:
         entry.partition("\t")[2] for entry in entries if entry.startswith(_SUBMODULE_MODE)
     ]
     if empty := [name for name in submodules if not any((root / name).glob("*"))]:
-        yield f"Empty submodules: {some(empty)}. Run `git submodule update --init --recursive`."
+        names = abbreviate(empty)
+        yield f"Empty submodules: {names}. Run `git submodule update --init --recursive`."
     if lfs_pointers:
-        yield f"Git LFS pointers, not content: {some(lfs_pointers)}. Run `git lfs pull`."
+        yield f"Git LFS pointers, not content: {abbreviate(lfs_pointers)}. Run `git lfs pull`."
 
 
 def gaps_in_clone(root: Path) -> Iterator[str]:
     if stored := (git(root, "ls-files", "-z", ":(attr:filter=lfs)") or "").strip("\0"):
-        names = some(stored.split("\0"))
+        names = abbreviate(stored.split("\0"))
         yield f"A clone may have only Git LFS pointers for {names}. A live link sends the content."

@@ -12,7 +12,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from ..errors import UsageProblem
+from ..errors import UsageError
 from ..settings import read_toml, suggestion
 from .frameworks import LARGEST_LOCK
 from .git import git
@@ -115,7 +115,7 @@ def select(project: Project, wanted_extras: Sequence[str]) -> Selection:
     for name in asked:
         if name not in project.extras and not has_group(name) and project.lists_its_extras:
             known = [*project.extras, *table(project.pyproject, "dependency-groups")]
-            raise UsageProblem(
+            raise UsageError(
                 f"`extras` names {name}, which the project in {project.folder} does not have."
                 f"{suggestion(name, known)} It has: {', '.join(known) or 'none'}."
             )

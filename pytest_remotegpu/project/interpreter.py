@@ -8,7 +8,7 @@ from pathlib import Path
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from ..errors import UsageProblem
+from ..errors import UsageError
 from ..settings import Settings, read_text
 from .metadata import Project
 
@@ -43,21 +43,21 @@ def choose_interpreter(project: Project, root: Path, settings: Settings) -> Inte
         described = f"{settings.python} ({settings.origins['python']})"
         version = re.fullmatch(r"3\.(\d+)(\.\d+)?", settings.python)
         if version and int(version[1]) < _OLDEST:
-            raise UsageProblem(f"Machines need Python 3.{_OLDEST} or newer. Change {described}.")
+            raise UsageError(f"Machines need Python 3.{_OLDEST} or newer. Change {described}.")
         if version:
             return Interpreter(None, (settings.python,), described)
         return Interpreter(settings.python, (), described)
 
     allowed, requires = _allowed(project), project.requires_python()
     if not allowed:
-        raise UsageProblem(f"No Python from 3.{_OLDEST} on satisfies {requires}. Set `python`.")
+        raise UsageError(f"No Python from 3.{_OLDEST} on satisfies {requires}. Set `python`.")
     pin_file = project.find_upward(".python-version", root)
     lines = read_text(pin_file).split("\n") if pin_file else []
     pattern = re.compile(r"\s*(?:c?python[-@]?)?(3\.\d+)", re.IGNORECASE)
     if pinned := [found[1] for found in map(pattern.match, lines) if found]:
         usable = tuple(version for version in dict.fromkeys(pinned) if version in allowed)
         if not usable:
-            raise UsageProblem(
+            raise UsageError(
                 f"{pin_file} asks for Python {pinned[0]}, but the project needs "
                 f"{requires or f'>=3.{_OLDEST}'}. Mend that file, or set `python`."
             )

@@ -15,7 +15,7 @@ from typing import BinaryIO
 
 import pathspec
 
-from ..errors import UsageProblem
+from ..errors import UsageError
 from ..settings import Settings, read_text
 from .gaps import LARGEST_LFS_POINTER, is_lfs_pointer
 from .git import git
@@ -80,7 +80,7 @@ def _patterns(lines: Sequence[str], origin: str) -> pathspec.GitIgnoreSpec:
     try:
         return pathspec.GitIgnoreSpec.from_lines(line.removeprefix("./") for line in lines)
     except ValueError as error:
-        raise UsageProblem(f"{origin} has a pattern that cannot be read: {error}") from None
+        raise UsageError(f"{origin} has a pattern that cannot be read: {error}") from None
 
 
 def _is_credential(root: Path, name: str, status: os.stat_result) -> bool:
@@ -129,10 +129,10 @@ def find_work_tree(settings: Settings, root: Path, is_output: Callable[[Path], b
             tree.size += status.st_size
             (heapq.heappush if len(sizes) < 5 else heapq.heappushpop)(sizes, (status.st_size, name))
     except OSError as error:
-        raise UsageProblem(f"The working tree cannot be read: {error}. Use `exclude`.") from None
+        raise UsageError(f"The working tree cannot be read: {error}. Use `exclude`.") from None
     if tree.size > limit:
         biggest = ", ".join(f"{name} ({megabytes(size)})" for size, name in sorted(sizes)[::-1])
-        raise UsageProblem(
+        raise UsageError(
             f"The upload would be {megabytes(tree.size)}, and `max-upload` is {megabytes(limit)}. "
             f"The biggest files: {biggest}. Use `exclude`, or raise `max-upload`."
         )

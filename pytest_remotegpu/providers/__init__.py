@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import pluggy
 
 from .. import hookspecs
-from ..errors import UsageProblem
+from ..errors import UsageError
 from ..settings import Settings, suggestion
 from .base import Launch, Provider, Route, Tunnel, Workload
 from .builtin import Builtin
@@ -27,7 +27,7 @@ def load_provider(settings: Settings, plugins: Iterable[object] = ()) -> Provide
     found = manager.hook.pytest_remotegpu_providers()
     kinds: dict[str, type[Provider]] = {kind.name: kind for each in found[::-1] for kind in each}
     if settings.provider not in kinds:
-        raise UsageProblem(
+        raise UsageError(
             f"There is no provider {settings.provider}.{suggestion(settings.provider, kinds)} "
             f"Installed: {', '.join(sorted(kinds))}."
         )

@@ -14,7 +14,7 @@ from typing import ClassVar
 import tenacity
 
 from ..core.model import Instance, Offer, Status
-from ..errors import ProviderError, UsageProblem
+from ..errors import ProviderError, UsageError
 from ..settings import Settings
 
 # No machine is ever given these, whichever provider is in use.
@@ -34,7 +34,7 @@ MACHINE_HOME = "~/remotegpu"
 Transport = Callable[[bytes], bytes]
 
 
-def patiently(pause: float) -> tenacity.Retrying:
+def retrying(pause: float) -> tenacity.Retrying:
     """Repeats a call after a plain `ProviderError`. Its subclasses are answers."""
     return tenacity.Retrying(
         retry=tenacity.retry_if_exception(lambda error: type(error) is ProviderError),
@@ -42,6 +42,10 @@ def patiently(pause: float) -> tenacity.Retrying:
         wait=tenacity.wait_fixed(pause),
         reraise=True,
     )
+
+
+# Its name in the first release.
+patiently = retrying
 
 
 @dataclass(frozen=True)
@@ -185,7 +189,7 @@ class Provider(abc.ABC):
             refused["keep"] = "it has no machine to keep from being destroyed. Leave it out"
         for name, advice in {**refused, **self.unsupported}.items():
             if given := self.settings.origins.get(name):
-                raise UsageProblem(f"Provider {self.name} cannot honour {given}: {advice}.")
+                raise UsageError(f"Provider {self.name} cannot honour {given}: {advice}.")
 
     def prepare(self, workload: Workload) -> None:  # noqa: B027 (most have no image to choose)
         """Called before `offers`, to choose the image and the hosts that suit the project."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from ..core.model import Offer
-from ..errors import NoOffers, UsageProblem
+from ..errors import NoOffers, UsageError
 from ..settings import Settings
 from ..values import gpu_key, gpu_matches
 
@@ -51,7 +51,7 @@ def capability_range(settings: Settings, cuda: float | None) -> tuple[float, flo
     """The least that is wanted, and the most that code built for `cuda` runs on."""
     least = settings.capability or DEFAULT_CAPABILITY
     if cuda and cuda >= 13 and least < 7.5:
-        raise UsageProblem(
+        raise UsageError(
             "CUDA 13 runs on no GPU below capability 7.5. Raise `capability`, or use an `image` "
             "and packages for CUDA 12."
         )

@@ -17,7 +17,7 @@ import requests
 import tenacity
 
 from ..agent.boot.packets import MAX_PACKET_BYTES
-from ..errors import OfferTaken, ProviderError, UsageProblem
+from ..errors import OfferTaken, ProviderError, UsageError
 
 _LONGEST_WAIT_S = 60.0
 USER_AGENT = "pytest-remotegpu"
@@ -28,7 +28,7 @@ Query = dict[str, str] | list[tuple[str, str]]
 def checked_key(text: str, place: str) -> str | None:
     key = text.strip()
     if key and not re.fullmatch(r"[!-~]+", key):
-        raise UsageProblem(f"{place} holds more than a key. Leave only the key in it.")
+        raise UsageError(f"{place} holds more than a key. Leave only the key in it.")
     return key or None
 
 
@@ -45,7 +45,7 @@ def real_keys(*keys: str | None) -> tuple[str, ...]:
 def base_url(variable: str, default: str) -> str:
     base = (os.environ.get(variable) or default).strip().rstrip("/")
     if not re.fullmatch(r"https?://[^\s@]+", base):
-        raise UsageProblem(f"{variable} must be an address like {default}.")
+        raise UsageError(f"{variable} must be an address like {default}.")
     return base
 
 

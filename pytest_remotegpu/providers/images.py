@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
-from ..errors import UsageProblem
+from ..errors import UsageError
 from ..settings import Settings
 from .base import Workload
 
@@ -28,7 +28,7 @@ class Images:
     def choose(self, settings: Settings, workload: Workload) -> str:
         if image := settings.image:
             if len(image) > 1024 or re.search(r"\s", image):
-                raise UsageProblem(f"`image` is not the name of an image: {image[:80]!r}")
+                raise UsageError(f"`image` is not the name of an image: {image[:80]!r}")
             return image
         if (workload.cuda or 0) >= 13:
             return self.cuda_13
@@ -64,12 +64,12 @@ def image_login(settings: Settings) -> ImageLogin | None:
         return None
     origin = settings.origins["image-login"]
     if not settings.image:
-        raise UsageProblem(f"{origin} is set, but the default image is public. Set `image` too.")
+        raise UsageError(f"{origin} is set, but the default image is public. Set `image` too.")
     for pattern in _LOGINS:
         if found := re.fullmatch(pattern, settings.image_login.strip()):
             registry = found.groupdict().get("registry") or _registry_of(settings.image)
             return ImageLogin(found["user"], found["token"], registry)
-    raise UsageProblem(
+    raise UsageError(
         f"{origin} must be USER:TOKEN, or `-u USER -p TOKEN REGISTRY`, with no space, quote or "
         "backslash in any of them."
     )

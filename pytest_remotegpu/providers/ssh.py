@@ -12,9 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ..core.model import Instance, Offer
-from ..core.text import one_line
-from ..errors import NoOffers, UsageProblem
+from ..errors import NoOffers, UsageError
 from ..settings import Settings
+from ..text import one_line
 from ..values import gpu_matches
 from .base import OwnedProvider, Route, Workload
 
@@ -30,7 +30,7 @@ _DESTINATION = re.compile(r"((?:\w[\w.@-]*@)?)(?:\[([0-9a-fA-F:]+)\]|(\w[\w.-]*)
 def ssh_arguments(destination: str) -> list[str]:
     found = _DESTINATION.fullmatch(destination)
     if not found:
-        raise UsageProblem(f"{destination!r} in `hosts` is not of the form [user@]host[:port].")
+        raise UsageError(f"{destination!r} in `hosts` is not of the form [user@]host[:port].")
     port = ["-p", found[4]] if found[4] else []
     return [*port, found[1] + (found[2] or found[3])]
 
@@ -60,11 +60,11 @@ class SshProvider(OwnedProvider):
     def check_access(self) -> None:
         self.offers()
         if not shutil.which("ssh"):
-            raise UsageProblem("Provider ssh needs the OpenSSH client. Install it.")
+            raise UsageError("Provider ssh needs the OpenSSH client. Install it.")
 
     def offers(self) -> list[Offer]:
         if not self.settings.hosts:
-            raise UsageProblem("Provider ssh needs hosts: --remote-gpu-hosts=gpu1,me@gpu2:2222")
+            raise UsageError("Provider ssh needs hosts: --remote-gpu-hosts=gpu1,me@gpu2:2222")
         for host in self.settings.hosts:
             ssh_arguments(host)
         return [Offer(host, host, "") for host in dict.fromkeys(self.settings.hosts)]

@@ -6,7 +6,7 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
-from ..errors import UsageProblem
+from ..errors import UsageError
 from ..values import gpu_matches
 from .comparison import Comparison
 from .entries import Report, dotted, is_own_result, parents
@@ -27,8 +27,8 @@ class Baseline:
             pass  # Reading it gives the reason.
         try:
             self.report = read_results(path)
-        except UsageProblem as problem:
-            raise UsageProblem(f"{problem} Mend or delete it, or leave out `baseline`.") from None
+        except UsageError as problem:
+            raise UsageError(f"{problem} Mend or delete it, or leave out `baseline`.") from None
         if not self.report["tests"]:
             self.notices.append(f"The baseline {path} has no tests, so every failure is new.")
 

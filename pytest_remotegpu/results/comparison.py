@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from ..core.text import count
+from ..text import count
 from .entries import (
     FAILING,
     Entry,

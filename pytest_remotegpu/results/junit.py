@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 
 from junitparser import Error, Failure, JUnitXml, Properties, Skipped, TestCase
 
-from ..errors import UsageProblem
+from ..errors import UsageError
 from .entries import NOT_RUN
 
 _DECLARATION = re.compile(r"\A\s*<\?xml\s[^>]*>")
@@ -36,12 +36,12 @@ class _Builder(ElementTree.TreeBuilder):
 
     def doctype(self, *_: object) -> None:
         if self._declares_entities:
-            raise UsageProblem(f"{self._path} declares XML entities, which no JUnit file needs.")
+            raise UsageError(f"{self._path} declares XML entities, which no JUnit file needs.")
 
     def start(self, tag: Any, attributes: Any, /) -> ElementTree.Element:
         self._depth += 1
         if self._depth > _DEEPEST:
-            raise UsageProblem(f"{self._path} is nested more than {_DEEPEST} deep.")
+            raise UsageError(f"{self._path} is nested more than {_DEEPEST} deep.")
         return super().start(tag.rpartition("}")[2], attributes)
 
     def end(self, tag: str, /) -> ElementTree.Element:
@@ -58,9 +58,9 @@ def parse_junit(text: str, path: Path) -> ElementTree.Element:
     try:
         root = ElementTree.fromstring(_NOT_XML.sub("\ufffd", _DECLARATION.sub("", text)), parser)
     except ElementTree.ParseError as error:
-        raise UsageProblem(f"{path} is not well-formed XML ({error}). Was it cut short?") from None
+        raise UsageError(f"{path} is not well-formed XML ({error}). Was it cut short?") from None
     if root.tag not in ("testsuites", "testsuite"):
-        raise UsageProblem(f"{path} is not JUnit XML: it holds <{root.tag:.40}>, not <testsuites>.")
+        raise UsageError(f"{path} is not JUnit XML: it holds <{root.tag:.40}>, not <testsuites>.")
     if root.tag == "testsuite" or root.find("testcase") is not None:
         suite, root = root, ElementTree.Element("testsuites")
         suite.tag = "testsuite"

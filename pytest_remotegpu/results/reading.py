@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..errors import UsageProblem
+from ..errors import UsageError
 from .entries import OUTCOMES, VERSION
 
 _LARGEST = 500 << 20
@@ -65,11 +65,11 @@ def read_document(path: Path) -> str:
             # A pipe has no size.
             data = b"" if too_large else file.read(_LARGEST + 1)
     except OSError as error:
-        raise UsageProblem(f"{path} cannot be read: {error.strerror}.") from None
+        raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
     if too_large or len(data) > _LARGEST:
-        raise UsageProblem(f"{path} is larger than {_LARGEST >> 20} MB, so it is not read.")
+        raise UsageError(f"{path} is larger than {_LARGEST >> 20} MB, so it is not read.")
     if data.startswith((b"PK\x03\x04", b"\x1f\x8b")):
-        raise UsageProblem(f"{path} is an archive. Unpack it, and name the file inside.")
+        raise UsageError(f"{path} is an archive. Unpack it, and name the file inside.")
     encoding: str = json.detect_encoding(data)
     if encoding == "utf-8":
         try:
@@ -80,7 +80,7 @@ def read_document(path: Path) -> str:
     try:
         return data.decode(encoding, errors="replace").lstrip(codecs.BOM_UTF8.decode())
     except (LookupError, UnicodeError):
-        raise UsageProblem(f"{path} is in the unknown encoding {encoding}. Use UTF-8.") from None
+        raise UsageError(f"{path} is in the unknown encoding {encoding}. Use UTF-8.") from None
 
 
 def is_xml(text: str) -> bool:
@@ -95,15 +95,15 @@ def read_results(path: Path) -> dict[str, Any]:
 
         return {"tests": entries_of(parse_junit(text, path))}
     if not text.strip():
-        raise UsageProblem(f"{path} is empty, where a run report or JUnit XML was expected.")
+        raise UsageError(f"{path} is empty, where a run report or JUnit XML was expected.")
     try:
         report = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise UsageProblem(f"{path} is neither a run report nor JUnit XML: {error}.") from None
+        raise UsageError(f"{path} is neither a run report nor JUnit XML: {error}.") from None
     if not isinstance(report, dict) or "version" not in report:
-        raise UsageProblem(f"{path} is not a run report, such as --remote-gpu-report writes.")
+        raise UsageError(f"{path} is not a run report, such as --remote-gpu-report writes.")
     if isinstance(report["version"], (int, float)) and report["version"] != VERSION:
-        raise UsageProblem(
+        raise UsageError(
             f"{path} has version {report['version']!r:.20}, and this pytest-remotegpu reads run "
             f"reports of version {VERSION}. If it is newer, upgrade."
         )
@@ -113,7 +113,7 @@ def read_results(path: Path) -> dict[str, Any]:
             if entry["outcome"] not in OUTCOMES:
                 raise _Malformed(f"tests[{index}].outcome must be one of {', '.join(OUTCOMES)}")
     except _Malformed as error:
-        raise UsageProblem(f"{path} is a damaged run report: {str(error).lstrip('.')}.") from None
+        raise UsageError(f"{path} is a damaged run report: {str(error).lstrip('.')}.") from None
     return report
 
 

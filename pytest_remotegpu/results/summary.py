@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ..core.text import count, dollars, one_line, span
+from ..text import count, dollars, format_duration, one_line
 from .closing import tables_of
 from .entries import FAILING, NOT_RUN, OUTCOMES, Entry, Report, label, message_of, outcome_word
 from .table import Table, cost, make_table, seconds
@@ -105,7 +105,10 @@ def headline(report: Report) -> str:
     parts = [", ".join(f"{number} {word}" for word, number in counts.items()) or "no results"]
     if report.get("exit_code") is not None:
         machines = count(len(report.get("machines") or ()), "machine")
-        took, paid = span(report.get("duration_s") or 0), cost(report, report.get("cost_usd"))
+        took, paid = (
+            format_duration(report.get("duration_s") or 0),
+            cost(report, report.get("cost_usd")),
+        )
         parts += [f"{machines}, {took}, {paid}", f"exit code {report['exit_code']}"]
     return f"{verdict(report)}: {'; '.join(parts)}"
 
@@ -119,14 +122,14 @@ def _machine_table(report: Report) -> Table:
                 machine["id"],
                 machine.get("gpu") or "",
                 str(results),
-                *(span(time) if time else "" for time in times),
+                *(format_duration(time) if time else "" for time in times),
                 cost(report, machine.get("cost_usd")),
                 one_line(machine.get("fate") or ""),
             ]
         )
     spent = spending(report).values()
     if len(rows) > 1:
-        rows.append(["all", "", "", *(span(each["seconds"]) for each in spent), "", ""])
+        rows.append(["all", "", "", *(format_duration(each["seconds"]) for each in spent), "", ""])
     if report.get("cost_usd"):
         costs = (dollars(each["cost_usd"]) for each in spent)
         rows.append(["cost", "", "", *costs, dollars(report["cost_usd"]), ""])

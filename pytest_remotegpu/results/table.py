@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ..core.text import dollars, one_line, span
+from ..text import dollars, format_duration, one_line
 from .entries import Report
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -36,7 +36,9 @@ def make_table(
 
 
 def seconds(amount: float) -> str:
-    return span(amount) if amount >= 100 else f"{amount:.{3 if 0 < amount < 0.1 else 2}f}s"
+    return (
+        format_duration(amount) if amount >= 100 else f"{amount:.{3 if 0 < amount < 0.1 else 2}f}s"
+    )
 
 
 def cost(report: Report, amount: float | None) -> str:

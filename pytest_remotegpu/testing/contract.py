@@ -14,9 +14,9 @@ from typing import ClassVar
 import pytest
 
 from .. import cli
-from ..controller.sweep import destroy_confirmed, find_machines
-from ..core.labels import Label, parse_label
+from ..core.fleet.labels import Label, parse_label
 from ..core.model import Instance
+from ..engine.reap import destroy_confirmed, find_machines
 from ..errors import KeyRefused, OfferTaken, ProviderError, RentingRefused
 from ..providers import Launch, Provider, load_provider
 from ..settings import load_settings

@@ -10,10 +10,10 @@ from benchmarks.fleet_market import File, make_market
 from benchmarks.fleet_world import START, Box, World
 from pytest_remotegpu.core import model
 from pytest_remotegpu.core.backlog import Backlog
-from pytest_remotegpu.core.model import Instance, Kind, Offer, Status, Warm
+from pytest_remotegpu.core.model import Instance, MachineSpec, Offer, Status, Warm
 from pytest_remotegpu.core.pieces import Piece, Task
 from pytest_remotegpu.core.run import Run
-from pytest_remotegpu.core.scheduler import Policy
+from pytest_remotegpu.core.shards.base import Policy
 from pytest_remotegpu.errors import RentingRefused
 from pytest_remotegpu.providers.http import Limiter
 
@@ -161,7 +161,9 @@ def test_kept_machines_start_at_once_and_others_join_only_a_long_suite(selected,
     hosts = market(0)
     world = world_of(hosts, one_file(*[5] * selected), recorded(one_file(*[5] * 720)))
     host = str(hosts[0].row["id"])
-    warm = Warm(Kind(), Offer(host, host, "GPU 0", 0.05), Instance("m0", "kept", Status.RUNNING))
+    warm = Warm(
+        MachineSpec(), Offer(host, host, "GPU 0", 0.05), Instance("m0", "kept", Status.RUNNING)
+    )
     plans, identity = {"": world.plan}, ("0" * 12, "")
     run = Run(world.limits, plans, Policy(), identity, world.now, live=True, warm=[warm])
     assert not run.actions, "it searched"

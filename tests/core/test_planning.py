@@ -1,14 +1,14 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_remotegpu.agent.listing import match_ids, shard_of
-from pytest_remotegpu.core.labels import Label, parse_label
+from pytest_remotegpu.core.fleet.labels import Label, parse_label
+from pytest_remotegpu.core.fleet.offers import Demand, shortlist
 from pytest_remotegpu.core.model import Offer
 from pytest_remotegpu.core.pieces import long_cases_first
-from pytest_remotegpu.core.planning import MOST_PINS, Plan, PlannedFile, make_plan, pin_files
-from pytest_remotegpu.core.ranking import Demand, shortlist
-from pytest_remotegpu.core.records import Case, Listing
+from pytest_remotegpu.core.records import Item, Listing
+from pytest_remotegpu.core.shards.plan import MOST_PINS, Plan, PlannedFile, make_plan, pin_files
 from pytest_remotegpu.core.suite import File
+from pytest_remotegpu.protocol.ids import match_ids, shard_of
 
 
 def division(weights, shards):
@@ -78,7 +78,7 @@ def test_auto_explains_itself_and_starts_small_when_unsure():
 
 def test_a_helper_starts_with_the_long_cases_that_may_be_moved():
     names = ["a[0]", "plain", "a[1]", "grouped[0]", "a[2]", *(f"b[{n}]" for n in range(20))]
-    cases = tuple(Case(name, group="g" if "grouped" in name else None) for name in names)
+    cases = tuple(Item(name, group="g" if "grouped" in name else None) for name in names)
     durations = {**dict.fromkeys(names, 0.1), "plain": 9, "a[1]": 5, "grouped[0]": 9, "a[2]": 7}
     file = File("f", Listing(cases), "", 0, cases, {})
     order = long_cases_first(file, list(range(len(names))), Plan({}, 1, 1, durations))

@@ -4,9 +4,16 @@ import dataclasses
 
 import pytest
 
-from pytest_remotegpu.core.hosts import FAILED, SLOW, WORKED, Lesson, informed, lessons_of
+from pytest_remotegpu.core.fleet.offers import Demand, shortlist
+from pytest_remotegpu.core.fleet.reputation import (
+    FAILED,
+    SLOW,
+    WORKED,
+    Lesson,
+    informed,
+    lessons_of,
+)
 from pytest_remotegpu.core.model import Machine, Offer
-from pytest_remotegpu.core.ranking import Demand, shortlist
 
 USUAL = Offer("", "", "A", 0.1, 0.01, 0.03, start_s=25, pull_s=150, gpu_speed=40, cpu_speed=3)
 NOW, DAY = 1_800_000_000, 86400

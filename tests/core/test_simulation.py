@@ -5,13 +5,13 @@ from collections import Counter
 
 import pytest
 
-from pytest_remotegpu.core import hedging
-from pytest_remotegpu.core.fleet import Fleet
-from pytest_remotegpu.core.inventory import Inventory
+from pytest_remotegpu.core.fleet import hedging
+from pytest_remotegpu.core.fleet.fleet import Fleet
+from pytest_remotegpu.core.fleet.inventory import Inventory
+from pytest_remotegpu.core.fleet.teardown import Teardown
 from pytest_remotegpu.core.model import State
 from pytest_remotegpu.core.run import Run
 from pytest_remotegpu.core.suite import Suite
-from pytest_remotegpu.core.teardown import Teardown
 from tests.simulators.virtual.invariants import check
 
 SCHEDULES = 2000

@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_remotegpu.core import validation
-from pytest_remotegpu.core.text import Masker, make_safe
-from pytest_remotegpu.core.validation import Validator
-from pytest_remotegpu.errors import Misbehaviour
-from pytest_remotegpu.report.rebuild import warning_message
-from pytest_remotegpu.report.runreport import outcome_of
+from pytest_remotegpu.core import decode as validation
+from pytest_remotegpu.core.decode import Validator
+from pytest_remotegpu.errors import ProtocolError
+from pytest_remotegpu.frontend.reports import warning_message
+from pytest_remotegpu.frontend.runreport import outcome_of
+from pytest_remotegpu.text import Masker, make_safe
 from tests.fuzz import fuzz
 
 
@@ -62,7 +62,7 @@ def test_a_result_without_a_verdict_is_a_failure(reports):
     ],
 )
 def test_a_malformed_report_is_refused(fields):
-    with pytest.raises(Misbehaviour):
+    with pytest.raises(ProtocolError):
         result({"when": "call", "outcome": "failed", **fields})
 
 
@@ -85,7 +85,7 @@ def test_a_warning_cannot_make_us_read_a_file():
 
 @pytest.mark.parametrize("path", ["/etc/passwd", "../x", "a/../../x", "a//b", "a\0b", ""])
 def test_an_artifact_cannot_leave_its_folder(path):
-    with pytest.raises(Misbehaviour):
+    with pytest.raises(ProtocolError):
         read({"t": "artifact", "path": path, "offset": 0, "data": ""})
 
 
@@ -95,17 +95,17 @@ def test_an_artifact_cannot_leave_its_folder(path):
     ids=["deep", "long", "wide"],
 )
 def test_limits_on_one_record(body):
-    with pytest.raises(Misbehaviour):
+    with pytest.raises(ProtocolError):
         Validator("/", str, 0).read(body)
 
 
 def test_limits_on_a_whole_journal(monkeypatch):
     monkeypatch.setattr(validation, "JOURNAL_BYTES", 10_000)
-    with pytest.raises(Misbehaviour, match="MB of records"):
+    with pytest.raises(ProtocolError, match="MB of records"):
         read(*[{"t": "hello"}] * 200)
-    with pytest.raises(Misbehaviour, match="artifacts past"):
+    with pytest.raises(ProtocolError, match="artifacts past"):
         read(*[{"t": "artifact", "path": "a", "offset": 0, "data": ""}] * 3)
-    with pytest.raises(Misbehaviour, match="too many"):
+    with pytest.raises(ProtocolError, match="too many"):
         read({"t": "yielded", "w": 0, "positions": [[0, 2_000_000]] * 2})
 
 

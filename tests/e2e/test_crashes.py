@@ -85,7 +85,7 @@ def test_a_test_cannot_fake_the_sentinel(project, remote):
     project.write(
         test_a=r"""
         import os, zlib
-        from remotegpu_agent.journal import encode_line
+        from remotegpu_agent.protocol.journal import encode_line
         def test_a():
             records = [b'{"t":"pass","w":0,"p":0,"ms":[0,0,0]}', b'{"t":"end"}']
             for number in range(1, 30):

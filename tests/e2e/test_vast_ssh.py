@@ -201,7 +201,7 @@ def test_a_machine_that_misbehaves_is_replaced(project, sim, line, reason):
     project.write(
         test_a=f"""{source}
 import json, os, time
-from remotegpu_agent.journal import encode_line
+from remotegpu_agent.protocol.journal import encode_line
 journal = os.environ["REMOTE_GPU_AGENT"] + "/journal"
 def record(numbers=[], **fields):
     numbers.append(numbers[-1] + 1 if numbers else open(journal, "rb").read().count(b"\\n") + 1)

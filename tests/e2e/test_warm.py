@@ -112,7 +112,7 @@ def test_two_runs_never_share_one_and_a_killed_taker_is_swept(project, sim, tmp_
 def test_a_machine_that_was_kept_by_a_run_that_died_before_recording_it_is_swept(project, sim):
     project.write(passing(1))
     (project.base / "dying.py").write_text(
-        "import os\nfrom pytest_remotegpu.controller.warm import KeptMachine\n"
+        "import os\nfrom pytest_remotegpu.state.warm_pool import KeptMachine\n"
         "KeptMachine.store = lambda *_: os.kill(os.getpid(), 9)"
     )
     command = f"import dying, pytest; pytest.main({[*project.load, *KEEP]})"

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_remotegpu.agent.frames import LINES_PER_INTERVAL, Carousel, encode_frame
-from pytest_remotegpu.agent.journal import Journal, encode_line
-from pytest_remotegpu.errors import Misbehaviour
+from pytest_remotegpu.errors import ProtocolError
 from pytest_remotegpu.links.decoding import FrameDecoder, LineSplitter, StreamDecoder
+from pytest_remotegpu.protocol.frames import LINES_PER_INTERVAL, Carousel, encode_frame
+from pytest_remotegpu.protocol.journal import Journal, encode_line
 
 
 def journal_of(folder, texts):
@@ -39,7 +39,7 @@ def test_a_stream_in_any_pieces_with_any_repeats(tmp_path_factory, texts, rng):
 
 
 def test_a_gap_is_never_skipped():
-    with pytest.raises(Misbehaviour, match="record 2 after record 0"):
+    with pytest.raises(ProtocolError, match="record 2 after record 0"):
         StreamDecoder().body_of(encode_line(2, b"{}"))
 
 
@@ -47,7 +47,7 @@ def test_a_gap_is_never_skipped():
 def test_any_changed_byte_is_noticed(data):
     line = bytearray(encode_line(1, b'{"t":"pass","w":0,"p":7}'))
     line[data.draw(st.integers(0, len(line) - 1))] ^= data.draw(st.integers(1, 255))
-    with pytest.raises(Misbehaviour):
+    with pytest.raises(ProtocolError):
         StreamDecoder().body_of(bytes(line))
 
 
@@ -88,7 +88,7 @@ def test_forged_frames_yield_lines_or_misbehaviour(frames, noise):
     snapshot = noise.join(encode_frame(*frame) + "\n" for frame in frames)
     try:
         assert all(line.endswith(b"\n") for line in FrameDecoder().feed(snapshot))
-    except Misbehaviour:
+    except ProtocolError:
         assert frames
 
 

@@ -4,8 +4,8 @@ import argparse
 
 import pytest
 
-from pytest_remotegpu.agent.resources import limit_variables
-from pytest_remotegpu.errors import UsageProblem
+from pytest_remotegpu.agent.setup.resources import limit_variables
+from pytest_remotegpu.errors import UsageError
 from pytest_remotegpu.project.metadata import nearest_project
 from pytest_remotegpu.project.recipe import make_recipe
 from pytest_remotegpu.providers import load_provider
@@ -74,7 +74,7 @@ def test_extras_and_packages_add_to_it(project):
     assert recipe.install == f"{PIP} -e '.[cuda,test,viz]' 'a>=1,<2' 'b[c,d]'"
     assert detect(project, {}, extras="cpu").install == f"{PIP} -e '.[test,cpu]'"
     assert detect(project, {}, install="make # all", with_="a").install.endswith(f"\n) && {PIP} a")
-    with pytest.raises(UsageProblem, match="Did you mean viz"):
+    with pytest.raises(UsageError, match="Did you mean viz"):
         detect(project, {}, extras="vis")
 
 
@@ -115,7 +115,7 @@ def test_offers_suit_the_cuda_version(tmp_path):
 
     assert capabilities(12.4) == {("gte", 750), ("lte", 900)}
     assert capabilities(12.8, REMOTE_GPU_CAPABILITY="7.0") == {("gte", 700)}
-    with pytest.raises(UsageProblem, match="CUDA 13"):
+    with pytest.raises(UsageError, match="CUDA 13"):
         capabilities(13.0, REMOTE_GPU_CAPABILITY="7.0")
 
 
@@ -210,7 +210,7 @@ def test_the_python_versions(project, requires, pin, setting, versions):
 
 
 def test_a_pin_that_the_project_forbids(project):
-    with pytest.raises(UsageProblem, match="asks for Python 3.9.*set `python`"):  # noqa: RUF043
+    with pytest.raises(UsageError, match="asks for Python 3.9.*set `python`"):  # noqa: RUF043
         detect(project, package(more='requires-python = ">=3.11"') | {".python-version": "3.9"})
 
 

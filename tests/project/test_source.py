@@ -6,8 +6,8 @@ import tracemalloc
 
 import pytest
 
-from pytest_remotegpu.controller.arguments import relocate
-from pytest_remotegpu.errors import UsageProblem
+from pytest_remotegpu.errors import UsageError
+from pytest_remotegpu.job.arguments import relocate
 from pytest_remotegpu.project.commit import find_commit
 from pytest_remotegpu.project.worktree import find_work_tree, pack
 from pytest_remotegpu.settings import load_settings
@@ -44,7 +44,7 @@ def test_a_wide_include_does_not_take_credentials(project):
 
 def test_too_large_an_upload_names_its_biggest_files(project):
     project.write({"weights.pt": "x" * 900_000, "small": "x" * 200_000})
-    with pytest.raises(UsageProblem, match=r"1.1 MB.*weights.pt \(0.9 MB\), small"):
+    with pytest.raises(UsageError, match=r"1.1 MB.*weights.pt \(0.9 MB\), small"):
         tree_of(project, max_upload="1MB")
     assert "small" in tree_of(project, max_upload="1MB", exclude="*.pt").files
 
@@ -79,7 +79,7 @@ def test_paths_in_arguments(project):
     args = [f"{root}/test_a.py::test[/x]", f"--data={root}/sub/d", "--data=/usr", "-k", "a/b"]
     moved = ["../test_a.py::test[/x]", "--data=d", "--data=/usr", "-k", "a/b"]
     assert relocate(args, args[:1], root, here) == moved
-    with pytest.raises(UsageProblem, match="outside"):
+    with pytest.raises(UsageError, match="outside"):
         relocate(["/usr"], ["/usr"], root, here)
 
 
@@ -100,6 +100,6 @@ def test_no_login_is_left_in_the_repositorys_address(project, remote, public):
 
 
 def test_a_repo_with_a_login_is_refused(project):
-    with pytest.raises(UsageProblem, match="without a login") as error:
+    with pytest.raises(UsageError, match="without a login") as error:
         find_commit(settings_of(project, repo="https://me:token@localhost/a"), project.path, bool)
     assert "token" not in str(error.value)

@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from pytest_remotegpu.core.labels import Label
+from pytest_remotegpu.core.fleet.labels import Label
 from pytest_remotegpu.providers import Launch, load_provider
 from pytest_remotegpu.settings import load_settings
 

@@ -7,10 +7,10 @@ import pytest
 import responses
 
 from pytest_remotegpu.cli import doctor, machines
-from pytest_remotegpu.controller.source import choose_link
-from pytest_remotegpu.core.labels import Label
+from pytest_remotegpu.core.fleet.labels import Label
 from pytest_remotegpu.core.model import Instance, Offer, Status
-from pytest_remotegpu.errors import UsageProblem
+from pytest_remotegpu.errors import UsageError
+from pytest_remotegpu.job.source import choose_link
 from pytest_remotegpu.providers import Launch, Provider, load_provider
 from tests.harness import NOWHERE, SSH
 from tests.providers.support import settings_with
@@ -55,7 +55,7 @@ def test_vast_is_given_the_login(monkeypatch, image, login, sent):
 def test_a_login_that_cannot_work_is_refused_unshown(monkeypatch, options, words):
     monkeypatch.setenv("VAST_API_KEY", "dummy-key")
     provider = load_provider(settings_with(**{"image": "me/ci", **options}))
-    with pytest.raises(UsageProblem, match=words) as raised:
+    with pytest.raises(UsageError, match=words) as raised:
         provider.refuse_unsupported()
     assert "hush" not in str(raised.value)
 
@@ -82,11 +82,11 @@ def test_the_link_follows_the_provider():
     assert choose_link(with_links(("http", "logs"))) == "auto"
     assert choose_link(with_links(("http", "logs"), ref="main")) == "logs"
     assert choose_link(with_links(("logs",))) == "logs"
-    with pytest.raises(UsageProblem, match="has no link=ssh; it has http and logs"):
+    with pytest.raises(UsageError, match="has no link=ssh; it has http and logs"):
         choose_link(with_links(("http", "logs"), link="ssh"))
-    with pytest.raises(UsageProblem, match="no link=logs, which `repo` and `ref` need"):
+    with pytest.raises(UsageError, match="no link=logs, which `repo` and `ref` need"):
         choose_link(with_links(("http",), ref="main"))
-    with pytest.raises(UsageProblem, match="link=http tests the working tree"):
+    with pytest.raises(UsageError, match="link=http tests the working tree"):
         choose_link(with_links(("http", "logs"), link="http", ref="main"))
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pytest_remotegpu.core.ranking import Demand, shortlist
+from pytest_remotegpu.core.fleet.offers import Demand, shortlist
 from pytest_remotegpu.errors import NoOffers
 from pytest_remotegpu.providers.gpus import Flavor, facts_of, offers_from
 from tests.providers.support import settings_with

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from pytest_remotegpu import cli
-from pytest_remotegpu.core import budget
+from pytest_remotegpu.core.fleet import budget
 from pytest_remotegpu.core.model import Machine, Status
 from pytest_remotegpu.errors import (
     KeyRefused,
@@ -18,7 +18,7 @@ from pytest_remotegpu.errors import (
     ProviderError,
     RentingRefused,
     SoldOut,
-    UsageProblem,
+    UsageError,
 )
 from pytest_remotegpu.providers import Launch
 from pytest_remotegpu.providers.hf import api
@@ -92,9 +92,9 @@ def test_prices_and_availability_are_live(waiting):
         # Two cards of 24 GB are listed as 48 GB.
         ({"vram": "40", "count": "2"}, NoOffers, "vram=40"),
         ({"max_price": "0.2"}, NoOffers, r"max-price=0.2.*T4 \(16 GB\) at \$0.410/h"),
-        ({"keep": "5m"}, UsageProblem, "cannot honour --remote-gpu-keep"),
-        ({"image_login": "me:secret"}, UsageProblem, "image-login"),
-        ({"account": "alice/../bob"}, UsageProblem, "`account`"),
+        ({"keep": "5m"}, UsageError, "cannot honour --remote-gpu-keep"),
+        ({"image_login": "me:secret"}, UsageError, "image-login"),
+        ({"account": "alice/../bob"}, UsageError, "`account`"),
     ],
 )
 def test_settings_that_cannot_work(waiting, settings, error, words):
@@ -164,7 +164,7 @@ def test_access(waiting, monkeypatch, tmp_path):
         (tmp_path / "token").write_bytes(f"\r\n{waiting.token} \r\n".encode(encoding))
         load().check_access()
     (tmp_path / "token").write_text(f"token = {waiting.token}")
-    with pytest.raises(UsageProblem, match="more than a key"):
+    with pytest.raises(UsageError, match="more than a key"):
         load()
 
 

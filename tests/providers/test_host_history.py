@@ -8,10 +8,10 @@ import time
 import pytest
 import responses
 
-from pytest_remotegpu.controller.hosts import hosts_file, remember_hosts, with_history
 from pytest_remotegpu.core.model import Machine, Offer
 from pytest_remotegpu.providers.vast import VastProvider
 from pytest_remotegpu.settings import load_settings
+from pytest_remotegpu.state.hosts import hosts_file, remember_hosts, with_history
 from tests.e2e.suites import passing
 from tests.harness import LOGS, NOWHERE
 from tests.simulators.vast import make_offer

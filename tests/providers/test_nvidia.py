@@ -8,8 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_remotegpu.agent.frames import encode_frame
-from pytest_remotegpu.core.labels import LONGEST_TEXT, Label
+from pytest_remotegpu.core.fleet.labels import LONGEST_TEXT, Label
 from pytest_remotegpu.core.model import Instance, LinkLost, Status
 from pytest_remotegpu.errors import (
     KeyRefused,
@@ -17,9 +16,10 @@ from pytest_remotegpu.errors import (
     OfferTaken,
     ProviderError,
     RentingRefused,
-    UsageProblem,
+    UsageError,
 )
 from pytest_remotegpu.links.logs import LogsLink
+from pytest_remotegpu.protocol.frames import encode_frame
 from pytest_remotegpu.providers.nvidia.chunks import LONGEST_LINE, Chunks
 from pytest_remotegpu.providers.tags import label_of, tags_of
 from pytest_remotegpu.testing import ProviderContract
@@ -106,13 +106,13 @@ def test_offers(queued, settings, offer):
 @pytest.mark.parametrize(
     ("settings", "error", "words"),
     [
-        ({"instance_type": ","}, UsageProblem, "needs the kind of machine"),
-        ({"instance_type": "gl40_1.br20_2xlarge"}, UsageProblem, "Set `type`"),
-        ({"budget": "5"}, UsageProblem, "--remote-gpu-budget cannot be kept. Set `rate`"),
-        ({"max_price": "5"}, UsageProblem, "Set `rate`"),
-        ({"ram": "64"}, UsageProblem, "`instance-type` that has enough"),
-        ({"filter": ["verified=true"]}, UsageProblem, "backend=NAME"),
-        ({"account": "../other"}, UsageProblem, "organisation"),
+        ({"instance_type": ","}, UsageError, "needs the kind of machine"),
+        ({"instance_type": "gl40_1.br20_2xlarge"}, UsageError, "Set `type`"),
+        ({"budget": "5"}, UsageError, "--remote-gpu-budget cannot be kept. Set `rate`"),
+        ({"max_price": "5"}, UsageError, "Set `rate`"),
+        ({"ram": "64"}, UsageError, "`instance-type` that has enough"),
+        ({"filter": ["verified=true"]}, UsageError, "backend=NAME"),
+        ({"account": "../other"}, UsageError, "organisation"),
         ({"rate": "3", "max_price": "2"}, NoOffers, "max-price=2"),
         ({"count": "2"}, NoOffers, "count=2"),
     ],

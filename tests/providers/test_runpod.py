@@ -11,7 +11,6 @@ import zlib
 
 import pytest
 
-from pytest_remotegpu.agent.frames import encode_frame
 from pytest_remotegpu.cli import main
 from pytest_remotegpu.core.model import Status
 from pytest_remotegpu.errors import (
@@ -21,8 +20,9 @@ from pytest_remotegpu.errors import (
     ProviderError,
     RentingRefused,
     SoldOut,
-    UsageProblem,
+    UsageError,
 )
+from pytest_remotegpu.protocol.frames import encode_frame
 from pytest_remotegpu.providers import Launch
 from pytest_remotegpu.providers.runpod import logs
 from pytest_remotegpu.providers.runpod.watchdog import RunpodWatchdog
@@ -74,9 +74,9 @@ def test_offers(held, settings, gpus):
 @pytest.mark.parametrize(
     ("settings", "error", "words"),
     [
-        ({"filter": ["inet_down>5"]}, UsageProblem, "RunPod has no filter 'inet_down>5'"),
-        ({"image_login": "me:hush"}, UsageProblem, "the id of that credential"),
-        ({"keep": "5m"}, UsageProblem, "cannot honour --remote-gpu-keep"),
+        ({"filter": ["inet_down>5"]}, UsageError, "RunPod has no filter 'inet_down>5'"),
+        ({"image_login": "me:hush"}, UsageError, "the id of that credential"),
+        ({"keep": "5m"}, UsageError, "cannot honour --remote-gpu-keep"),
         ({"filter": ["cloud=community"], "count": "8"}, NoOffers, "meets count=8"),
     ],
 )

@@ -10,9 +10,9 @@ from typing import ClassVar
 
 import pytest
 
-from pytest_remotegpu.core.labels import Label
+from pytest_remotegpu.core.fleet.labels import Label
 from pytest_remotegpu.core.model import Offer, Status
-from pytest_remotegpu.errors import KeyRefused, ProviderError, RentingRefused, UsageProblem
+from pytest_remotegpu.errors import KeyRefused, ProviderError, RentingRefused, UsageError
 from pytest_remotegpu.providers import Launch, load_provider
 from pytest_remotegpu.providers.slurm import holder
 from pytest_remotegpu.settings import load_settings
@@ -173,11 +173,11 @@ def test_a_job_of_another_name_or_user_is_never_cancelled(cluster):
 
 
 def test_what_slurm_refuses_is_said_before_any_job(project, cluster):
-    with pytest.raises(UsageProblem, match=r"Did you mean short\?.*gpu \(2 rtx_4090, 1 a100"):
+    with pytest.raises(UsageError, match=r"Did you mean short\?.*gpu \(2 rtx_4090, 1 a100"):
         provider_with(partition="shrot").check_access()
-    with pytest.raises(UsageProblem, match="unrecognized option '--bogus'"):
+    with pytest.raises(UsageError, match="unrecognized option '--bogus'"):
         provider_with(slurm_args="--bogus").check_access()
-    with pytest.raises(UsageProblem, match="Invalid generic resource"):
+    with pytest.raises(UsageError, match="Invalid generic resource"):
         provider_with(slurm_args="--gres=tape:1").check_access()
     with pytest.raises(RentingRefused, match=r"gpu:9: .*node configuration is not available"):
         launch(provider := provider_with(), Offer("any", "any", "", count=9))

@@ -4,7 +4,7 @@ import argparse
 
 import pytest
 
-from pytest_remotegpu.errors import NoOffers, UsageProblem
+from pytest_remotegpu.errors import NoOffers, UsageError
 from pytest_remotegpu.providers import load_provider
 from pytest_remotegpu.providers.slurm.arguments import Arguments
 from pytest_remotegpu.providers.slurm.gres import parse_nodes, room_for_jobs
@@ -67,7 +67,7 @@ def test_no_word_of_slurm_args_stands_alone(line_end):
     ],
 )
 def test_slurm_args_that_would_hide_or_free_a_job_are_refused(text):
-    with pytest.raises(UsageProblem, match="`slurm-args`"):
+    with pytest.raises(UsageError, match="`slurm-args`"):
         load_provider(settings_with(slurm_args=text))
 
 
@@ -76,12 +76,12 @@ def test_slurm_args_that_would_hide_or_free_a_job_are_refused(text):
     [("hosts", "one,two"), ("hosts", "-oProxyCommand=id"), ("env", "CUDA_VISIBLE_DEVICES=0")],
 )
 def test_bad_settings(name, value):
-    with pytest.raises(UsageProblem, match=f"`{name}`"):
+    with pytest.raises(UsageError, match=f"`{name}`"):
         load_provider(settings_with(**{name: value}))
 
 
 @pytest.mark.parametrize(("hosts", "needed"), [("", "no sbatch here"), ("login", "OpenSSH")])
 def test_missing_programs_are_named(monkeypatch, tmp_path, hosts, needed):
     monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(UsageProblem, match=needed):
+    with pytest.raises(UsageError, match=needed):
         load_provider(settings_with(hosts=hosts)).check_access()

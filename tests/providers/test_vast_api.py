@@ -213,5 +213,5 @@ def test_where_the_key_is_looked_for(monkeypatch, tmp_path):
         monkeypatch.setenv(name, f" {name}\n")
         assert find_key()[0] == name
     monkeypatch.setenv("VAST_API_KEY", "two\nlines")
-    with pytest.raises(errors.UsageProblem, match="more than a key"):
+    with pytest.raises(errors.UsageError, match="more than a key"):
         find_key()

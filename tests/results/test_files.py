@@ -6,11 +6,11 @@ import os
 import pytest
 from junitparser import JUnitXml
 
-from pytest_remotegpu.controller.history import load_history, save_history
-from pytest_remotegpu.errors import UsageProblem
+from pytest_remotegpu.errors import UsageError
 from pytest_remotegpu.results.baseline import Baseline
 from pytest_remotegpu.results.entries import outcome_word
 from pytest_remotegpu.results.reading import read_results
+from pytest_remotegpu.state.durations import load_history, save_history
 from tests.results.samples import command, entry, not_run, report, save
 
 SUITE = """<testsuite name="pytest" tests="99">
@@ -90,15 +90,15 @@ def test_what_junit_cases_mean(tmp_path):
     ids=lambda value: str(value)[:20],
 )
 def test_what_cannot_be_read_is_refused(tmp_path, content, says):
-    with pytest.raises(UsageProblem, match=says):
+    with pytest.raises(UsageError, match=says):
         Baseline(save(tmp_path / "file", content))
 
 
 def test_a_folder_or_a_huge_file_is_refused_and_a_missing_one_is_a_notice(tmp_path):
-    with pytest.raises(UsageProblem, match="directory"):
+    with pytest.raises(UsageError, match="directory"):
         Baseline(tmp_path)
     os.truncate(save(tmp_path / "huge", ""), 501 << 20)
-    with pytest.raises(UsageProblem, match="larger than 500 MB"):
+    with pytest.raises(UsageError, match="larger than 500 MB"):
         Baseline(tmp_path / "huge")
     assert "every failure is new" in Baseline(tmp_path / "absent").notices[0]
 

@@ -6,7 +6,7 @@ import os
 import time
 import zlib
 
-from ..frames import FRAME_BYTES, encode_frame
+from ...protocol.frames import FRAME_BYTES, encode_frame
 
 _MOST_MIRRORED_FRAMES = 30_000
 _MIRROR_PAUSE_S = 0.25

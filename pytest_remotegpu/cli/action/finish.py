@@ -9,12 +9,12 @@ from collections import Counter
 from pathlib import Path
 
 from ...errors import INCOMPLETE
+from ...frontend.runreport import refusal_report
 from ...github import caches, comment
 from ...github.commands import add_summary, command, room_in_summary, set_outputs
 from ...github.event import Event, read_event
 from ...github.inputs import take_secret
 from ...github.summary import note, summary
-from ...report.runreport import refusal_report
 from ...results.entries import OUTCOMES, Report
 from .plan import Plan, load_plan
 

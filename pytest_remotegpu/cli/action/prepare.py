@@ -17,11 +17,11 @@ from typing import NoReturn
 import pytest
 
 from ...accounts import account_options
-from ...controller.arguments import expand_files
-from ...errors import RemoteGpuError, UsageProblem
+from ...errors import RemoteGpuError, UsageError
 from ...github import inputs
 from ...github.commands import command, set_outputs
 from ...github.event import Event, read_event
+from ...job.arguments import expand_files
 from ...options import SETTINGS, argument_spec
 from ...providers import load_provider
 from ...settings import Settings, load_settings
@@ -31,7 +31,7 @@ from .plan import Plan
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise UsageProblem(f"The input `args` cannot be read: {message}.")
+        raise UsageError(f"The input `args` cannot be read: {message}.")
 
 
 def _digest(*parts: object) -> str:
@@ -60,7 +60,7 @@ def _read_arguments(args: list[str]) -> tuple[pytest.Config, argparse.Namespace]
     try:
         added = shlex.split(os.environ.pop("PYTEST_ADDOPTS", ""))
     except ValueError as error:
-        raise UsageProblem(f"PYTEST_ADDOPTS cannot be read: {error}.") from None
+        raise UsageError(f"PYTEST_ADDOPTS cannot be read: {error}.") from None
     config, local = local_arguments(list(expand_files([*added, *args])))
     parser = _Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("--junitxml", "--junit-xml", default="")
@@ -104,7 +104,7 @@ def _settle(plan: Plan, event: Event) -> Settings:
     has_key = bool(inputs.take_secret("api-key"))
     plan.comments = inputs.wants_comment() and event.pull_request is not None
     if event.from_fork and event.name == "pull_request_target":
-        raise UsageProblem(
+        raise UsageError(
             "Under pull_request_target, a fork's settings could spend your credit and send your "
             "secrets away. Use pull_request, and a merge queue for forks."
         )
@@ -120,7 +120,7 @@ def _settle(plan: Plan, event: Event) -> Settings:
     lacks_key = plan.key_variable and not (has_key or _has_key_already(settings, plan.key_variable))
     if lacks_key and not settings.dry_run:
         plan.skipped = given.skips_without_key
-        raise UsageProblem(_why_no_key(settings.provider, event))
+        raise UsageError(_why_no_key(settings.provider, event))
     if has_key and not plan.key_variable:
         text = f"`api-key` is not used with provider {settings.provider}."
         print(command("notice", f"{text} If it needs a key, set its own variable with `env`."))

@@ -8,15 +8,15 @@ import shlex
 import time
 from pathlib import Path
 
-from ...core.text import Masker, make_safe
 from ...errors import INCOMPLETE, USAGE, RemoteGpuError
+from ...frontend.runreport import refusal_report
 from ...github import caches
 from ...github.commands import command
 from ...github.findings import survivors_of
 from ...github.inputs import take_secret
 from ...github.output import GitHubOutput
-from ...report.runreport import refusal_report
 from ...results.entries import VERSION
+from ...text import Masker, make_safe
 from .. import main
 from ..launcher import run_pytest
 from .plan import Plan, load_plan

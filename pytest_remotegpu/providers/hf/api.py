@@ -13,7 +13,7 @@ from urllib.parse import urlencode, urlsplit
 
 import requests
 
-from ...errors import KeyRefused, OfferTaken, ProviderError, RentingRefused, UsageProblem
+from ...errors import KeyRefused, OfferTaken, ProviderError, RentingRefused, UsageError
 from ...settings import read_text
 from ..api import MOST_PAGES, Row, has_id
 from ..events import EventStream
@@ -39,7 +39,7 @@ def find_token() -> tuple[str | None, str]:
     try:
         return checked_key(read_text(path), str(path)) if path.is_file() else None, str(path)
     except OSError as error:
-        raise UsageProblem(f"The Hugging Face token cannot be read: {error}") from None
+        raise UsageError(f"The Hugging Face token cannot be read: {error}") from None
 
 
 def status_of(job: Row) -> Row:
@@ -54,7 +54,7 @@ def has_ended(job: Row) -> bool:
 class JobsApi:
     def __init__(self, namespace: str | None, debug: Callable[[str], None]) -> None:
         if namespace and not re.fullmatch(r"\w[\w.-]*", namespace, re.ASCII):
-            raise UsageProblem(f"`account` is not a Hugging Face name: {namespace!r:.80}")
+            raise UsageError(f"`account` is not a Hugging Face name: {namespace!r:.80}")
         self.token, self._token_place = find_token()
         self.http = Http(base_url("HF_ENDPOINT", "https://huggingface.co"), self.token, debug)
         self.jobs_path = f"/api/jobs/{namespace or 'me'}"

@@ -11,12 +11,12 @@ from collections.abc import Collection, Sequence
 from typing import ClassVar
 from urllib.parse import urlsplit
 
-from ...agent.frames import FRAME_TAG
-from ...core.labels import parse_label
+from ...core.fleet.labels import parse_label
 from ...core.model import Instance, Offer, Status
-from ...core.text import one_line
 from ...errors import MachineGone, NoOffers, ProviderError, RentingRefused, SoldOut
+from ...protocol.frames import FRAME_TAG
 from ...settings import Settings
+from ...text import one_line
 from ..api import ApiProvider, Row, destroy_each, seconds_of
 from ..base import Launch, Tunnel
 from ..container import PORT, ContainerProvider

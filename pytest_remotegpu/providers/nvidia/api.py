@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from ...errors import KeyRefused, OfferTaken, ProviderError, RentingRefused, UsageProblem
+from ...errors import KeyRefused, OfferTaken, ProviderError, RentingRefused, UsageError
 from ..api import MOST_PAGES, Row, has_id
 from ..http import Answer, Http, Limiter, base_url, key_from
 
@@ -29,7 +29,7 @@ def has_ended(task: Row) -> bool:
 class TasksApi:
     def __init__(self, organisation: str | None, debug: Callable[[str], None]) -> None:
         if organisation and not re.fullmatch(r"\w[\w-]*", organisation, re.ASCII):
-            raise UsageProblem(f"`account` is not an NGC organisation's name: {organisation!r:.80}")
+            raise UsageError(f"`account` is not an NGC organisation's name: {organisation!r:.80}")
         host = "https://api.ngc.nvidia.com" if organisation else "https://api.nvct.nvidia.com"
         root = f"/v2/orgs/{organisation}/nvct" if organisation else "/v1/nvct"
         self.key = key_from("NGC_API_KEY")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from ...errors import UsageProblem
+from ...errors import UsageError
 from ...settings import Settings
 from ..gpus import Flavor
 
@@ -15,7 +15,7 @@ _TELLS_ITS_GPU = re.compile(r"(?:.*\.)?GPU\.(.+)_([1-9][0-9]?)x")
 def flavors(settings: Settings) -> list[Flavor]:
     names = (settings.instance_type or "").replace(",", " ").split()
     if not names:
-        raise UsageProblem(
+        raise UsageError(
             "Provider nvidia needs the kind of machine: --remote-gpu-instance-type=GPU.H100_1x. "
             "`ngc cf gpu ls` shows the account's."
         )
@@ -26,7 +26,7 @@ def flavor(name: str, settings: Settings) -> Flavor:
     if found := _TELLS_ITS_GPU.fullmatch(name):
         return Flavor(name, found[1], settings.rate or 0.0, int(found[2]))
     if len(settings.type) != 1:
-        raise UsageProblem(
+        raise UsageError(
             f"The instance type {name!r:.80} does not tell its GPU. "
             "Set `type` to NVIDIA's name for it, such as L40."
         )
@@ -43,7 +43,7 @@ def placement(settings: Settings) -> dict[str, object]:
         elif name.lower() == "clusters" and (clusters := value.replace(",", " ").split()):
             fields["clusters"] = clusters
         else:
-            raise UsageProblem(
+            raise UsageError(
                 f"Provider nvidia has no filter {line!r:.80}. "
                 "It takes backend=NAME and clusters=NAME,NAME."
             )

@@ -11,12 +11,12 @@ import threading
 from collections.abc import Collection, Sequence
 from typing import ClassVar
 
-from ...agent.frames import FRAME_TAG
 from ...core.model import Instance, Offer, Status
-from ...core.text import one_line, some
-from ...errors import KeyRefused, OfferTaken, ProviderError, UsageProblem
+from ...errors import KeyRefused, OfferTaken, ProviderError, UsageError
 from ...options import DEFAULT_VRAM_GB
+from ...protocol.frames import FRAME_TAG
 from ...settings import Settings
+from ...text import abbreviate, one_line
 from ..api import ApiProvider, Row, destroy_each, seconds_of
 from ..base import Launch
 from ..container import ContainerProvider
@@ -79,7 +79,7 @@ class NvidiaProvider(ApiProvider, ContainerProvider):
         settings = self.settings
         for name in ("budget", "max-price"):
             if name in settings.origins and not self.priced:
-                raise UsageProblem(
+                raise UsageError(
                     f"NVIDIA publishes no prices, so {settings.origins[name]} cannot be kept. "
                     "Set `rate` to your dollars per machine-hour."
                 )
@@ -201,5 +201,5 @@ class NvidiaProvider(ApiProvider, ContainerProvider):
         }
         lines = [line for number in sorted(chunks) for line in chunks[number].splitlines()]
         if gaps := [str(n) for n in range(max(chunks, default=0)) if n and n not in chunks]:
-            lines.append(f"NVIDIA has no record of chunk {some(gaps)} of its output")
+            lines.append(f"NVIDIA has no record of chunk {abbreviate(gaps)} of its output")
         return "\n".join(dict.fromkeys(lines))

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ...errors import UsageProblem
+from ...errors import UsageError
 from ...settings import Settings
 from ..api import Row
 from ..gpus import Flavor
@@ -34,7 +34,7 @@ def placement_of(settings: Settings) -> Placement:
             elif name == "datacenter" and re.fullmatch(r"\w+(-\w+)+(\s*,\s*\w+(-\w+)+)*", value):
                 centers += [each.strip().upper() for each in value.split(",")]
             else:
-                raise UsageProblem(
+                raise UsageError(
                     f"RunPod has no filter {condition!r:.80}. It takes cloud=secure, "
                     "cloud=community, cloud=any, and data centres as in datacenter=US-KS-2,EU-RO-1."
                 )

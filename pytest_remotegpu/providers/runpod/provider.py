@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from urllib.parse import quote, unquote
 
 from ...core.model import Instance, Offer, Status
-from ...errors import SoldOut, UsageProblem
+from ...errors import SoldOut, UsageError
 from ...settings import Settings
 from ..api import ApiProvider, Row, destroy_each, seconds_of
 from ..base import Launch, Tunnel
@@ -61,7 +61,7 @@ class RunpodProvider(ApiProvider, ContainerProvider):
         super().refuse_unsupported()
         placement_of(self.settings)
         if (login := self.settings.image_login) and not re.fullmatch(r"\w[\w-]*", login):
-            raise UsageProblem(
+            raise UsageError(
                 "RunPod takes no password with a request. Store the registry's login in its "
                 "console, and set `image-login` to the id of that credential."
             )

@@ -6,7 +6,7 @@ import math
 import re
 import shlex
 
-from ...errors import UsageProblem
+from ...errors import UsageError
 from ...settings import Settings
 
 # All of the environment is next to nothing (see `commands`). With NONE, slurmd would run `su`.
@@ -57,7 +57,7 @@ def _joined(words: list[str]) -> list[str]:
         elif options and re.fullmatch(r"--[\w-]+|-[A-Za-z](?<![HOsv])", options[-1]):
             options[-1] += f"={word}" if options[-1].startswith("--") else word
         else:
-            raise UsageProblem(
+            raise UsageError(
                 f"{word[:80]!r} in `slurm-args` is no option. Write it like '--qos=short --mem=8G'."
             )
     return options
@@ -70,7 +70,7 @@ def _refuse_if_reserved(option: str) -> None:
         # sbatch takes any beginning of a name.
         names = [name for name in _RESERVED if name.startswith(option[2:].partition("=")[0])]
     if names:
-        raise UsageProblem(f"`slurm-args` cannot hold {option[:80]}: {_RESERVED[names[0]]}.")
+        raise UsageError(f"`slurm-args` cannot hold {option[:80]}: {_RESERVED[names[0]]}.")
 
 
 class Arguments:
@@ -78,7 +78,7 @@ class Arguments:
         try:
             options = _joined(shlex.split(re.sub(r"\\\r?\n", " ", settings.slurm_args or "")))
         except ValueError as error:
-            raise UsageProblem(f"`slurm-args` cannot be read: {error}.") from None
+            raise UsageError(f"`slurm-args` cannot be read: {error}.") from None
         named = {
             "partition": settings.partition,
             "account": settings.account,

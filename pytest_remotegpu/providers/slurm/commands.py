@@ -7,8 +7,8 @@ import shlex
 import subprocess
 from collections.abc import Callable, Sequence
 
-from ...core.text import one_line
-from ...errors import KeyRefused, ProviderError, UsageProblem
+from ...errors import KeyRefused, ProviderError, UsageError
+from ...text import one_line
 from ..ssh import SSH, ssh_arguments
 
 # Slurm's programs see no other variable. One could hold a secret, which would reach the job, or
@@ -75,7 +75,7 @@ class Commands:
             raise ProviderError(f"{program} gave no answer in {_PATIENCE_S} s") from None
         except FileNotFoundError:
             needed = "the OpenSSH client. Install it" if self._login else "a login node in `hosts`"
-            raise UsageProblem(f"Provider slurm needs {needed}.") from None
+            raise UsageError(f"Provider slurm needs {needed}.") from None
         _, began, output = done.stdout.decode(errors="replace").partition(f"{_MARKER}\n")
         errors = one_line(" ".join(done.stderr.decode(errors="replace").splitlines()[-4:]))
         self._debug(one_line(f"{' && '.join(lines)} -> {done.returncode} {output} {errors}", 2000))
@@ -90,7 +90,7 @@ class Commands:
             return kind(f"no login at {self._login} ({errors or f'exit code {code}'}). {advice}")
         if code == _NOT_FOUND:
             where = f"on {self._login}" if self._login else "here"
-            return UsageProblem(
+            return UsageError(
                 f"Provider slurm needs Slurm's programs, and there is no {program} {where}. "
                 "Name the cluster's login node: --remote-gpu-hosts=me@login"
             )

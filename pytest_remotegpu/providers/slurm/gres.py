@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from ...core.text import some
 from ...errors import NoOffers
 from ...settings import Settings
+from ...text import abbreviate
 from ...values import gpu_matches
 from ..gpus import facts_of
 
@@ -54,7 +54,9 @@ def describe(nodes: list[Node]) -> str:
         f"{partition} ({', '.join(f'{n} {kind}'.strip() for kind, n in kinds.items())})"
         for partition, kinds in most.items()
     ]
-    return f"GPUs per node, by partition: {some(places, 8)}" if places else "sinfo shows no GPU"
+    return (
+        f"GPUs per node, by partition: {abbreviate(places, 8)}" if places else "sinfo shows no GPU"
+    )
 
 
 def _conditions(settings: Settings) -> dict[str, Callable[[str], bool]]:

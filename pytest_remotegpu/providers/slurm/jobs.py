@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from urllib.parse import quote, unquote
 
-from ...core.labels import parse_label
+from ...core.fleet.labels import parse_label
 from ...core.model import Instance, Status
 from .commands import OWN_JOBS
 from .script import NO_PYTHON

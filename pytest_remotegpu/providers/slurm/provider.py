@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import ClassVar
 
 from ...core.model import Instance, Offer, Status
-from ...errors import KeyRefused, ProviderError, RentingRefused, UsageProblem
+from ...errors import KeyRefused, ProviderError, RentingRefused, UsageError
 from ...settings import Settings, suggestion
-from ..base import Launch, Provider, Route, patiently
+from ..base import Launch, Provider, Route, retrying
 from . import gres
 from .arguments import Arguments
 from .commands import OWN_JOBS, Commands, Refused
@@ -40,9 +40,9 @@ class SlurmProvider(Provider):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         if len(set(settings.hosts)) > 1:
-            raise UsageProblem("For provider slurm, `hosts` is one login node. Leave out the rest.")
+            raise UsageError("For provider slurm, `hosts` is one login node. Leave out the rest.")
         if any(entry.partition("=")[0] == "CUDA_VISIBLE_DEVICES" for entry in settings.env):
-            raise UsageProblem("Slurm sets CUDA_VISIBLE_DEVICES for a job. Take it out of `env`.")
+            raise UsageError("Slurm sets CUDA_VISIBLE_DEVICES for a job. Take it out of `env`.")
         self._login = settings.hosts[0] if settings.hosts else None
         self._slurm = Commands(self._login, lambda line: self.debug(line))
         self._arguments = Arguments(settings)
@@ -65,7 +65,7 @@ class SlurmProvider(Provider):
         return 4  # The cluster is shared.
 
     def _nodes(self) -> list[gres.Node]:
-        return gres.parse_nodes(patiently(self.settings.poll)(self._slurm.run, gres.SINFO))
+        return gres.parse_nodes(retrying(self.settings.poll)(self._slurm.run, gres.SINFO))
 
     def check_access(self) -> None:
         """Asks whether a job would be accepted, without queueing one."""
@@ -90,7 +90,7 @@ class SlurmProvider(Provider):
             if (partition := self._arguments.partition) and partition not in known:
                 places = suggestion(partition, known)
             places += f" {gres.describe(nodes)}."
-        raise UsageProblem(
+        raise UsageError(
             f"Slurm refuses the job: {refusal}. Check `partition`, `account`, `slurm-args` and "
             f"`timeout`.{places}"
         )

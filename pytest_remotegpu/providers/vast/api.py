@@ -11,9 +11,9 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...core.text import span
-from ...errors import KeyRefused, OfferTaken, ProviderError, RentingRefused, UsageProblem
+from ...errors import KeyRefused, OfferTaken, ProviderError, RentingRefused, UsageError
 from ...settings import read_text
+from ...text import format_duration
 from ..api import MOST_PAGES, Row
 from ..http import Answer, Http, Limiter, base_url, checked_key, download
 
@@ -38,7 +38,7 @@ def find_key() -> tuple[str | None, str]:
         try:
             text = os.environ.get(place, "") if isinstance(place, str) else read_text(place)
         except OSError as error:
-            raise UsageProblem(f"The Vast key cannot be read: {error}") from None
+            raise UsageError(f"The Vast key cannot be read: {error}") from None
         if key := checked_key(text, str(place)):
             return key, str(place)
     return None, ""
@@ -73,12 +73,16 @@ class VastApi:
     def search(self, query: Row) -> list[Row]:
         answer = self._call("search", "POST", "/api/v0/bundles/", body=query)
         if "search_quota" in answer.text[:200]:
-            reset = f"in {span(answer.retry_after)}" if answer.retry_after else "at 00:00 UTC"
+            reset = (
+                f"in {format_duration(answer.retry_after)}"
+                if answer.retry_after
+                else "at 00:00 UTC"
+            )
             raise ProviderError(
                 f"the account's daily quota of searches is used up; it resets {reset}"
             )
         if answer.status == 400:
-            raise UsageProblem(f"Vast refused the search ({answer.message}). Check `filter`")
+            raise UsageError(f"Vast refused the search ({answer.message}). Check `filter`")
         return _rows(answer, "offers", "the search")
 
     def create(self, offer_id: str, request: Row, cancelled: threading.Event) -> str:

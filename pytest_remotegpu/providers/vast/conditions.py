@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ...errors import UsageProblem
+from ...errors import UsageError
 from ...options import DEFAULT_VRAM_GB
 from ...settings import Settings, suggestion
 from ...values import gpu_key, gpu_matches
@@ -98,10 +98,10 @@ def _filter_value(field: str, text: str) -> object:
         return {"geolocation": text.upper(), "gpu_name": text.replace("_", " ")}.get(field, text)
     if field in _FLAG_FIELDS.split():
         if text.lower() not in ("true", "false"):
-            raise UsageProblem(f"The filter on {field} takes true, false or any, not {text!r}.")
+            raise UsageError(f"The filter on {field} takes true, false or any, not {text!r}.")
         return text.lower() == "true"
     if not re.fullmatch(r"\d+\.?\d*|\.\d+", text):
-        raise UsageProblem(f"The filter on {field} takes a number, not {text!r}.")
+        raise UsageError(f"The filter on {field} takes a number, not {text!r}.")
     number = float(text) * UNITS.get(field, 1)
     return int(number) if number.is_integer() else number
 
@@ -113,11 +113,11 @@ def _parse_filters(lines: tuple[str, ...]) -> tuple[list[Condition], set[str]]:
     for line in lines:
         if _FILTER.sub("", line):
             examples = "inet_down>=500, datacenter=true or 'geolocation in [US,CA]'"
-            raise UsageProblem(f"The filter {line!r} cannot be read. Write it like {examples}.")
+            raise UsageError(f"The filter {line!r} cannot be read. Write it like {examples}.")
         for found in _FILTER.finditer(line):
             field, spelling, text = found[1].lower(), found[2], found[3]
             if field not in known:
-                raise UsageProblem(f"Offers have no field {field}.{suggestion(field, known)}")
+                raise UsageError(f"Offers have no field {field}.{suggestion(field, known)}")
             fields.add(field)
             if text.lower() == "any":
                 continue

@@ -11,9 +11,9 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ...core.model import Instance, Offer, Status
-from ...core.text import one_line
-from ...errors import KeyRefused, ProviderError, RentingRefused, UsageProblem
+from ...errors import KeyRefused, ProviderError, RentingRefused, UsageError
 from ...settings import Settings
+from ...text import one_line
 from ..api import ApiProvider, Row
 from ..base import MACHINE_HOME, Launch, Route, Workload
 from ..images import Images, image_login, needed_cuda
@@ -96,7 +96,7 @@ class VastProvider(ApiProvider):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         if settings.disk < _LEAST_DISK_GB:
-            raise UsageProblem(f"Vast rents no disk under {_LEAST_DISK_GB} GB. Raise `disk`.")
+            raise UsageError(f"Vast rents no disk under {_LEAST_DISK_GB} GB. Raise `disk`.")
         self._workload = Workload()
         self.api = VastApi(lambda line: self.debug(line))
         self.prepare(self._workload)
@@ -104,7 +104,7 @@ class VastProvider(ApiProvider):
 
     @property
     def masked(self) -> tuple[str, ...]:
-        with contextlib.suppress(UsageProblem):
+        with contextlib.suppress(UsageError):
             if login := image_login(self.settings):
                 return (*self.secrets, login.token)
         return self.secrets
@@ -116,7 +116,7 @@ class VastProvider(ApiProvider):
     def refuse_unsupported(self) -> None:
         super().refuse_unsupported()
         if any(key in (self.settings.image_login or "") for key in self.secrets):
-            raise UsageProblem("`image-login` holds the account key. No machine gets it.")
+            raise UsageError("`image-login` holds the account key. No machine gets it.")
         image_login(self.settings)
 
     def prepare(self, workload: Workload) -> None:

@@ -6,8 +6,8 @@ import contextlib
 import math
 import statistics
 
+from ...core.fleet.offers import expected_costs
 from ...core.model import Offer
-from ...core.ranking import expected_costs
 from ...errors import NoOffers, ProviderError
 from ...settings import Settings
 from .api import Row, VastApi

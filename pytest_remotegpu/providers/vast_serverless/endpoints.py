@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...agent.boot.packets import hash_token
-from ...errors import KeyRefused, ProviderError, UsageProblem
+from ...errors import KeyRefused, ProviderError, UsageError
 from ...packing import strip_source
 from ...settings import suggestion
 from .. import boot
@@ -26,7 +26,7 @@ from .plan import Plan
 WORKER_PORT = 3000
 _VERSION = 1
 _RECORD = "# remotegpu endpoint: "
-_PROBE = Path(__file__).parents[2] / "agent" / "probe.py"
+_PROBE = Path(__file__).parents[2] / "agent" / "setup" / "probe.py"
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,12 @@ class Endpoint:
 
 def checked_name(name: str | None) -> str:
     if not name:
-        raise UsageProblem(
+        raise UsageError(
             "Provider vast-serverless needs the name of an endpoint. Make one with "
             "`remotegpu endpoint create NAME`, and set `endpoint` to that name."
         )
     if not re.fullmatch(r"[A-Za-z0-9_-]{1,255}", name):
-        raise UsageProblem(
+        raise UsageError(
             f"{name[:80]!r} cannot name an endpoint. Use up to 255 letters, digits, - and _."
         )
     return name
@@ -92,7 +92,7 @@ def find_endpoint(api: ServerlessApi, name: str) -> Endpoint | None:
     rows = [row for row in api.endpoints() if row.get("endpoint_name") == name]
     ours = _ours(api, rows)
     if len(ours) < len(rows):
-        raise UsageProblem(
+        raise UsageError(
             f"The account has an endpoint {name} that this tool did not make, so it is left alone. "
             "Use another name."
         )
@@ -103,12 +103,12 @@ def usable_endpoint(api: ServerlessApi, name: str) -> Endpoint:
     endpoint = find_endpoint(api, name)
     if not endpoint:
         near = suggestion(name, [each.name for each in own_endpoints(api)])
-        raise UsageProblem(
+        raise UsageError(
             f"The account has no endpoint {name}.{near} "
             f"To make it, run `remotegpu endpoint create {name}`."
         )
     if not endpoint.plan:
-        raise UsageProblem(
+        raise UsageError(
             f"Endpoint {name} is of another version of this tool, or its template was edited. "
             f"Run `remotegpu endpoint delete {name}`, and create it again."
         )
@@ -129,7 +129,7 @@ def _onstart(api: ServerlessApi, plan: Plan, token: str) -> str:
     record = json.dumps({"version": _VERSION, **dataclasses.asdict(plan)})
     script = f"{script}\n{_RECORD}{record}\n"
     if len(script) >= 16_000:
-        raise UsageProblem("The settings make the template too long for Vast. Use fewer filters.")
+        raise UsageError("The settings make the template too long for Vast. Use fewer filters.")
     return script
 
 
@@ -205,7 +205,7 @@ def refuse_if_shared(api: ServerlessApi, endpoint: Endpoint) -> None:
     if len(groups) > 1 or any(
         group.get("template_id") not in (None, endpoint.template_id) for group in groups
     ):
-        raise UsageProblem(
+        raise UsageError(
             f"Endpoint {endpoint.name} has a workergroup that this tool did not make, which would "
             "be deleted with it. Remove that in Vast's console first."
         )

@@ -12,9 +12,9 @@ from dataclasses import replace
 from typing import ClassVar, TypeVar
 
 from ...core.model import Instance, Offer, Status
-from ...core.text import one_line, span
 from ...errors import KeyRefused, MachineGone, NoOffers, ProviderError, RentingRefused
 from ...settings import Settings
+from ...text import format_duration, one_line
 from ..api import ApiProvider, Row
 from ..base import Launch, Tunnel, Workload
 from ..container import ContainerProvider
@@ -76,7 +76,7 @@ class VastServerlessProvider(ApiProvider, ContainerProvider):
 
     @property
     def when_released(self) -> str:
-        idle = span(self._plan.idle_s)
+        idle = format_duration(self._plan.idle_s)
         return f"all sessions ended; their workers bill for at least {idle} more"
 
     def prepare(self, workload: Workload) -> None:

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ...core.model import Status
-from ...core.text import one_line
 from ...errors import KeyRefused, MachineGone, ProviderError
+from ...text import one_line
 from ..api import Row
 from .endpoints import Endpoint
 from .worker import Worker

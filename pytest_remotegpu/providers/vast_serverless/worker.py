@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import requests
 import requests.adapters
 
-from ...core.text import one_line
 from ...errors import ProviderError
+from ...text import one_line
 from ..api import Row
 from ..vast.search import number
 

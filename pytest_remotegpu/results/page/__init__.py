@@ -12,7 +12,7 @@ import shlex
 from collections.abc import Iterator
 from importlib import resources
 
-from ...core.text import count, make_safe, span
+from ...text import count, format_duration, make_safe
 from ..closing import tables_of
 from ..entries import FAILING, Entry, Report, label, message_of, outcome_word
 from ..summary import flaky_table, outcome_counts, verdict
@@ -88,7 +88,7 @@ def _header(report: Report) -> Iterator[str]:
     cards = [(f"{n:,}", name, name.split()[0]) for name, n in outcome_counts(report).items()]
     if report.get("exit_code") is not None:
         machines = count(len(report.get("machines") or ()), "machine")
-        cards.append((span(report.get("duration_s") or 0), "from start to end", ""))
+        cards.append((format_duration(report.get("duration_s") or 0), "from start to end", ""))
         cards.append((cost(report, report.get("cost_usd")), f"for {machines}", ""))
     for figure, caption, tone in cards:
         yield f'<div><b class="{tone}">{figure}</b>{caption}</div>'

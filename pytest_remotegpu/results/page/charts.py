@@ -6,7 +6,7 @@ import html
 from collections.abc import Iterator
 from functools import partial
 
-from ...core.text import make_safe, span
+from ...text import format_duration, make_safe
 from ..entries import Report
 from ..summary import KINDS, spending, timelines
 from ..table import cost, seconds, without_colour
@@ -58,7 +58,7 @@ def timeline(report: Report) -> Iterator[str]:
             yield f'<div class="fate">{text(fate[:500])}</div>'
     yield '<div class="axis">'
     for tick in range(int(end / step) + 1):
-        yield f'<span style="left:{_share(tick * step, end)}">{span(tick * step)}</span>'
+        yield f'<span style="left:{_share(tick * step, end)}">{format_duration(tick * step)}</span>'
     yield "</div></div></section>"
 
 
@@ -71,7 +71,7 @@ def spending_chart(report: Report) -> Iterator[str]:
     yield '<th colspan="2"></th><th colspan="2">machine time</th><th colspan="2">dollars</th></tr>'
     for kind, amounts in spent.items():
         yield f'<tr><td><b>{kind}</b></td><td class="dim">{_MEANINGS[kind]}</td>'
-        for name, show in (("seconds", span), ("cost_usd", partial(cost, report))):
+        for name, show in (("seconds", format_duration), ("cost_usd", partial(cost, report))):
             width = _share(amounts[name], totals[name])
             yield f'<td class="figure">{show(amounts[name])}</td>'
             yield f'<td class="bar"><i class="is-{kind}" style="width:{width}"></i></td>'

@@ -6,7 +6,7 @@ import uuid
 import pytest
 
 from pytest_remotegpu.cli import main
-from pytest_remotegpu.core.labels import Label
+from pytest_remotegpu.core.fleet.labels import Label
 from pytest_remotegpu.providers import Launch, load_provider
 from pytest_remotegpu.settings import load_settings
 from tests.harness import wait_until

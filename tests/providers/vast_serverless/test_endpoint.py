@@ -5,7 +5,7 @@ import json
 import pytest
 
 from pytest_remotegpu.cli import main
-from pytest_remotegpu.errors import NoOffers, UsageProblem
+from pytest_remotegpu.errors import NoOffers, UsageError
 from pytest_remotegpu.providers import Workload
 from tests.providers.vast_serverless.conftest import launch, provider_with
 from tests.simulators.vast import replies
@@ -176,7 +176,7 @@ def test_an_endpoint_of_another_version_can_only_be_deleted(account, command):
     command("endpoint", "create")
     template = account.templates[0]
     template["onstart"] = template["onstart"].replace('"version": 1', '"version": 2')
-    with pytest.raises(UsageProblem, match="another version"):
+    with pytest.raises(UsageError, match="another version"):
         provider_with().check_access()
     assert command("endpoint", "delete")[0] == 0
     assert not account.endpoints

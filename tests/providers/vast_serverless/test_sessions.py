@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from pytest_remotegpu.agent.lease import set_deadline
+from pytest_remotegpu.agent.daemon.lease import set_deadline
 from pytest_remotegpu.cli import main
 from pytest_remotegpu.core.model import Status
 from pytest_remotegpu.errors import MachineGone, ProviderError

@@ -2,14 +2,14 @@
 
 from collections import deque
 
-from pytest_remotegpu.agent.listing import digest, from_ranges, shard_of
-from pytest_remotegpu.agent.needs import fits
 from pytest_remotegpu.core import records
-from pytest_remotegpu.core.records import NO_NEEDS, Card, Case, Listing, Report
+from pytest_remotegpu.core.records import NO_REQUIREMENTS, Gpu, Item, Listing, Report
+from pytest_remotegpu.protocol.ids import digest, from_ranges, shard_of
+from pytest_remotegpu.protocol.requirements import fits
 
 
 def cards(offer):
-    return (Card(offer.gpu, offer.vram_gb * 1024, offer.capability),) * offer.count
+    return (Gpu(offer.gpu, offer.vram_gb * 1024, offer.capability),) * offer.count
 
 
 class Agent:
@@ -28,7 +28,7 @@ class Agent:
         self.world.deliver(self.box, list(said))
 
     def start(self):
-        self.say(records.Hello(), records.Facts(cards(self.box.offer)))
+        self.say(records.Hello(), records.MachineInfo(cards(self.box.offer)))
         if self.box.fault == "bad_gpu":
             self.later(1, lambda: self.say(records.Failed("check", "CUDA error 804", True)))
         elif self.world.strikes("install_fails"):
@@ -40,14 +40,14 @@ class Agent:
         suffix = f"[{self.world.random.random()}]" if file in self.world.unstable else ""
         ids = [f"{file}::test_{n}{suffix}" for n in range(len(self.suite[file]))]
         reports = (Report("collect", "failed", nodeid=file),) if file == self.world.broken else ()
-        cases = tuple(Case(name, needs=self.needs(file, n)) for n, name in enumerate(ids))
+        cases = tuple(Item(name, needs=self.needs(file, n)) for n, name in enumerate(ids))
         listing = Listing(cases, len(ids), reports=reports)
         found = digest(ids)
         self.say(records.Collected(worker, file, found, None if found == known else listing, 0.5))
         return found
 
     def needs(self, file, position):
-        return self.world.needs.get((file, position), NO_NEEDS)
+        return self.world.needs.get((file, position), NO_REQUIREMENTS)
 
     def run_test(self, worker, file, position, then):
         seconds, outcome = self.suite[file][position]

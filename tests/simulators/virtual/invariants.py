@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from pytest_remotegpu.core.budget import DESTROY_MARGIN_S
-from pytest_remotegpu.core.labels import parse_label, run_state
-from pytest_remotegpu.core.records import NO_NEEDS
+from pytest_remotegpu.core.fleet.budget import DESTROY_MARGIN_S
+from pytest_remotegpu.core.fleet.labels import parse_label, run_state
+from pytest_remotegpu.core.records import NO_REQUIREMENTS
 from pytest_remotegpu.core.suite import TestDone
 from tests.simulators.virtual.world import RUN, START, World
 
@@ -99,7 +99,9 @@ def check_fleet(world):
         assert machine.fate != "outpaced" or not machine.heard_at, "the winner was destroyed"
         assert machine.fate or not world.settled, "a machine was forgotten"
     for leg in world.run.legs.values():
-        ordinary = {shard.number for shard in leg.scheduler.shards if shard.kind.needs == NO_NEEDS}
+        ordinary = {
+            shard.number for shard in leg.scheduler.shards if shard.kind.needs == NO_REQUIREMENTS
+        }
         assert len(ordinary) <= (world.shards or 6), "more shards than were allowed"
 
 

@@ -6,14 +6,14 @@ import random
 from dataclasses import dataclass
 
 from pytest_remotegpu import errors
-from pytest_remotegpu.agent.needs import fits
 from pytest_remotegpu.core import model, records
-from pytest_remotegpu.core.labels import Label
-from pytest_remotegpu.core.leg import Stop
+from pytest_remotegpu.core.fleet.labels import Label
+from pytest_remotegpu.core.matrix import Stop
 from pytest_remotegpu.core.model import Instance, Limits, Offer, Status
-from pytest_remotegpu.core.planning import PlannedFile, make_plan
 from pytest_remotegpu.core.run import Run
-from pytest_remotegpu.core.scheduler import Policy
+from pytest_remotegpu.core.shards.base import Policy
+from pytest_remotegpu.core.shards.plan import PlannedFile, make_plan
+from pytest_remotegpu.protocol.requirements import fits
 from tests.simulators.virtual.agents import LiveAgent, RecordedAgent, cards
 
 START = 1_800_000_000.0
@@ -30,7 +30,11 @@ CALL_FAULTS = {
 BOOT_FAULTS = ("slow_pull", "never_starts", "boot_error", "early_start", "bad_gpu", "ssh_trouble")
 MID_RUN_FAULTS = ("outbid", "host_offline", "vanish", "restart")
 OTHER_FAULTS = ("watchdog_blocked", "client_killed", "signal", "outage", "killer_test", "sleep")
-NEEDS = (records.Needs(vram=24), records.Needs(cards=2), records.Needs(exclusive=True))
+NEEDS = (
+    records.Requirements(vram=24),
+    records.Requirements(cards=2),
+    records.Requirements(exclusive=True),
+)
 FAULTS = (*CALL_FAULTS, *BOOT_FAULTS, *MID_RUN_FAULTS, *OTHER_FAULTS)
 
 

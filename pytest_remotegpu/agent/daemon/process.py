@@ -1,0 +1,208 @@
+"""The supervisor's handles on the fork server and on one test process."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import json
+import os
+import re
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+
+from ...protocol.journal import Record, dump
+
+# The folder that the agent's package was unpacked into.
+_SITE = __file__.rpartition("/remotegpu_agent/")[0]
+_TAIL_BYTES = 16_000
+# A file in a process's scratch folder: it has asked for everything that was preloaded.
+ALL_TAKEN = "preloaded"
+PROCESS_VARIABLE = "REMOTE_GPU_PROCESS"
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    name = {each.value: each.name for each in signal.Signals}.get(-code, f"signal {-code}")
+    return f"was killed by {name}" + (" (perhaps it ran out of memory)" if code == -9 else "")
+
+
+def tail_of(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            file.seek(max(0, os.path.getsize(path) - _TAIL_BYTES))
+            return file.read().decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def kill_descendants(variable: str, value: str, parent: int = 0) -> None:
+    """Find them by a variable that they inherit too, since a test's servers may have detached."""
+    mark, doomed = os.fsencode(f"{variable}={value}"), set()
+    parents = {}
+    for folder in glob.glob("/proc/[0-9]*"):
+        pid = int(folder[6:])
+        with contextlib.suppress(OSError):
+            with open(folder + "/stat", "rb") as file:
+                parents[pid] = int(file.read().rpartition(b")")[2].split()[1])
+            with open(folder + "/environ", "rb") as file:
+                if mark in file.read().split(b"\0"):
+                    doomed.add(pid)
+    children = {parent} - {0}
+    while children:
+        doomed |= children
+        children = {pid for pid, its_parent in parents.items() if its_parent in children}
+    for pid in doomed - {os.getpid()}:
+        with contextlib.suppress(OSError):
+            os.kill(pid, signal.SIGKILL)
+
+
+class ForkServer:
+    def __init__(self, job: Record, python: str, environment: dict[str, str]) -> None:
+        self.home = job["home"]
+        self.log = os.path.join(self.home, "forkserver.log")
+        self.socket, theirs = socket.socketpair()
+        code = (
+            f"import sys; sys.path.insert(0, {_SITE!r});"
+            f"sys.path[1:2] = filter(None, sys.path[1:2]);"
+            f"from remotegpu_agent.agent.runner.forkserver import serve; serve({theirs.fileno()})"
+        )
+        with theirs, open(self.log, "ab") as log:
+            self.process = subprocess.Popen(
+                [python, "-c", code],
+                cwd=os.path.join(job["root"], job["cwd"]),
+                env=environment,
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        assert self.process.stdin
+        with contextlib.suppress(OSError), self.process.stdin as pipe:
+            pipe.write(dump(job))
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+        self.process.wait()
+
+
+class TestProcess:
+    def __init__(
+        self, server: ForkServer, order: Record, on_output: Callable[[str], None] | None
+    ) -> None:
+        self.server = server
+        self.on_output = on_output
+        self.scratch = tempfile.mkdtemp(dir=server.home)
+        self.code: int | None = None
+        self.output = self.unsent = b""
+        self.received = bytearray()
+        with open(os.path.join(self.scratch, "order"), "wb") as file:
+            order["env"][PROCESS_VARIABLE] = self.scratch
+            file.write(dump({**order, "scratch": self.scratch}))
+        self.control, theirs = socket.socketpair()
+        self.pipe, writer = os.pipe()
+        # Pipes can outlive the process in its children, so only the fork server tells its end.
+        self.ending, teller = os.pipe()
+        # Of a fixed length, since all workers send on one stream.
+        name = os.path.basename(self.scratch).encode().ljust(64)
+        with theirs, contextlib.suppress(OSError):
+            socket.send_fds(server.socket, [name], [theirs.fileno(), writer, teller])
+        os.close(writer)
+        os.close(teller)
+        self.sources = [self.control.fileno(), self.pipe]
+        self.pid = self.read_number()
+
+    def read_number(self) -> int:
+        with contextlib.suppress(ValueError):
+            return int(os.read(self.ending, 12))
+        raise RuntimeError(f"the process that starts pytest has died:\n{tail_of(self.server.log)}")
+
+    def send(self, order: object) -> None:
+        with contextlib.suppress(OSError):
+            self.control.sendall(dump(order) + b"\n")
+
+    def end_orders(self) -> None:
+        with contextlib.suppress(OSError):
+            self.control.shutdown(socket.SHUT_WR)
+
+    def signal(self, number: int) -> None:
+        if self.code is None:
+            with contextlib.suppress(OSError):
+                os.kill(self.pid, number)
+
+    def receive(self, timeout: float = 1e8) -> Record | None:
+        """The next message; None once the process is dead, or after `timeout`."""
+        deadline = time.monotonic() + timeout
+        ending = self.ending
+        while True:
+            end = self.received.find(b"\n")
+            if end >= 0:
+                message: Record = json.loads(self.received[:end])
+                del self.received[: end + 1]
+                return message
+            left = deadline - time.monotonic()
+            alive = self.code is None
+            watched = [*self.sources, ending] if alive else self.sources
+            ready = select.select(watched, [], [], max(0, left) if alive else 0)[0]
+            if not ready or left < 0:
+                return None
+            for source in ready:
+                if source != ending:
+                    self.read_from(source)
+                else:
+                    self.code = self.read_number()
+                    deadline = time.monotonic() + 5
+
+    def read_from(self, source: int) -> None:
+        data = b""
+        with contextlib.suppress(OSError):
+            data = os.read(source, 1 << 20)
+        if not data:
+            self.sources.remove(source)
+        if source != self.pipe:
+            self.received += data
+            return
+        self.output = (self.output + data)[-_TAIL_BYTES:]
+        self.unsent += data
+        # Whole lines only, so that the controller can mask secrets and spot commands.
+        whole = not data or len(self.unsent) > 1 << 16
+        cut = len(self.unsent) if whole else self.unsent.rfind(b"\n") + 1
+        if cut and self.on_output:
+            self.on_output(self.unsent[:cut].decode(errors="replace"))
+        self.unsent = self.unsent[cut:]
+
+    def kill_all(self) -> None:
+        kill_descendants(PROCESS_VARIABLE, self.scratch, self.pid if self.code is None else 0)
+        self.signal(signal.SIGKILL)
+
+    def stack(self) -> str:
+        """faulthandler writes it from a signal handler, so it needs no turn of the interpreter."""
+        self.signal(signal.SIGXCPU)
+        text = ""
+        for _ in range(50):
+            time.sleep(0.1)
+            before, text = text, tail_of(os.path.join(self.scratch, "stack"))
+            if text and text == before:
+                break
+        return re.sub(r'  File ".*(/(_pytest|pluggy|remotegpu_agent)/|<string>).*\n', "", text)
+
+    def last_words(self) -> str:
+        captured = tail_of(os.path.join(self.scratch, "stderr"))
+        return (captured + self.output.decode(errors="replace")).strip()
+
+    def release(self) -> None:
+        self.signal(signal.SIGKILL)
+        while self.receive():
+            pass
+        self.control.close()
+        os.close(self.pipe)
+        os.close(self.ending)
+        shutil.rmtree(self.scratch, ignore_errors=True)

@@ -1,0 +1,128 @@
+"""Watches the GPU from inside a test process, without importing a framework or starting CUDA."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import os
+import re
+import sys
+import threading
+from time import monotonic  # Bound now, out of reach of a test's mocks.
+from typing import Any
+
+from ...protocol.journal import Record
+
+# After one of these, every CUDA call in the process fails.
+_STICKY = re.compile(
+    "(?i)device-side assert|illegal[ _-](memory access|address|instruction)|misaligned[ _]address"
+    "|launch (failure|timed out)|uncorrectable ECC|CUDA_ERROR_(ASSERT|LAUNCH_FAILED)"
+)
+_OUT_OF_MEMORY = re.compile("(?i)out[ _]?of[ _]?memory|RESOURCE_EXHAUSTED|_ALLOC_FAILED")
+# The driver's codes for those errors. A context that was destroyed, say, is not among them.
+_STICKY_CODES = (214, 700, 702, 710, 714, 715, 716, 717, 718, 719, 999)
+
+
+def driver() -> Any:
+    """The driver, if something in this process has loaded and started it."""
+    with contextlib.suppress(OSError):
+        cuda = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+        if not cuda.cuDeviceGetCount(ctypes.byref(ctypes.c_int())):
+            return cuda
+    return None
+
+
+def may_fork() -> bool:
+    """Neither threads nor CUDA survive it."""
+    return threading.active_count() == 1 and not driver() and not _torch_cuda()
+
+
+def _torch_cuda() -> Any:
+    try:
+        cuda = vars(sys.modules["torch"])["cuda"]
+        return cuda if cuda.is_initialized() is True else None
+    except Exception:
+        return None
+
+
+def _on_each_card(cuda: Any, method: str) -> list[Any]:
+    with contextlib.suppress(Exception):
+        call, cards = getattr(cuda, method), range(1, getattr(cuda, "device_count", int)())
+        return [call(card) for card in (0, *cards)] if cards else [call()]
+    return []
+
+
+class GpuWatch:
+    def __init__(self) -> None:
+        self.may_collect_at = monotonic() - 2
+        self.driver: Any = None
+        self.looks = 0
+
+    def find_driver(self) -> Any:
+        """Looking costs as much as a trivial test, which is far too short to have started CUDA."""
+        self.looks += 1
+        if not self.driver and (self.looks < 20 or monotonic() > self.began + 0.01):
+            self.driver = driver()
+        return self.driver
+
+    def before_test(self) -> None:
+        self.began = monotonic()
+        if cuda := _torch_cuda():
+            _on_each_card(cuda, "reset_peak_memory_stats")
+
+    def synchronize(self, found: Record) -> str:
+        """Launches are asynchronous, so a fault would otherwise show in the next test."""
+        if cuda := _torch_cuda():
+            found["used"] = True
+            peaks = _on_each_card(cuda, "max_memory_allocated")
+            if peaks and type(peaks[0]) is int:
+                found["mb"] = sum(peaks) >> 20
+            try:
+                cuda.synchronize()
+            except Exception as error:
+                return f"{type(error).__name__}: {error}"
+        elif cuda := self.find_driver():
+            code = cuda.cuCtxSynchronize()
+            for card in range(16):
+                flags, active = ctypes.c_uint(), ctypes.c_int()
+                with contextlib.suppress(AttributeError):
+                    cuda.cuDevicePrimaryCtxGetState(card, ctypes.byref(flags), ctypes.byref(active))
+                if active or not code:
+                    found["used"] = True
+            if code in _STICKY_CODES:
+                return f"CUDA error {code}"
+        return ""
+
+    def after_test(self, reports: list[Record]) -> Record:
+        """What the supervisor must know. A test that has spoilt CUDA is failed in `reports`."""
+        found: Record = {}
+        fault = self.synchronize(found)
+        failed = [each for each in reports if each["outcome"] == "failed"]
+        errors = " ".join(
+            each["crash"][2] if "crash" in each else each.get("traceback", "")[-2000:]
+            for each in reports
+        )
+        if fault or _STICKY.search(errors):
+            found["spoilt"] = True
+        if fault and not failed and not any("wasxfail" in r and "traceback" in r for r in reports):
+            text = f"This test left CUDA unusable in its process: {fault}"
+            failure = {"when": "call", "outcome": "failed", "message": text}
+            reports[:] = [r for r in reports if r["when"] != "call" or "subtest" in r]
+            reports.insert(-1, failure)
+        if failed:
+            found["oom"] = bool(_OUT_OF_MEMORY.search(errors))
+            self.release_memory("used" in found or found["oom"])
+        return found
+
+    def release_memory(self, urgent: bool) -> None:
+        """pytest keeps a failure's frames, and with them whatever the test had allocated."""
+        for name in ("last_type", "last_value", "last_traceback", "last_exc"):
+            vars(sys).pop(name, None)
+        began = monotonic()
+        if urgent or began > self.may_collect_at:
+            gc.collect()
+            # Many failures in a large process must not spend their time here.
+            self.may_collect_at += 10 * (monotonic() - began)
+        with contextlib.suppress(Exception):
+            _torch_cuda().empty_cache()

@@ -1,0 +1,78 @@
+"""A pytest plugin that switches off, in a test process, what is the controller's job.
+
+The project's `addopts` reaches this side too, so the options are overridden after parsing.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from ...protocol.journal import Record
+
+_FLAGS = ("--remote-gpu", "--remote-gpu-debug", "--remote-gpu-dry-run")
+_NO_XDIST = {"numprocesses": 0, "dist": "no", "distload": False, "tx": []}
+_CONTROLLERS = {
+    "lf": False,
+    "failedfirst": False,
+    "newfirst": False,
+    "cacheclear": False,
+    "collectonly": False,
+    "durations": None,
+    "max_warnings": 1 << 62,
+    "pastebin": None,
+    "color": "no",
+    "htmlpath": None,
+    "json_report": False,
+    "report_log": None,
+}
+
+
+def _override(namespace: object, values: Record) -> None:
+    for name, value in values.items():
+        if hasattr(namespace, name):
+            setattr(namespace, name, value)
+
+
+class Overrides:
+    def __init__(self, job: Record) -> None:
+        self.job = job
+
+    def pytest_addhooks(self, pluginmanager: pytest.PytestPluginManager) -> None:
+        # However the controller's plugin is asked for, and whether or not it is installed here.
+        for name in ("remotegpu", "pytest_remotegpu.plugin"):
+            pluginmanager.register(object(), name)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_load_initial_conftests(
+        self, early_config: pytest.Config, args: list[str]
+    ) -> Generator[None, Any, Any]:
+        early: Any = early_config.known_args_namespace
+        remaining = iter(args[:])
+        args.clear()
+        for arg in remaining:
+            if not arg.startswith("--remote-gpu"):
+                args.append(arg)
+            elif "=" not in arg and arg not in _FLAGS:
+                value = next(remaining, "")
+                if value in early.file_or_dir:
+                    early.file_or_dir.remove(value)
+        _override(early, {**_NO_XDIST, "cov_report": {"": None}, "cov_fail_under": 0})
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
+        option = config.option
+        _override(option, {**_NO_XDIST, **_CONTROLLERS})
+        # It is never written, but makes `record_testsuite_property` work.
+        option.xmlpath = os.path.join(self.job["home"], "junit.xml") if self.job["junit"] else None
+        if option.basetemp:
+            # Each process empties its base folder when it starts.
+            os.makedirs(option.basetemp, exist_ok=True)
+            option.basetemp = os.path.join(option.basetemp, f"process-{os.getpid()}")
+        if getattr(option, "randomly_seed", None) == "default":
+            option.randomly_seed = self.job["seed"]
+        return (yield)

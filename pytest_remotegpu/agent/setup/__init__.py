@@ -1,0 +1,1 @@
+"""Gets a machine ready to test. This code runs in the daemon."""

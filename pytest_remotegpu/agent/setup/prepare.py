@@ -1,0 +1,262 @@
+"""Gets a machine ready: source, interpreter, install, build and check."""
+
+from __future__ import annotations
+
+import contextlib
+import filecmp
+import glob
+import json
+import os
+import re
+import shlex
+import shutil
+import sys
+import time
+
+from ...protocol.journal import Journal
+from ...protocol.spec import Job
+from .health import Health
+from .resources import limit_variables, usable_cores
+from .shell import SetupError, Shell
+
+_DESCRIBE = """import importlib.metadata as m, json, platform
+found = {str(d.metadata["Name"]).lower().replace("_", "-"): d for d in [*m.distributions()][::-1]}
+print(json.dumps([platform.python_version(), {name: d.version for name, d in found.items()}]))"""
+_TORCH = ("torch", "torchvision", "torchaudio")
+_FRAMEWORKS = re.compile("torch|triton|jax|cupy.*|warp-lang|numba")
+
+
+# Without `workers`, a card gets a process for each so much of its memory, and at most so many.
+_MIB_PER_WORKER = 5500
+_MOST_AUTO_WORKERS = 4
+
+
+class Machine:
+    def __init__(self, job: Job, journal: Journal) -> None:
+        self.job = job
+        self.journal = journal
+        self.home = job["home"]
+        self.source = job["source"]
+        self.in_place = "path" in self.source
+        self.root = job["root"]
+        self.project = os.path.normpath(os.path.join(self.root, job["project"]))
+        self.python = sys.executable
+        self.shell = Shell(self.home, journal, job["setup_logs"])
+        self.ask, self.environment = self.shell.ask, self.shell.environment
+        self.environment.update(job["env"])
+        self.environment.pop("CONTAINER_API_KEY", None)
+        self.health = Health(job, self.shell)
+        # What each worker has in its environment beyond the machine's.
+        self.seats: list[dict[str, str]] = []
+        # On a kept machine, files older than this were written by earlier runs.
+        self.fresh_since = 0.0
+        self.shared = self.newly_installed = False
+
+    def describe(self, python: str) -> tuple[str, dict[str, str]]:
+        """An interpreter's version, and those of its packages."""
+        version, packages = json.loads(self.ask(python, "-c", _DESCRIBE) or '["", {}]')
+        return version, packages
+
+    def prepare(self) -> None:
+        job, shell = self.job, self.shell
+        os.makedirs(self.root, exist_ok=True)
+        # After a container restart, and on a kept machine, what was done stays done.
+        saved, uploaded = os.path.join(self.home, "prepared"), "deleted" in self.source
+        if uploaded:
+            from . import sync
+
+            began = time.time() - 1
+            recipe = sync.receive(job, saved)
+            self.fresh_since = began if recipe else 0.0
+        self.journal.append("facts", root=self.root, cards=[*self.health.cards.values()])
+        self.health.check_driver()
+        self.seat_workers()
+        if not self.in_place:
+            self.fit_to_hardware()
+        self.newly_installed = not os.path.exists(saved)
+        if self.newly_installed and "repo" in self.source:
+            self.clone()
+        shell.folder = self.project if os.path.isdir(self.project) else self.root
+        if self.newly_installed:
+            self.choose_python()
+            self.install()
+        else:
+            with open(saved) as file:
+                self.use_python(file.read())
+        if job["build"] and (self.newly_installed or "repo" not in self.source):
+            self.journal.append("phase", name="building")
+            shell.run("build", job["build"], variables=job["install_env"])
+        with open(saved, "w") as file:
+            file.write(self.python)
+        if uploaded and recipe and (self.newly_installed or job["build"]):
+            sync.take_stock(job, recipe)
+
+    def summary(self) -> list[str]:
+        if self.in_place:
+            return []
+        version, packages = self.describe(self.python)
+        facts = {"Python": version}
+        facts.update((name, v) for name, v in packages.items() if _FRAMEWORKS.fullmatch(name))
+        facts.update(driver=self.health.driver, CUDA=self.health.cuda)
+        return [", ".join(f"{name} {value}" for name, value in facts.items() if value)]
+
+    def seat_workers(self) -> None:
+        job, cards = self.job, self.health.cards
+        apart = job["worker_per_gpu"] and len(cards) > 1
+        seats = [{"CUDA_VISIBLE_DEVICES": name} for name in cards] if apart else [{}]
+        by_memory = (card[1] // _MIB_PER_WORKER or 1 for card in cards.values())
+        by_cores = usable_cores() // len(seats) or 1
+        per_card = job["workers"] or min(_MOST_AUTO_WORKERS, by_cores, *by_memory)
+        self.seats, self.shared = (seats * per_card)[:64], per_card > 1
+        if self.shared:
+            self.environment.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+            # The other frameworks have a cache for each user already.
+            self.environment.setdefault("JAX_COMPILATION_CACHE_DIR", self.home + "/jax-cache")
+
+    def fit_to_hardware(self) -> None:
+        environment = self.environment
+        environment.update(limit_variables(len(self.seats)))
+        if architectures := {str(card[2]) for card in self.health.cards.values() if card[2]}:
+            environment["TORCH_CUDA_ARCH_LIST"] = ";".join(sorted(architectures))
+        environment["PATH"] = environment.get("PATH", os.defpath) + ":/usr/local/cuda/bin"
+        environment.update(self.job["env"])
+
+    def use_python(self, python: str) -> None:
+        """From here on, `python` and `pip` in any command mean this interpreter."""
+        self.python, environment = python, self.environment
+        if self.in_place and python == sys.executable and not self.job["install"]:
+            return
+        shims, scripts = os.path.join(self.home, "bin"), os.path.dirname(python)
+        os.makedirs(shims, exist_ok=True)
+        for name, arguments in (("python", ""), ("pip", "-m pip")):
+            with open(os.path.join(shims, name), "w") as shim:
+                shim.write(f'#!/bin/sh\nexec {shlex.quote(python)} {arguments} "$@"\n')
+            os.chmod(shim.name, 0o755)
+        environment["PATH"] = ":".join([shims, scripts, environment.get("PATH", os.defpath)])
+        # Slim images have nvcc, and the libraries' headers only in torch's own packages.
+        headers = glob.glob(f"{scripts}/../lib/*/site-packages/nvidia/cu[bfrs]*/include")
+        if headers and not os.path.exists("/usr/local/cuda/include/cusparse.h"):
+            environment.setdefault("CPATH", ":".join(headers))
+
+    def which(self, command: str) -> str | None:
+        return shutil.which(os.path.expanduser(command), path=self.environment.get("PATH"))
+
+    def choose_python(self) -> None:
+        job, folder = self.job, os.path.join(self.home, "venv")
+        python = self.which(job["python"] or sys.executable)
+        if not python:
+            text = f"This machine has no {job['python']}. Change the `python` or `image` setting."
+            raise SetupError("python", text, False)
+        self.use_python(os.path.abspath(python))
+        if job["own_environment"]:
+            from .venv import make_overlay
+
+            # So that the tests' `tmp_path` folders go when we do.
+            self.environment.setdefault("PYTEST_DEBUG_TEMPROOT", self.home)
+            self.use_python(make_overlay(self.python, folder + "-on-host", self.ask))
+        wanted = tuple(f"{version}." for version in job["pythons"])
+        if wanted and not f"{self.describe(self.python)[0]}.".startswith(wanted):
+            others = filter(None, (self.which(f"python{version}") for version in job["pythons"]))
+            # Some Pythons come without pip, and only uv can then make an environment with it.
+            for other in others:
+                self.ask(other, "-m", "venv", "--clear", folder)
+                if os.path.exists(folder + "/bin/pip"):
+                    break
+            else:
+                self.need_uv()
+                self.shell.run(
+                    "python", f"uv venv --clear --seed -p {wanted[0][:-1]} {shlex.quote(folder)}"
+                )
+            self.use_python(folder + "/bin/python")
+
+    def pip_install(self, requirement: str) -> None:
+        has_pip = self.ask(self.python, "-m", "pip", "--version")
+        if not has_pip:
+            self.need_uv()
+        tool = "pip install" if has_pip else f"uv pip install -p {shlex.quote(self.python)}"
+        self.shell.run(
+            "install", f"{tool} {shlex.quote(requirement)}", variables=self.job["install_env"]
+        )
+
+    def need_uv(self) -> None:
+        if not self.which("uv"):
+            tools = os.path.join(self.home, "tools")
+            self.shell.run("install", f"pip install -q --target {shlex.quote(tools)} uv")
+            self.environment["PATH"] += f":{tools}/bin"
+
+    def clone(self) -> None:
+        self.journal.append("phase", name="cloning")
+        repo, commit = shlex.quote(self.source["repo"]), self.source["commit"]
+        self.shell.folder = self.root
+        self.shell.run(
+            "clone",
+            "{ command -v git >/dev/null || { apt-get update && apt-get install -y git; }; }"
+            f" && git init -q && git config remote.origin.url {repo}"
+            f" && {{ git fetch -q --depth 1 origin {commit}"
+            " || git fetch -q origin '+refs/*:refs/remotes/origin/*'; }"
+            f" && git checkout -qf {commit} && git submodule update -q --init --recursive",
+            variables={"GIT_TERMINAL_PROMPT": "0"},
+        )
+
+    def install(self) -> None:
+        job = self.job
+        variables = dict(job["install_env"])
+        if job["keep_torch"]:
+            # Or the install might swap the image's build for gigabytes of another.
+            packages = self.describe(self.python)[1]
+            with open(os.path.join(self.home, "constraints.txt"), "w") as file:
+                for name in packages.keys() & _TORCH:
+                    print(f"{name}=={packages[name].partition('+')[0]}", file=file)
+            variables["PIP_CONSTRAINT"] = (
+                f"{self.environment.get('PIP_CONSTRAINT', '')} {file.name}"
+            )
+        if job["install"]:
+            self.journal.append("phase", name="installing")
+            if re.search(r"(^|[\s;&(])uv\s", job["install"]):
+                self.need_uv()
+            locked = job["install"].startswith("uv sync")
+            if locked:
+                variables["UV_PYTHON"] = self.python
+            if not self.install_with_uv(variables):
+                self.shell.run("install", job["install"], variables=variables)
+            folder = self.project
+            while folder.startswith(self.root) and (locked or not job["python"]):
+                if os.path.exists(folder + "/.venv/bin/python"):
+                    self.use_python(folder + "/.venv/bin/python")
+                    break
+                folder = os.path.dirname(folder)
+        if job["needs"]:
+            packages = self.describe(self.python)[1]
+            for name, oldest in job["needs"].items():
+                if name not in packages:
+                    self.pip_install(f"{name}>={oldest}")
+
+    def install_with_uv(self, variables: dict[str, str]) -> bool:
+        """Not if pip has been told of an index, which uv would pass over."""
+        if not (self.job["uv_install"] and self.which("uv")):
+            return False
+        if re.search(
+            "(index|links)[^=]*='[^']", self.ask(self.python, "-m", "pip", "config", "list")
+        ):
+            return False
+        constraints = variables.get("PIP_CONSTRAINT", "").strip()
+        chosen = {
+            "UV_PYTHON": self.python,
+            **({"UV_CONSTRAINT": constraints} if constraints else {}),
+        }
+        with contextlib.suppress(SetupError):
+            self.shell.run("install", self.job["uv_install"], variables={**variables, **chosen})
+            return True
+        return False  # pip is more forgiving.
+
+    def source_name(self, path: str) -> str | None:
+        """The project's name for a measured file, which may be an installed copy."""
+        path = os.path.realpath(os.path.join(self.root, self.job["cwd"], path))
+        package_path = path.rpartition("-packages/")[2]
+        if package_path == path:
+            return os.path.relpath(path, self.root) if path.startswith(self.root + "/") else None
+        for folder in (self.project, self.project + "/src"):
+            with contextlib.suppress(OSError):
+                if filecmp.cmp(path, os.path.join(folder, package_path), False):
+                    return os.path.relpath(os.path.join(folder, package_path), self.root)
+        return None

@@ -1,0 +1,1 @@
+"""Renting: which machines exist, what they may cost, and when each one ends."""

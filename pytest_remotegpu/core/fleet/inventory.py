@@ -1,0 +1,206 @@
+"""What became of each attempt to rent, as far as the provider's answers and listings tell."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+from ...errors import RemoteGpuError
+from ...text import one_line
+from ..model import (
+    Action,
+    Connect,
+    DestroyAnswered,
+    Disconnect,
+    Instance,
+    LeaveWarm,
+    Limits,
+    List,
+    Listed,
+    Machine,
+    Notice,
+    Send,
+    State,
+    Status,
+)
+from .teardown import Teardown
+
+# How long a new machine may be missing from listings.
+LISTING_LAG_S = 60.0
+DESTROY_PATIENCE_S = 60.0
+KEPT = "kept"
+_KEEP_PATIENCE_S = 15.0
+_FIRST_PHASES = {Status.RUNNING: "connecting", Status.QUEUED: "queued"}
+
+
+class Inventory:
+    """Keeps every machine in sight until it is gone. `on_trouble` hears of one that is failing."""
+
+    def __init__(
+        self,
+        limits: Limits,
+        actions: list[Action],
+        on_trouble: Callable[[Machine, str, Status], None],
+    ) -> None:
+        self.limits = limits
+        self.machines: list[Machine] = []
+        self.teardown = Teardown(actions)
+        self.listing_error: RemoteGpuError | None = None
+        self.listing_fails_since: float | None = None
+        self._actions = actions
+        self._on_trouble = on_trouble
+        self._asked_at = float("-inf")
+        self._listing = False
+        self._list_now = False
+        self._closed_at: float | None = None
+        self._swept = False
+
+    def present(self) -> list[Machine]:
+        return [machine for machine in self.machines if machine.is_present]
+
+    def wanted(self) -> list[Machine]:
+        return [machine for machine in self.machines if not machine.fate]
+
+    def dismiss(self, machine: Machine, fate: str, now: float) -> None:
+        """Destroy a machine, now or as soon as it turns out to exist."""
+        machine.fate = fate
+        machine.phases["ending"] = now
+        self._actions.append(Disconnect(machine))
+        if machine.state is State.UP:
+            self.teardown.begin(machine)
+
+    def keep(self, machine: Machine, now: float) -> None:
+        """Leave a machine up until its paid-until time, provided that it confirms it."""
+        machine.fate = KEPT
+        machine.phases["ending"] = now
+        self._actions.append(Send(machine, {"do": "keep", "until": machine.paid_until}))
+
+    def _being_kept(self) -> list[Machine]:
+        return [m for m in self.machines if m.fate == KEPT and m.state is State.UP]
+
+    def confirm_kept(self, machine: Machine, now: float) -> None:
+        if machine in self._being_kept():
+            machine.state, machine.gone_at = State.KEPT, now
+            self._actions.extend([Disconnect(machine), LeaveWarm(machine)])
+
+    def keep_none(self, fate: str, now: float) -> None:
+        for machine in self._being_kept():
+            self.dismiss(machine, fate, now)
+
+    def close(self, now: float) -> None:
+        if self._closed_at is None:
+            self._closed_at = now
+            self.teardown.hurry()
+
+    def adopt(self, machine: Machine, instance: Instance, now: float) -> None:
+        if machine.id is not None:
+            return
+        machine.id, machine.state = instance.id, State.UP
+        machine.answered_at = machine.starting_at = machine.answered_at or now
+        if machine.fate:
+            self.teardown.begin(machine)
+        else:
+            machine.phases[_FIRST_PHASES.get(instance.status, "pulling")] = now
+            machine.is_queued = instance.status is Status.QUEUED
+            self._list_now = True
+
+    def destroy_answered(self, event: DestroyAnswered, now: float) -> None:
+        self.teardown.answered(event, now)
+        self._list_now = True
+
+    def listed(self, event: Listed, now: float) -> None:
+        self._listing = False
+        self._swept = self._closed_at is not None and self._asked_at >= self._closed_at
+        self.listing_error = event.error
+        if event.error:
+            self.listing_fails_since = self.listing_fails_since or now
+            return
+        self.listing_fails_since = None
+        by_id = {instance.id: instance for instance in event.instances}
+        self._match_labels(event.instances, now)
+        for machine in self.machines:
+            if machine.id in by_id:
+                machine.listed_at = now
+                self._seen(machine, by_id[machine.id], now)
+            else:
+                self._unseen(machine, now)
+
+    def _match_labels(self, instances: list[Instance], now: float) -> None:
+        known = {machine.id for machine in self.machines}
+        by_label = {machine.label: machine for machine in reversed(self.machines)}
+        for instance in instances:
+            machine = by_label.get(instance.label)
+            if machine is None or instance.id in known:
+                continue
+            if machine.id is not None:
+                machine = dataclasses.replace(
+                    machine, number=len(self.machines), id=None, fate="duplicate", phases={}
+                )
+                machine.phases["ending"] = now
+                self.machines.append(machine)
+            self.adopt(machine, instance, now)
+
+    def _seen(self, machine: Machine, instance: Instance, now: float) -> None:
+        if machine.state is State.GONE:
+            self.teardown.begin(machine)
+        if machine.fate:
+            return
+        if instance.status is Status.QUEUED and instance.detail != machine.detail:
+            text = f"{machine.name} is queued: {one_line(instance.detail)}"
+            self._actions.append(Notice(text, warning=True))
+        machine.detail, machine.is_queued = instance.detail, instance.status is Status.QUEUED
+        machine.queued_at = now if machine.is_queued else machine.queued_at
+        if instance.status in (Status.QUEUED, Status.STARTING):
+            machine.starting_at = now
+        if instance.status is Status.RUNNING:
+            self.runs(machine, now)
+        if instance.status in (Status.QUEUED, Status.STARTING, Status.RUNNING):
+            machine.trouble_at = None
+            self._actions.append(Connect(machine, instance))
+            return
+        machine.trouble_at = machine.trouble_at or now
+        # One that has failed gets time for its last results to be read.
+        polls = 6 if instance.status is Status.UNREACHABLE else 2 if machine.heard_at else 0
+        if now >= machine.trouble_at + polls * self.limits.poll:
+            self._on_trouble(machine, instance.detail or instance.status.value, instance.status)
+
+    def runs(self, machine: Machine, now: float) -> None:
+        if machine.running_at is None:
+            machine.running_at = ((machine.starting_at or now) + now) / 2
+
+    def _unseen(self, machine: Machine, now: float) -> None:
+        overdue = self._asked_at >= (machine.answered_at or now) + LISTING_LAG_S
+        if machine.state is State.UNCLEAR and overdue:
+            machine.state, machine.gone_at = State.GONE, now
+        elif machine.state is State.UP and (machine.listed_at is not None or overdue):
+            self._on_trouble(machine, "it has vanished from the provider's list", Status.FAILED)
+        elif machine.state is State.DESTROYING:
+            self.teardown.absent(machine, self._asked_at, now)
+
+    def step(self, now: float) -> None:
+        for machine in self._being_kept():
+            if now >= machine.phases["ending"] + _KEEP_PATIENCE_S:
+                self.dismiss(machine, "finished", now)
+        self.teardown.step(now)
+        present = self.present()
+        settling = any(machine.state is not State.UP for machine in present)
+        interval = min(self.limits.poll, 1.0) if settling else self.limits.poll
+        last_sweep = self._closed_at is not None and not self._swept and not present
+        due = self._list_now or last_sweep or (present and now >= self._asked_at + interval)
+        if due and self.machines and not self._listing:
+            self._listing, self._list_now, self._asked_at = True, False, now
+            self._actions.append(List(tuple(dict.fromkeys(m.label for m in self.machines))))
+
+    def settled(self, now: float) -> bool:
+        """After `close`: whether all is gone, or there is no point in trying longer."""
+        assert self._closed_at is not None
+        present = self.present()
+        if not present and (self._swept or not self.machines):
+            return True
+        if any(machine.state is State.CREATING for machine in present):
+            return False
+        if self.teardown.key_refused and self.teardown.all_answered:
+            return True
+        latest = max([self._closed_at, *(machine.answered_at or 0 for machine in present)])
+        unclear = any(machine.state is State.UNCLEAR for machine in present)
+        return now > latest + DESTROY_PATIENCE_S + (15 if unclear else 0)

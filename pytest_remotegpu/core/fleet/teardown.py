@@ -1,0 +1,87 @@
+"""Destroying machines until a listing confirms that they are gone."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ...errors import KeyRefused
+from ..model import Action, Destroy, DestroyAnswered, Machine, State
+
+# A destroyed row may stay listed for about this long.
+_RETRY_AFTER_S = 3.0
+
+
+@dataclass
+class _Attempt:
+    in_flight: int = 0
+    answered_at: float | None = None
+    accepted_at: float | None = None
+    # A request for several machines says nothing about each of them.
+    accepted_alone: bool = False
+    failed: bool = False
+
+
+class Teardown:
+    def __init__(self, actions: list[Action]) -> None:
+        self._actions = actions
+        self._attempts: dict[Machine, _Attempt] = {}
+        self._urgent = False
+        self.key_refused = False
+        self.last_error = ""
+
+    def begin(self, machine: Machine) -> None:
+        machine.state, machine.gone_at = State.DESTROYING, None
+        self._attempts[machine] = _Attempt()
+
+    def hurry(self) -> None:
+        """Ask for all at once, since single requests may be queueing at a rate limit."""
+        self._urgent = True
+
+    @property
+    def all_answered(self) -> bool:
+        return all(attempt.answered_at is not None for attempt in self._attempts.values())
+
+    def answered(self, event: DestroyAnswered, now: float) -> None:
+        self.key_refused = isinstance(event.error, KeyRefused)
+        if event.error:
+            self.last_error = str(event.error)
+        for machine, attempt in self._attempts.items():
+            if machine.id in event.ids:
+                attempt.in_flight = max(0, attempt.in_flight - 1)
+                attempt.answered_at, attempt.failed = now, event.error is not None
+                if not event.error:
+                    attempt.accepted_at = now
+                    attempt.accepted_alone |= len(event.ids) == 1
+
+    def absent(self, machine: Machine, asked_at: float, now: float) -> None:
+        """A listing lacks this machine. That proves little of one that no listing has shown."""
+        attempt = self._attempts[machine]
+        accepted = attempt.accepted_at is not None and attempt.accepted_at <= asked_at
+        was_listed = machine.listed_at is not None
+        if was_listed or (accepted and attempt.accepted_alone):
+            machine.state, machine.confirmed_at = State.GONE, now
+            seen_since = was_listed and (machine.listed_at or 0) > (attempt.accepted_at or 0) + 2
+            machine.gone_at = now if seen_since else attempt.accepted_at or now
+            del self._attempts[machine]
+
+    def step(self, now: float) -> None:
+        together: list[str] = []
+        alone: list[str] = []
+        for machine, attempt in self._attempts.items():
+            assert machine.id is not None
+            fresh = attempt.answered_at is None
+            due = not attempt.in_flight and (
+                attempt.answered_at is None or now >= attempt.answered_at + _RETRY_AFTER_S
+            )
+            if due or (self._urgent and fresh):
+                attempt.in_flight += 1
+                (together if fresh else alone).append(machine.id)
+        self._urgent = False
+        if together:
+            self._actions.append(Destroy(tuple(together)))
+        failed = [m.id for m, a in self._attempts.items() if m.id in alone and a.failed]
+        # After an error, many machines would take too long one by one.
+        if len(failed) > 4:
+            self._actions.append(Destroy(tuple(filter(None, failed))))
+            alone = [each for each in alone if each not in failed]
+        self._actions.extend(Destroy((each,)) for each in alone)

@@ -1,0 +1,1 @@
+"""How many machines a suite gets, and when each one is released."""

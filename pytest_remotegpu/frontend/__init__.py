@@ -1,0 +1,1 @@
+"""The pytest side of a run: it replays the machines' results through pytest's hooks."""

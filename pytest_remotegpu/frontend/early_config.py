@@ -1,0 +1,39 @@
+"""The first moment of a remote run, before pytest would load the project's conftests."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+import pytest
+
+from ..job.arguments import sort_arguments, started_as_module
+
+
+def take_over(config: pytest.Config, parser: pytest.Parser, args: list[str]) -> None:
+    early = config.known_args_namespace
+    early.noconftest = True
+    # The project's folders must not shadow what we are about to import.
+    shadows = {str(path) for path in config.getini("pythonpath")}
+    if started_as_module():
+        shadows.add(os.getcwd())
+    sys.path[:] = [entry for entry in sys.path if entry not in shadows]
+    arguments = sort_arguments(config, parser, args)
+
+    # The machines check these; here they may name conftests' keys and the project's modules.
+    config._validate_config_options = lambda: None  # type: ignore[method-assign]
+    config.getini("filterwarnings").clear()
+    early.pythonwarnings = []
+    if hasattr(early, "numprocesses"):
+        early.numprocesses, early.dist, early.distload = 0, "no", False
+        args.insert(args.index("--") if "--" in args else len(args), "-n0")
+    if getattr(early, "cov_source", None):
+        # pytest-cov would import a module's parents to find it, and nothing is measured here.
+        early.cov_source = [
+            source if source is True or os.path.isdir(source) else "pytest_remotegpu_nothing"
+            for source in early.cov_source
+        ]
+    if not early.help and not early.version:
+        from .session import RemoteSession
+
+        config.pluginmanager.register(RemoteSession(config, arguments), "remotegpu-session")

@@ -1,0 +1,65 @@
+"""The state of the fleet, as a table for a terminal and as lines for a log."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable
+
+from ..core.fleet.budget import likely_cost
+from ..core.model import Machine
+from ..core.run import Run
+from ..text import dollars, format_duration
+
+_MOST_ROWS = 8
+_STYLES = {"testing": "green", "ending": "dim"}
+
+
+def _price(machine: Machine) -> str:
+    price = machine.offer.price_per_hour
+    return f"${price:.3f}/h" if price else machine.offer.host
+
+
+def describe_machine(machine: Machine) -> str:
+    facts = ", ".join(filter(None, [machine.gpu, _price(machine)]))
+    return f"{machine.name} ({facts}) {machine.phase}"
+
+
+def progress_line(run: Run, now: float) -> str:
+    machines, total, finished = run.fleet.machines, run.tests_known, run.tests_finished
+    parts = [f"{finished}/{total} tests" if run.is_collected else f"{total} tests so far"]
+    began = min((m.phases["testing"] for m in machines if "testing" in m.phases), default=None)
+    if began is not None and 0 < finished < total:
+        left = (now - began) * (total - finished) / finished
+        parts.append(f"about {format_duration(left)} left")
+    if any(machine.offer.price_per_hour for machine in machines):
+        spent = sum(likely_cost(machine, now) for machine in machines)
+        parts.append(f"{dollars(spent)} of {dollars(run.limits.budget)}")
+    return ", ".join([*parts, f"timeout in {format_duration(run.fleet.deadline - now)}"])
+
+
+def fleet_table(run: Run, now: float, width: int, safe: Callable[[str], str]) -> str:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table.grid(padding=(0, 2))
+    machines = run.fleet.inventory.present()
+    for machine in machines[:_MOST_ROWS]:
+        phase = machine.phase
+        cells = [
+            (machine.name, "bold"),
+            (machine.gpu, ""),
+            (_price(machine), ""),
+            (phase, _STYLES.get(phase, "yellow")),
+            (format_duration(now - machine.phases[phase]), "dim"),
+            (f"{machine.tests_done} done" if machine.tests_done else "", ""),
+        ]
+        table.add_row(*(Text(safe(text), style, no_wrap=True) for text, style in cells))
+    more = f"{len(machines) - _MOST_ROWS} more machines; " if len(machines) > _MOST_ROWS else ""
+    buffer = io.StringIO()
+    console = Console(file=buffer, width=width, force_terminal=True, color_system="standard")
+    console.print()
+    if machines:
+        console.print(table)
+    console.print(Text(more + progress_line(run, now), "cyan"), no_wrap=True, overflow="ellipsis")
+    return buffer.getvalue()

@@ -1,0 +1,58 @@
+"""Keeps pytest's `--lf` bookkeeping right, although the machines did the filtering."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import pytest
+
+from ..core.suite import File
+from ..text import count
+
+
+class LastFailed:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._plugin: Any = config.pluginmanager.get_plugin("lfplugin")
+
+    def collected(self, items: Sequence[Any], files: Sequence[File], skipped_files: int) -> None:
+        plugin, option = self._plugin, self._config.option
+        if not plugin:
+            return
+        known = list(map(str, plugin.lastfailed))
+        broken = {report.nodeid for file in files for report in file.listing.reports}
+        names = {file.name for file in files}
+        for key in set(known) - broken - {item.nodeid for item in items}:
+            if "[" in key:
+                continue
+            # A file, folder or class that failed to collect before hands that on to its tests.
+            inside = [item for item in items if item.nodeid.startswith((f"{key}::", f"{key}/"))]
+            if inside or key in names:
+                plugin.pytest_collectreport(pytest.CollectReport(key, "passed", None, inside))
+
+        failed = sum(len(file.listing.failed_before) for file in files)
+        if not known:
+            none = option.last_failed_no_failures == "none"
+            action = "deselecting all items" if none else "not deselecting items"
+            status = f"no previously failed tests, {action}."
+        elif not failed:
+            status = f"{len(known)} known failures not in selected tests"
+        else:
+            status = f"rerun previous {count(failed, 'failure')}"
+            status += " first" if option.failedfirst else ""
+        if known and skipped_files:
+            status += f" (skipped {count(skipped_files, 'file')})"
+        plugin._report_status = status
+
+    def merge_models(self, entries: Sequence[dict[str, Any]]) -> None:
+        """After a matrix, a test has failed if it has on any model."""
+        results = [entry for entry in entries if "model" in entry]
+        if not (results and self._plugin):
+            return
+        failed = self._config.cache.get("cache/lastfailed", {})
+        for entry in results:
+            for key in (entry["nodeid"], f"{entry['nodeid']} [{entry['model']}]"):
+                failed.pop(key, None)
+        failed.update((e["nodeid"], True) for e in results if e["outcome"] in ("failed", "error"))
+        self._config.cache.set("cache/lastfailed", failed)

@@ -1,0 +1,366 @@
+"""Replays the machines' records through pytest's hooks, so that its own reporters show them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Generator, Hashable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pytest
+from _pytest.junitxml import xml_key
+
+from ..core import records
+from ..core.matrix import MatrixEntry, NotRun, Stop
+from ..core.model import Machine, Notice
+from ..core.records import Discovered, Item, Report, Warned
+from ..core.suite import Delivered, File, Output, TestDone
+from ..engine.artifacts import Artifacts
+from ..text import count, make_safe, one_line
+from . import reports as rebuild
+from .coverage import Coverage
+from .gpu_hints import Health
+from .lastfailed import LastFailed
+from .missing import MissingModules
+from .runreport import entry_for_result, entry_for_test, explanation, outcome_of
+from .terminal import Console
+
+T = TypeVar("T", bound=Hashable)
+
+# Past this many, the terminal only counts the tests that did not run. JUnit lists them all.
+_MOST_SHOWN_NOT_RUN = 20
+
+
+def _whole_file(name: str) -> Item:
+    """Stands for a file in an error that belongs to none of its tests."""
+    name = one_line(name, 4096)
+    return Item(name, name, None, f"{name} (the whole file)")
+
+
+def _on(model: str, case: Item) -> Item:
+    """In a matrix each test has several results, which their names must tell apart."""
+    if not model:
+        return case
+    return case._replace(nodeid=f"{case.nodeid} [{model}]", domain=f"{case.domain} [{model}]")
+
+
+def _with_earlier_attempts(done: TestDone) -> list[Report]:
+    """Each shows as a rerun; if the test fails after all, its failure carries their text."""
+    reruns, sections = [], []
+    for number, attempt in enumerate(done.earlier, 1):
+        failure = next(each for each in attempt.result.reports if each.outcome == "failed")
+        reruns.append(failure._replace(outcome="rerun", status=None, subtest=None))
+        title = f"attempt {number}, on {attempt.machine.name}"
+        sections.append((title, failure.traceback or failure.message or ""))
+    return reruns + [
+        each._replace(sections=(*each.sections, *sections)) if each.outcome == "failed" else each
+        for each in done.result.reports
+    ]
+
+
+def _where_it_failed(attempts: Iterable[dict[str, Any]]) -> str:
+    return "; ".join(
+        f"failed on {each['machine']} ({each['gpu'] or 'no GPU'}): {one_line(each['message'], 150)}"
+        for each in attempts
+    )
+
+
+class Replay:
+    def __init__(self, session: pytest.Session, console: Console) -> None:
+        self.session = session
+        self.config = session.config
+        self.hook = session.config.hook
+        self.console = console
+        self.is_collected = self.is_concluded = False
+        self.several_at_once = False
+        self.has_failures = False
+        self.incomplete = False
+        self.split_cases = False
+        self.bad_exit_code = 0
+        self.entries: list[dict[str, Any]] = []
+        self._last_failed = LastFailed(session.config)
+        self._coverage: Coverage | None = None
+        # Only where the environment is of our making.
+        self.missing: MissingModules | None = None
+        self._artifacts: Artifacts | None = None
+        self._seen: Counter[Hashable] = Counter()
+        self._order: dict[str, int] = {}
+        self._sizes: dict[File, int] = {}
+        self._summaries: dict[str, str] = {}
+        self._bad_exits: list[tuple[records.BadExit, str]] = []
+        self._unlisted: set[int] = set()
+        self.problems: list[str] = []
+        self.health = Health()
+        self._remarks: list[str] = []
+        self._advice: list[str] = []
+
+    def prepare(self, root: Path, here: Path, measures_coverage: bool) -> None:
+        self._artifacts = Artifacts(here)
+        self._coverage = Coverage(self.config, root) if measures_coverage else None
+
+    def _new(self, values: Iterable[T]) -> list[T]:
+        """Each process repeats what its conftests and imports cause; plain pytest has it once."""
+        here: Counter[Hashable] = Counter()
+        fresh = []
+        for value in values:
+            here[value] += 1
+            if here[value] > self._seen[value]:
+                self._seen[value] += 1
+                fresh.append(value)
+        return fresh
+
+    def _warn(self, warnings: Iterable[Warned]) -> None:
+        for warned in warnings:
+            message = rebuild.warning_message(warned)
+            self.hook.pytest_warning_recorded.call_historic(
+                kwargs={
+                    "warning_message": message,
+                    "when": warned.when,
+                    "nodeid": warned.nodeid,
+                    "location": None,
+                }
+            )
+
+    def show_header(self, discovered: Discovered | None, model: str) -> None:
+        if discovered and not self.console.quiet_about_machines:
+            for line in discovered.header:
+                self.console.show(Notice(f"{model}: {line}" if model else line))
+        elif discovered:
+            # The local header has said the rest.
+            for line in discovered.header:
+                if not line.startswith(("platform ", "plugins: ")):
+                    self.console.header(line)
+
+    def collection(self, legs: Sequence[MatrixEntry]) -> None:
+        session = self.session
+        self.is_collected = True
+        found = [leg.suite.discovered or Discovered(()) for leg in legs]
+        self.several_at_once = sum(leg.plan.most_shards for leg in legs) * found[0].workers > 1
+        if self.several_at_once:
+            self.console.leave_out_file_names()
+        try:
+            for leg, discovered in zip(legs, found, strict=True):
+                self._warn(self._new(discovered.warnings))
+                self._collect_reports(discovered.reports, leg.model)
+                for file in leg.suite.collected_files():
+                    if session.shouldfail:
+                        raise session.Failed(session.shouldfail)
+                    self._collect_file(file, leg.model)
+            files = legs[0].suite.collected_files()
+            self._last_failed.collected(session.items, files, found[0].skipped_files)
+        finally:
+            self.hook.pytest_collection_finish(session=session)
+        session.testscollected = len(session.items)
+
+    def _collect_reports(self, reports: Iterable[Report], model: str) -> None:
+        for report, _ in self._new((report, model) for report in reports):
+            outcome = outcome_of([report])
+            self.has_failures |= report.outcome == "failed"
+            self.health.note(model, outcome, [report])
+            why = explanation([report], None, self.config.rootpath)
+            entry = entry_for_test(report.nodeid, outcome, model=model, whole_file=True, **why)
+            self.entries.append(entry)
+            named = report._replace(nodeid=_on(model, Item(report.nodeid)).nodeid)
+            built = rebuild.collect_report(named)
+            self._fold_if_module_is_missing(built)
+            self.hook.pytest_collectreport(report=built)
+
+    def _fold_if_module_is_missing(self, report: pytest.CollectReport | pytest.TestReport) -> None:
+        if self.missing and report.failed and self.missing.is_repeat(str(report.longrepr)):
+            self._unlisted.add(id(report))
+
+    def _collect_file(self, file: File, model: str) -> None:
+        session, listing = self.session, file.listing
+        self._warn(self._new(listing.warnings))
+        self._collect_reports(listing.reports, model)
+        items: list[Any] = [rebuild.make_item(session, _on(model, case)) for case in file.cases]
+        self._sizes[file] = len(items)
+        for item in items:
+            self._order.setdefault(item.nodeid, len(self._order))
+        session.items.extend(items)
+        # Only the number of the others is known, and only that is shown.
+        stand_in = rebuild.make_item(session, Item(make_safe(file.name)))
+        counted = (items + [stand_in] * listing.count)[: listing.count]
+        self.hook.pytest_collectreport(report=pytest.CollectReport("", "passed", None, counted))
+        if listing.deselected:
+            self.hook.pytest_deselected(items=[stand_in] * listing.deselected)
+
+    def take(self, output: Output) -> None:
+        if isinstance(output, Delivered):
+            self._extra(output.machine, output.record)
+        elif not self.session.shouldfail:
+            self._test(output)
+
+    def _test(self, done: TestDone) -> None:
+        file, case, reports, machine = done.file, done.case, done.result.reports, done.machine
+        if machine.shard and not self.several_at_once:  # The fleet has grown.
+            self.several_at_once = True
+            self.console.leave_out_file_names()
+        if not file.stable:
+            # Its ids, and perhaps their number, have changed since it was first collected.
+            change = len(file.cases) - self._sizes.get(file, 0)
+            if change < 0:
+                fewer = count(-change, "test")
+                self._own_warning(
+                    f"{one_line(file.name)} had {fewer} fewer when it was collected again."
+                )
+            self.session.testscollected += change
+            self._sizes[file] = len(file.cases)
+        properties: list[tuple[str, object]] = [
+            ("machine", machine.name),
+            ("gpu", machine.gpu or "none"),
+        ]
+        entry, model = entry_for_result(done, self.config.rootpath), machine.kind.model
+        case, outcome = _on(model, case), entry["outcome"]
+        if model:
+            properties.append(("model", model))
+        if "flaky" in entry:
+            properties.append(("flaky", _where_it_failed(entry["flaky"])))
+            self._remarks.append(f"FLAKY {case.nodeid} - {properties[-1][1]}")
+        elif "ran_alone" in entry:
+            self._remarks.append(f"ALONE {case.nodeid} - ran out of memory on a shared GPU")
+        self._log(case, _with_earlier_attempts(done) if done.earlier else reports, properties)
+        self._warn(done.result.warnings)
+        self.health.note(model, outcome, reports)
+        self.has_failures |= outcome in ("failed", "error")
+        self.split_cases |= outcome == "failed" and reports[-1].outcome == "failed"
+        self.entries.append(entry)
+
+    def _log(
+        self, case: Item, reports: Iterable[Report], properties: list[tuple[str, object]]
+    ) -> list[pytest.TestReport]:
+        location = (case.path, case.line, case.domain)
+        built = [rebuild.phase_report(case, report, properties) for report in reports]
+        self.hook.pytest_runtest_logstart(nodeid=case.nodeid, location=location)
+        for report in built:
+            self._fold_if_module_is_missing(report)
+            self.hook.pytest_runtest_logreport(report=report)
+        self.hook.pytest_runtest_logfinish(nodeid=case.nodeid, location=location)
+        return built
+
+    def _extra(self, machine: Machine, record: records.Extra) -> None:
+        match record:
+            case records.Output(text):
+                self.console.output(machine.name, text)
+            case records.Note(text):
+                for fresh in self._new([text]):
+                    self._own_warning(f"{machine.name}: {fresh}")
+            case records.Closing():
+                self._warn(self._new(record.warnings))
+                if record.summary.strip():
+                    self._summaries.setdefault(record.summary, machine.name)
+                junit = self.config.stash.get(xml_key, None)
+                for name, value in self._new(record.properties) if junit else ():
+                    assert junit
+                    junit.add_global_property(name, value)
+            case records.BadExit():
+                self._bad_exits.append((record, machine.kind.model))
+            case records.GpuUsed():
+                self.health.used_gpu.add(machine.kind.model)
+            case records.Covered() if self._coverage:
+                self._coverage.add(record)
+            case records.Artifact() if self._artifacts:
+                try:
+                    self._artifacts.write(machine.name, record)
+                except (OSError, ValueError) as error:
+                    for text in self._new([f"The artifact {record.path} was not saved: {error}"]):
+                        self._own_warning(make_safe(text))
+
+    def _own_warning(self, text: str) -> None:
+        self._warn([Warned(text, "RemoteGpuWarning", "remote-gpu", 0, "", "runtest", "remote-gpu")])
+
+    def conclude(self, not_run: Sequence[NotRun], details: str, stop: Stop | None) -> None:
+        """Report what has no result as errors, and what went wrong outside any test."""
+        self.is_concluded = True
+        self.config.option.maxfail = 0  # The stop has a cause of its own.
+        for bad_exit, model in self._bad_exits:
+            self.bad_exit_code = self.bad_exit_code or bad_exit.code
+            self._error(bad_exit.file, model, bad_exit.text)
+        cause = stop.cause if stop else ""
+        # Whoever interrupts a run knows why the rest is missing.
+        interrupted = stop and stop.exit_code == pytest.ExitCode.INTERRUPTED
+        self.incomplete = bool(not_run or cause)
+        for index, missing in enumerate(not_run):
+            text = f"not run: {self.console.safe(missing.cause)}"
+            report = self._error(missing.what, missing.model, text)
+            if index >= (1 if interrupted else _MOST_SHOWN_NOT_RUN):
+                self._unlisted.add(id(report))
+        if self.incomplete:
+            causes = Counter((one_line(n.cause, 1000), type(n.what), n.model) for n in not_run)
+            for (text, kind, model), number in causes.most_common(10):
+                what = count(number, "file" if kind is str else "test")
+                self.problems.append(f"{what} did not run{model and f' on {model}'}: {text}")
+            self.problems += filter(None, ["" if not_run else cause, details])
+        # If `-k` has selected nothing, a module that skips as a whole is beside the point.
+        selected = self.session.items or not any(f.listing.deselected for f in self._sizes)
+        if selected and not stop and not self.config.option.collectonly:
+            self.problems += self.health.problems()
+            self.incomplete = bool(self.problems)
+            self._advice += () if self.incomplete else self.health.warnings()
+        if self._coverage and self.incomplete:
+            self._coverage.withhold()
+            self.problems.append("Coverage is not reported for an incomplete run.")
+        elif self._coverage:
+            self._coverage.hand_over()
+
+    def _error(self, what: Item | str, model: str, text: str) -> pytest.TestReport:
+        case = _whole_file(what) if isinstance(what, str) else what
+        more: dict[str, Any] = {"cause": text, "message": text.partition("\n")[0], "model": model}
+        self.entries.append(
+            entry_for_test(case.nodeid, "error", whole_file=case is not what, **more)
+        )
+        case = _on(model, case)
+        if case.nodeid not in self._order:
+            self.session.testscollected += 1
+        failure = Report("setup", "failed", traceback=text + "\n", crash=(case.path, 0, text))
+        return self._log(case, [failure, Report("teardown", "passed")], [])[0]
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self) -> None:
+        self._last_failed.merge_models(self.entries)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, Any] | None:
+        """Reruns, subtests and custom words, whose plugins may exist only on the machines."""
+        status = report.__dict__.get("remote_status")
+        if report.outcome == "rerun":  # type: ignore[comparison-overlap]
+            category, letter, word = status or ("rerun", "R", "RERUN")
+            return category, letter, (word, {"yellow": True})
+        return status
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, Any, Any]:
+        stats = terminalreporter.stats
+        if self.several_at_once:
+            for category, entries in stats.items():
+                if category and category != "deselected":
+                    entries.sort(key=lambda entry: self._order.get(entry.nodeid, -1))
+        errors = stats.get("error", [])
+        if self._unlisted:
+            stats["error"] = [report for report in errors if id(report) not in self._unlisted]
+        try:
+            return (yield)
+        finally:
+            if self._unlisted:
+                stats["error"] = errors
+            if advice := list(self.missing.advice() if self.missing else ()):
+                terminalreporter.write_sep("=", "missing on the machines", yellow=True, bold=True)
+                terminalreporter.write_line("\n".join(advice))
+            if self._remarks:
+                terminalreporter.write_sep("=", "tests that ran again", yellow=True, bold=True)
+                terminalreporter.write_line("\n".join(self._remarks))
+            for text in self._advice:
+                self.console.show(Notice(text, warning=True))
+            if self.problems and self.is_concluded:
+                terminalreporter.write_sep("=", "the remote run is incomplete", red=True, bold=True)
+                for text in self.problems:
+                    terminalreporter.write_line(self.console.safe(text))
+
+    @pytest.hookimpl(specname="pytest_terminal_summary")
+    def pytest_show_remote_summaries(self, terminalreporter: Any) -> None:
+        for text, machine in self._summaries.items():
+            terminalreporter.write_sep("-", f"from plugins on {machine}")
+            terminalreporter.write_line(text.strip("\n"))
+        if self._artifacts and self._artifacts.written:
+            files = count(len(self._artifacts.written), "artifact")
+            terminalreporter.write_sep("-", f"{files} in {self._artifacts.folder}")

@@ -1,0 +1,120 @@
+"""pytest's own objects, built from validated records and nothing else."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import pytest
+from _pytest._code.code import ReprFileLocation
+
+from ..core.records import Item, Report, Warned
+
+
+class Traceback:
+    """A failure as the machine's pytest rendered it."""
+
+    def __init__(self, text: str, coloured: str | None, crash: tuple[str, int, str] | None) -> None:
+        self._text = text
+        self._coloured = coloured
+        if crash:
+            self.reprcrash = ReprFileLocation(*crash)
+
+    def toterminal(self, writer: Any) -> None:
+        writer.write(self._coloured if writer.hasmarkup and self._coloured else self._text)
+
+    def __str__(self) -> str:
+        return self._text.strip()
+
+
+class SubtestReport(pytest.TestReport):
+    """Ours, because the local pytest may be older than the machine's."""
+
+    subtest: str
+
+    @property
+    def head_line(self) -> str:
+        return self.subtest
+
+
+class _Collector:
+    """A line of the tree that `--collect-only` prints."""
+
+    def __init__(self, path: tuple[tuple[str, str], ...]) -> None:
+        self._path = path
+        self.obj = type("Documented", (), {"__doc__": path[-1][1]}) if path[-1][1] else None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Collector) and self._path == other._path
+
+    def __hash__(self) -> int:
+        return hash(self._path)
+
+    def __str__(self) -> str:
+        return self._path[-1][0]
+
+
+class RemoteItem(pytest.Item):
+    """Stands for a test that exists only on the machines."""
+
+    case: Item
+
+    def runtest(self) -> None:
+        raise RuntimeError(f"{self.nodeid} can run only on a remote machine")
+
+    def reportinfo(self) -> tuple[Any, int | None, str]:
+        return self.config.rootpath / self.case.path, self.case.line, self.case.domain
+
+    def listchain(self) -> list[Any]:
+        tree = self.case.tree
+        if not tree:
+            return super().listchain()
+        return [self.session, *(_Collector(tree[: end + 1]) for end in range(len(tree)))]
+
+
+def make_item(session: pytest.Session, case: Item) -> RemoteItem:
+    item = RemoteItem.from_parent(session, name=case.domain or case.nodeid, nodeid=case.nodeid)
+    item.case = case
+    return item
+
+
+def _longrepr(report: Report) -> Any:
+    if report.skip:
+        return report.skip
+    if report.traceback is not None:
+        return Traceback(report.traceback, report.coloured, report.crash)
+    return report.message
+
+
+def collect_report(report: Report) -> pytest.CollectReport:
+    outcome: Any = report.outcome
+    return pytest.CollectReport(report.nodeid, outcome, _longrepr(report), [], report.sections)
+
+
+def phase_report(
+    case: Item, report: Report, machine: list[tuple[str, object]]
+) -> pytest.TestReport:
+    extra: dict[str, Any] = {"when": report.when, "outcome": report.outcome}
+    for name in ("wasxfail", "subtest"):
+        if getattr(report, name) is not None:
+            extra[name] = getattr(report, name)
+    if report.status:
+        extra["remote_status"] = report.status
+    return (pytest.TestReport if report.subtest is None else SubtestReport)(
+        nodeid=case.nodeid,
+        location=(case.path, case.line, case.domain),
+        keywords=dict.fromkeys(report.keywords, 1),
+        longrepr=_longrepr(report),
+        sections=report.sections,
+        duration=report.seconds,
+        user_properties=[*report.properties, *machine] if report.when == "teardown" else None,
+        **extra,
+    )
+
+
+def warning_message(warned: Warned) -> warnings.WarningMessage:
+    category: type[Warning] = type(warned.category, (Warning,), {})
+    # With `line=None`, Python would read that line from a local file of the machine's choosing.
+    return warnings.WarningMessage(
+        category(warned.message), category, warned.path, warned.line, line=warned.source
+    )

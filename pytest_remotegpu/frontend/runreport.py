@@ -1,0 +1,152 @@
+"""The JSON run report. Its format is in docs/reports.md."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from ..core.model import Machine, State
+from ..core.records import Item, Report
+from ..core.suite import TestDone
+from ..paths import write_whole
+from ..protocol.journal import clip
+from ..results.entries import VERSION
+
+CACHE_KEY = "remotegpu/report"
+_LONGEST_MESSAGE = 1000
+_LONGEST_DETAILS = 10_000
+_FRAME = re.compile(r"(?m)^([^\s:]{1,300}\.py):(\d{1,7}): ")
+
+
+def outcome_of(reports: Sequence[Report]) -> str:
+    failed = [report for report in reports if report.outcome == "failed"]
+    if failed:
+        return "failed" if any(report.when == "call" for report in failed) else "error"
+    for report in reports:
+        if report.subtest is None and report.outcome != "rerun":
+            if report.wasxfail is not None:
+                return "xfailed" if report.outcome == "skipped" else "xpassed"
+            if report.outcome == "skipped":
+                return "skipped"
+    return "passed"
+
+
+def entry_for_test(
+    nodeid: str, outcome: str, seconds: float = 0.0, machine: Machine | None = None, **more: object
+) -> dict[str, Any]:
+    return {
+        "nodeid": nodeid,
+        "outcome": outcome,
+        "duration_s": round(seconds, 3),
+        "machine": machine and machine.name,
+        "gpu": (machine and machine.gpu) or None,
+        **{key: value for key, value in more.items() if value},
+    }
+
+
+def explanation(reports: Sequence[Report], case: Item | None, rootdir: Path) -> dict[str, Any]:
+    """Why a test did not simply pass, and where."""
+    report = next((each for each in reports if each.outcome == "failed"), None)
+    if report is None:
+        reasons = (each.skip[2] if each.skip else each.wasxfail for each in reports)
+        return {"message": next(filter(None, reasons), "").removeprefix("Skipped: ")}
+    details = (report.traceback or report.message or "").strip()
+    errors = re.findall(r"(?m)^E +(.+)", details)
+    message = report.crash[2] if report.crash else (errors or details.splitlines() or [""])[-1]
+    places = [(path, int(line)) for path, line in _FRAME.findall(details[-_LONGEST_DETAILS:])]
+    places += [report.crash[:2]] if report.crash else []
+    location = [case.path, (case.line or 0) + 1] if case else None
+    for path, line in places:
+        whole = Path(os.path.abspath(path))
+        if line and whole.is_relative_to(rootdir) and "-packages/" not in path:
+            location = [whole.relative_to(rootdir).as_posix(), line]
+    return {
+        "message": clip(message, _LONGEST_MESSAGE),
+        "details": clip(details, _LONGEST_DETAILS),
+        "location": location,
+    }
+
+
+def entry_for_result(done: TestDone, rootdir: Path) -> dict[str, Any]:
+    result, reports = done.result, done.result.reports
+    own = [report for report in reports if report.subtest is None]
+    outcome, seconds = outcome_of(reports), sum(report.seconds for report in own)
+    entry = entry_for_test(
+        done.case.nodeid,
+        outcome,
+        seconds,
+        done.machine,
+        model=done.machine.kind.model,
+        cold=result.cold,
+        cpu_s=result.cpu_seconds,
+        **{} if outcome == "passed" else explanation(reports, done.case, rootdir),
+    )
+    entry["call_s"] = next((each.seconds for each in reversed(own) if each.when == "call"), 0.0)
+    if result.peak_memory_mb is not None:
+        entry["peak_memory_mb"] = result.peak_memory_mb
+    numbers = [pair for pair in reports[-1].properties if type(pair[1]) in (int, float)]
+    if numbers or result.numbers:
+        entry["numbers"] = dict([*numbers, *result.numbers])
+    attempts = [each for each in done.earlier if not each.result.crowded]
+    if len(attempts) < len(done.earlier):
+        entry["ran_alone"] = True
+    if attempts and outcome not in ("failed", "error"):
+        entry["flaky"] = [
+            {
+                "machine": each.machine.name,
+                "gpu": each.machine.gpu or None,
+                "message": explanation(each.result.reports, each.case, rootdir)["message"],
+            }
+            for each in attempts
+        ]
+    return entry
+
+
+def machine_entry(
+    machine: Machine, provider: str, cost: float, began: float, now: float
+) -> dict[str, Any]:
+    starts = sorted(machine.phases.items(), key=lambda phase: phase[1])
+    ends = [start for _, start in starts[1:]] + [machine.gone_at or now]
+    return {
+        "id": machine.name,
+        "provider": provider,
+        "instance": machine.id,
+        "host": machine.offer.host,
+        "shard": machine.shard,
+        "gpu": machine.gpu or None,
+        "model": machine.kind.model or None,
+        "started_s": round(machine.created_at - began, 3),
+        "workers": machine.workers,
+        "test_s": round(machine.test_seconds, 3),
+        "price_per_hour": machine.offer.price_per_hour,
+        "cost_usd": round(cost, 6),
+        "fate": machine.fate,
+        "gone": machine.state is State.GONE,
+        "phases": {
+            name: round(max(0.0, end - start), 3)
+            for (name, start), end in zip(starts, ends, strict=True)
+        },
+    }
+
+
+def refusal_report(exit_code: int, reason: str) -> dict[str, Any]:
+    nothing = {"cost_usd": 0.0, "duration_s": 0.0, "job": {}, "tests": [], "machines": []}
+    return {"exit_code": exit_code, "problems": [reason], **nothing}
+
+
+def write_report(report: dict[str, Any], config: pytest.Config, path: str | None) -> None:
+    text = json.dumps({"version": VERSION, **report}) + "\n"
+    if cache := getattr(config, "cache", None):
+        # pytest's own writing indents, which takes seconds and much memory for a large suite.
+        cache.set(CACHE_KEY, {})
+        with contextlib.suppress(OSError):
+            cache._getvaluepath(CACHE_KEY).write_text(text)
+    if path:
+        write_whole(config.invocation_params.dir / Path(path).expanduser(), text.encode())

@@ -1,0 +1,173 @@
+"""Our own lines on pytest's terminal, and the fleet view below them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TextIO
+
+import pytest
+
+from ..core.model import Machine, Notice
+from ..core.run import Run
+from ..github.output import GitHubOutput
+from ..text import make_safe
+from .fleetview import describe_machine, fleet_table, progress_line
+
+PREFIX = "remote-gpu: "
+_LONGEST_SILENCE_S = 30.0
+_REDRAW_S = 0.1
+
+
+class _Screen:
+    """Stands in for pytest's output file: it outlives a closed terminal, and holds an overlay.
+
+    The overlay is drawn below the cursor, which stays where pytest left it.
+    """
+
+    def __init__(self, file: TextIO) -> None:
+        self._file = file
+        self.broken = self.batching = False
+        self.overlay = ""
+        self.written_at = time.monotonic()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+    def write(self, text: str) -> None:
+        self.written_at = time.monotonic()
+        if "\n" in text or "\r" in text:
+            self.erase()
+        self._guarded(self._file.write, text)
+
+    def flush(self) -> None:
+        if not self.batching:
+            self._guarded(self._file.flush)
+
+    def _guarded(self, call: Callable[..., object], *args: str) -> None:
+        try:
+            if not self.broken:
+                call(*args)
+        except OSError:
+            self.broken = True
+
+    def erase(self) -> None:
+        if self.overlay:
+            self.overlay = ""
+            self._guarded(self._file.write, "\x1b[J")
+
+    def draw(self, overlay: str, column: int) -> None:
+        if overlay != self.overlay:
+            lines = overlay.splitlines()
+            body = "".join(f"\n{line}\x1b[K" for line in lines)
+            self._guarded(self._file.write, f"{body}\x1b[J\x1b[{len(lines)}A\x1b[{column + 1}G")
+            self.flush()
+            self.overlay = overlay
+
+
+class Console:
+    def __init__(self, config: pytest.Config, mask: Callable[[str], str]) -> None:
+        self._mask = mask
+        self._reporter: Any = config.pluginmanager.get_plugin("terminalreporter")
+        self._screen = _Screen(self._reporter._tw._file if self._reporter else sys.stderr)
+        if self._reporter:
+            self._reporter._tw._file = self._screen
+        self.has_colour = bool(self._reporter and self._reporter.hasmarkup)
+        self.verbose = bool(self._reporter and self._reporter.verbosity >= 0)
+        self.quiet_about_machines = False
+        self._is_terminal = self.has_colour and self._screen.isatty()
+        self._drawn_at = 0.0
+        self._phases: dict[Machine, str] = {}
+        self.github = GitHubOutput(self._raw_line) if os.environ.get("GITHUB_ACTIONS") else None
+
+    @property
+    def broken(self) -> bool:
+        return self._screen.broken
+
+    @contextlib.contextmanager
+    def batch(self) -> Iterator[None]:
+        """pytest would flush after each dot."""
+        self._screen.batching = True
+        try:
+            yield
+        finally:
+            self._screen.batching = False
+            self._screen.flush()
+
+    def lose_terminal(self) -> None:
+        self._screen.broken = True
+
+    def safe(self, text: str) -> str:
+        return make_safe(self._mask(text))
+
+    def masked(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self.masked(each) for key, each in value.items()}
+        if isinstance(value, (list, tuple)):
+            return [self.masked(each) for each in value]
+        return self._mask(value) if isinstance(value, str) else value
+
+    def _line(self, text: str, **markup: bool) -> None:
+        self._raw_line(self.safe(text), **markup)
+
+    def _raw_line(self, text: str, **markup: bool) -> None:
+        reporter = self._reporter
+        if reporter:
+            if reporter._tw.width_of_current_line:
+                reporter._tw.line()
+            reporter.currentfspath = None
+            reporter._tw.line(text, **markup)
+        else:
+            self._screen.write(text + "\n")
+        self._screen.flush()
+
+    def header(self, text: str) -> None:
+        if self.verbose:
+            self._line(text)
+
+    def show(self, notice: Notice) -> None:
+        if notice.warning or self.verbose:
+            self._line(PREFIX + notice.text, yellow=notice.warning)
+
+    def plain(self, text: str) -> None:
+        self._line(text)
+
+    def alert(self, text: str) -> None:
+        self._line(PREFIX + text, red=True, bold=True)
+
+    def last_line(self, text: str) -> None:
+        self._line(PREFIX + text, bold=True)
+
+    def output(self, machine: str, text: str) -> None:
+        if lines := [f"[{machine}] {line}" for line in text.split("\n") if line.strip()]:
+            self._line("\n".join(lines))
+
+    def leave_out_file_names(self) -> None:
+        """Results of several files arrive mixed, so each dot would start a new line."""
+        if self._reporter:
+            self._reporter.showfspath = False
+
+    def hide_fleet(self) -> None:
+        self._screen.erase()
+
+    def update(self, run: Run, now: float) -> None:
+        moment = time.monotonic()
+        if moment < self._drawn_at + _REDRAW_S or run.over:
+            return
+        self._drawn_at = moment
+        if self._is_terminal and not self.quiet_about_machines:
+            writer = self._reporter._tw
+            table = fleet_table(run, now, writer.fullwidth - 1, self.safe)
+            self._screen.draw(table, writer.width_of_current_line)
+            return
+        for machine in [] if self.quiet_about_machines else run.fleet.inventory.wanted():
+            # Once the dots have begun, only what goes wrong interrupts them.
+            if self._phases.get(machine) != machine.phase and not run.tests_finished:
+                self._phases[machine] = machine.phase
+                self.show(Notice(describe_machine(machine)))
+        if moment > self._screen.written_at + _LONGEST_SILENCE_S:
+            phases = ", ".join(f"{m.name} {m.phase}" for m in run.fleet.inventory.wanted())
+            self._line(f"{PREFIX}{progress_line(run, now)}; {phases}")

@@ -1,0 +1,210 @@
+"""Which of pytest's arguments stay here, which go to the machines, and which cannot work."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pytest
+
+from .. import values
+from ..errors import UsageError
+from ..options import FLAGS, SETTINGS
+from ..settings import Settings, read_text, suggestion
+
+# Options that only this side acts on, and whether each takes a value. A machine may lack their
+# plugins. What is not listed goes to the machines, where the agent overrides what it must.
+LOCAL_OPTIONS = {
+    "--remote-gpu": False,
+    **{f"--remote-gpu-{name}": name not in FLAGS for name in SETTINGS},
+    **dict.fromkeys(("--junitxml", "--junit-xml", "--max-warnings"), True),
+    **dict.fromkeys(("--cov-report", "--cov-fail-under"), True),
+    **dict.fromkeys(("--dist", "--maxprocesses"), True),
+    **dict.fromkeys(("--html", "--report-log", "--json-report-file"), True),
+    **dict.fromkeys(("--self-contained-html", "--json-report", "--instafail"), False),
+}
+_NO_TERMINAL = "the tests have no terminal there. Use --tb=long --showlocals, or run them here"
+_NEEDS_PROJECT = "it runs no tests. Leave out --remote-gpu"
+_IN_ORDER = "it needs the tests to run one after another. Use -x, then --lf or --ff"
+_REFUSED = {
+    "usepdb": ("--pdb", _NO_TERMINAL),
+    "trace": ("--trace", _NO_TERMINAL),
+    "looponfail": ("--looponfail", "it would rent machines again and again. Use --lf"),
+    "showfixtures": ("--fixtures", _NEEDS_PROJECT),
+    "show_fixtures_per_test": ("--fixtures-per-test", _NEEDS_PROJECT),
+    "markers": ("--markers", _NEEDS_PROJECT),
+    "setuponly": ("--setup-only", _NEEDS_PROJECT),
+    "setupplan": ("--setup-plan", _NEEDS_PROJECT),
+    "stepwise": ("--stepwise", _IN_ORDER),
+    "stepwise_skip": ("--stepwise-skip", _IN_ORDER),
+    "stepwise_reset": ("--stepwise-reset", _IN_ORDER),
+}
+
+
+@dataclass(frozen=True)
+class Arguments:
+    # For the machines, which read the project's `addopts` themselves.
+    forwarded: list[str]
+    # Options that nothing here knows, from anywhere.
+    unknown: list[str]
+    # Paths and node ids, and the values of unknown options, which cannot be told from them.
+    positional: list[str]
+    # The value of `-n`, and whether it was typed rather than found in the project's `addopts`.
+    numprocesses: str | None = None
+    numprocesses_typed: bool = False
+    # What `remotegpu exec` runs in place of the tests.
+    command: tuple[str, ...] = ()
+
+
+@dataclass(eq=False)
+class Launched:
+    """Registered as a plugin by `remotegpu run`, which has hidden these from pytest."""
+
+    arguments: list[str]
+    variables: dict[str, str]
+    command: tuple[str, ...] = ()
+
+
+def started_as_module() -> bool:
+    """Under `python -m pytest` the current folder is importable, and so it must be there."""
+    spec = getattr(sys.modules["__main__"], "__spec__", None)
+    return spec is not None and spec.name == "pytest.__main__"
+
+
+def expand_files(args: Sequence[str], depth: int = 0) -> Iterator[str]:
+    for arg in args:
+        if arg.startswith("@") and os.path.isfile(arg[1:]) and depth < 10:
+            lines = [line.strip() for line in read_text(Path(arg[1:])).split("\n")]
+            yield from expand_files(list(filter(None, lines)), depth + 1)
+        else:
+            yield arg
+
+
+def _without_local(args: Sequence[str], unknown: Sequence[str]) -> Iterator[str]:
+    remaining = iter(args)
+    for arg in remaining:
+        name = arg.partition("=")[0]
+        if arg == "--":
+            yield from (arg, *remaining)
+        elif name not in LOCAL_OPTIONS or arg in unknown:
+            yield arg
+        elif LOCAL_OPTIONS[name] and arg == name:
+            next(remaining, None)
+
+
+def _take_numprocesses(args: list[str]) -> str | None:
+    """pytest-xdist need not be installed here for `-n` to mean `workers`."""
+    value, remaining = None, iter(args[:])
+    args.clear()
+    for arg in remaining:
+        found = re.fullmatch(r"(?:-n|--numprocesses\b)(?:=?(\w+))?", arg)
+        if found:
+            value = found[1] or next(remaining, "")
+        else:
+            args.extend([arg, *remaining] if arg == "--" else [arg])
+    return value
+
+
+def with_workers(settings: Settings, arguments: Arguments) -> Settings:
+    origin = settings.origins.get("workers", "")
+    outranked = origin.startswith("--") or (origin and not arguments.numprocesses_typed)
+    if arguments.numprocesses is None or outranked:
+        return settings
+    try:
+        workers = 1 if arguments.numprocesses == "0" else values.workers(arguments.numprocesses)
+    except ValueError as error:
+        raise UsageError(f"Bad value for -n, which means `workers` here: {error}.") from None
+    return replace(settings, workers=workers)
+
+
+def sort_arguments(config: pytest.Config, parser: pytest.Parser, args: list[str]) -> Arguments:
+    """Takes what nothing here knows out of `args`, which already include the `addopts`."""
+    args[:] = expand_files(args)
+    numprocesses = _take_numprocesses(args)
+    known, strangers = parser.parse_known_and_unknown_args(args)
+    # argparse takes an unknown option for a path if it holds a space.
+    options = list(itertools.takewhile(lambda arg: arg != "--", args))
+    spaced = [arg for arg in known.file_or_dir if arg in options and arg.startswith("-")]
+    paths = [arg for arg in known.file_or_dir if arg not in spaced]
+    strangers = [*strangers, *spaced]
+    for stranger in strangers:
+        if stranger in args:
+            args.remove(stranger)
+    unknown = [arg for arg in strangers if arg.startswith("-")]
+    launched = [
+        each for each in config.invocation_params.plugins or () if isinstance(each, Launched)
+    ]
+    typed = launched[0].arguments if launched else config.invocation_params.args
+    if launched:
+        # Plugins are loaded by now, so the variables are harmless here.
+        del os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"]
+        os.environ.update(launched[0].variables)
+    given = list(
+        expand_files([*shlex.split(os.environ.get("PYTEST_ADDOPTS", "")), *map(str, typed)])
+    )
+    positional = [*paths, *(arg for arg in strangers if arg not in unknown)]
+    is_typed = _take_numprocesses(given) is not None
+    forwarded = list(_without_local(given, unknown))
+    command = launched[0].command if launched else ()
+    return Arguments(forwarded, unknown, [*map(str, positional)], numprocesses, is_typed, command)
+
+
+def refuse_what_cannot_work(config: pytest.Config, arguments: Arguments) -> None:
+    for destination, (option, reason) in _REFUSED.items():
+        if config.getoption(destination, False):
+            raise UsageError(f"{option} cannot work with --remote-gpu: {reason}.")
+    names = [arg.partition("=")[0] for arg in arguments.unknown]
+    for name in names:
+        if name.startswith("--remote-gpu"):
+            raise UsageError(f"There is no option {name}.{suggestion(name, LOCAL_OPTIONS)}")
+    if "--cov" in names and "--no-cov" not in names:
+        raise UsageError(
+            "--cov needs pytest-cov here too, to combine the machines' data. "
+            "Install it, or add --no-cov."
+        )
+    _refuse_misled_rootdir(config, arguments)
+
+
+def _refuse_misled_rootdir(config: pytest.Config, arguments: Arguments) -> None:
+    """pytest looks for its config before any plugin loads, and takes such values for test paths."""
+    here = config.invocation_params.dir
+    if config.inipath and here.is_relative_to(config.rootpath):
+        return
+    typed = list(map(str, config.invocation_params.args))
+    for option, value in itertools.pairwise(typed):
+        ours = option.startswith("--remote-gpu") and LOCAL_OPTIONS.get(option)
+        takes_value = ours or (option in arguments.unknown and "=" not in option)
+        elsewhere = not Path(os.path.abspath(value)).is_relative_to(here)
+        if takes_value and elsewhere and os.path.exists(value):
+            raise UsageError(
+                f"pytest took {value} for a test path, and so chose {config.rootpath} as its "
+                f"rootdir. Write {option}={value}, or put test paths before {option}."
+            )
+
+
+def relocate(args: Sequence[str], positional: Sequence[str], root: Path, here: Path) -> list[str]:
+    """Make the paths in `args` hold on a machine that has only `root`."""
+    relocated = []
+    for arg in args:
+        option, equals, value = arg.partition("=") if arg.startswith("-") else ("", "", arg)
+        name, separator, rest = value.partition("::")
+        path = Path(os.path.realpath(here / name)) if name and len(name) < 4096 else root
+        if os.path.isabs(name) and path.is_relative_to(root):
+            arg = f"{option}{equals}{relative(path, here)}{separator}{rest}"
+        elif arg in positional and os.path.exists(path) and not path.is_relative_to(root):
+            raise UsageError(
+                f"{name} is outside {root}, which is all that the machines get. Change `root`; "
+                "or, if it is an option's value, join them with `=`."
+            )
+        relocated.append(arg)
+    return relocated
+
+
+def relative(path: Path, start: Path) -> str:
+    return Path(os.path.relpath(path, start)).as_posix()

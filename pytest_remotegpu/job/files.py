@@ -1,0 +1,87 @@
+"""Lists the test files by pytest's rules, importing nothing. The list serves only to plan."""
+
+from __future__ import annotations
+
+import fnmatch
+import glob
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+from _pytest.pathlib import fnmatch_ex
+
+from ..agent.runner import command
+from ..core.shards.plan import PlannedFile
+from ..errors import UsageError
+from ..project.worktree import is_environment
+from .arguments import Arguments, relative
+
+_MAKES_CASES = re.compile(rb"param|generate_tests|>>>|class \w+\(|import \*")
+_ENOUGH_TO_COUNT = 64
+
+
+def _targets(config: pytest.Config, arguments: Arguments) -> list[str]:
+    here = config.invocation_params.dir
+    existing = [
+        arg for arg in arguments.positional if os.path.exists(here / arg.partition("::")[0])
+    ]
+    if existing:
+        return existing
+    patterns = config.getini("testpaths") if here == config.rootpath else []
+    return [path for each in patterns for path in sorted(glob.glob(each, recursive=True))] or ["."]
+
+
+def refuse_missing_paths(config: pytest.Config, arguments: Arguments) -> None:
+    """Possible only where no argument may be the value of an unknown option."""
+    if config.option.pyargs or any("=" not in option for option in arguments.unknown):
+        return
+    for arg in arguments.positional:
+        if not os.path.exists(config.invocation_params.dir / arg.partition("::")[0]):
+            raise UsageError(f"file or directory not found: {arg}")
+
+
+def _walk(config: pytest.Config, top: Path) -> Iterator[Path]:
+    option = config.option
+    ignored = {os.path.abspath(path) for path in option.ignore or ()}
+    ignored_globs = [os.path.abspath(pattern) for pattern in option.ignore_glob or ()]
+    patterns = [*config.getini("python_files")]
+    if getattr(option, "doctestmodules", False):
+        patterns.append("*.py")
+    patterns += getattr(option, "doctestglob", None) or ["test*.txt"]
+
+    def visit(folder: Path) -> Iterator[Path]:
+        try:
+            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+        except OSError:
+            return
+        for entry in entries:
+            path = Path(entry.path)
+            if entry.path in ignored or any(fnmatch.fnmatch(entry.path, g) for g in ignored_globs):
+                continue
+            if entry.is_dir(follow_symlinks=False):
+                skipped = ("__pycache__", *config.getini("norecursedirs"))
+                if not is_environment(path) and not any(fnmatch_ex(p, path) for p in skipped):
+                    yield from visit(path)
+            elif any(fnmatch_ex(pattern, path) for pattern in patterns) and entry.is_file():
+                yield path
+
+    return visit(top)
+
+
+def list_test_files(config: pytest.Config, arguments: Arguments) -> dict[str, PlannedFile]:
+    if arguments.command:
+        return {command.NAME: PlannedFile(1, 1)}
+    files: dict[str, PlannedFile] = {}
+    counted = 0
+    for target in _targets(config, arguments):
+        top = Path(os.path.abspath(target.partition("::")[0]))
+        for path in _walk(config, top) if top.is_dir() else [top]:
+            most_tests = None
+            if counted < _ENOUGH_TO_COUNT and path.suffix == ".py" and os.access(path, os.R_OK):
+                text = path.read_bytes()
+                most_tests = None if _MAKES_CASES.search(text) else text.count(b"def test")
+                counted += _ENOUGH_TO_COUNT if most_tests is None else most_tests
+            files[relative(path, config.rootpath)] = PlannedFile(path.stat().st_size, most_tests)
+    return files

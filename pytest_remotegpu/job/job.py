@@ -1,0 +1,176 @@
+"""Everything about a run that can be settled, or refused, before a machine is rented."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from ..core.fleet.labels import LONGEST_TEXT
+from ..core.model import Limits, MachineSpec, Offer
+from ..core.shards.base import Policy
+from ..core.shards.plan import Plan, PlannedFile, make_plan
+from ..errors import UsageError
+from ..project.metadata import nearest_project
+from ..project.recipe import make_recipe
+from ..providers.base import KEY_VARIABLES, Provider
+from ..results.baseline import Baseline
+from ..state.durations import load_history
+from ..state.hosts import with_history
+from ..values import gpu_key
+from .arguments import Arguments
+from .files import list_test_files, refuse_missing_paths
+from .layout import Layout
+from .preloading import modules_to_preload
+from .source import Source
+
+_MOST_MODELS = 16
+# The most machines for `shards=auto` where no budget bounds the bill.
+_UNPRICED = 8
+
+
+def named_variables(
+    entries: tuple[str, ...], setting: str, keys: tuple[str, ...]
+) -> dict[str, str]:
+    variables = {}
+    for entry in entries:
+        name, equals, value = entry.partition("=")
+        if not equals and name not in os.environ:
+            raise UsageError(f"`{setting}` names {name}, which is not set here. Set it.")
+        variables[name] = value if equals else os.environ[name]
+        if name in KEY_VARIABLES or any(key in variables[name] for key in keys):
+            raise UsageError(f"{name} is an account key, which no machine gets. Take it out.")
+    return variables
+
+
+class Job:
+    def __init__(
+        self,
+        config: pytest.Config,
+        provider: Provider,
+        arguments: Arguments,
+        secrets: dict[str, str],
+    ) -> None:
+        self.config = config
+        self.provider = provider
+        self.settings = settings = provider.settings
+        self.arguments = arguments
+        if not settings.label.isprintable() or len(settings.label) > LONGEST_TEXT:
+            raise UsageError(f"`label` must be one line of at most {LONGEST_TEXT} characters.")
+        provider.refuse_unsupported()
+        for pattern in settings.artifacts:
+            if os.path.isabs(pattern) or ".." in pattern.split("/"):
+                raise UsageError(f"`artifacts` must lie inside the current folder: {pattern}")
+        if not settings.ref and not settings.repo:
+            refuse_missing_paths(config, arguments)
+        self.variables = {**named_variables(settings.env, "env", provider.secrets), **secrets}
+        self.layout = layout = Layout(config, settings, arguments, provider.in_place)
+        self.source = Source(provider, layout)
+        if not self.source.live and (settings.keep or arguments.command):
+            what = "`keep`" if settings.keep else "`remotegpu exec`"
+            raise UsageError(f"{what} needs a live link, and this run would use the logs link.")
+        self.source.may_fall_back &= not (settings.keep or arguments.command)
+        self.project = nearest_project(layout.project_search_start(), layout.root)
+        self.recipe = make_recipe(self.project, layout.root, settings, provider)
+        provider.prepare(self.recipe.workload)
+
+        files = list_test_files(config, arguments)
+        self.preload = modules_to_preload(
+            settings, config.rootpath, files, self.recipe.frameworks_used
+        )
+        self.notices = [*provider.cautions, *self.source.notices(files), *self.recipe.notices]
+        self.last_gpu = load_history(getattr(config, "cache", None), provider.name).gpu
+        self.baseline = Baseline(Path(settings.baseline)) if settings.baseline else None
+        if self.baseline:
+            self.notices += self.baseline.notices
+        self.plans = {model: self._make_plan(files, model) for model in self._models()}
+        self.checks_gpu = bool(settings.check) or (settings.check is None and not provider.in_place)
+        option = config.option
+        self.policy = Policy(
+            isolate=settings.isolate,
+            maxfail=option.maxfail or 0,
+            collect_only=option.collectonly,
+            despite_collection_errors=option.continue_on_collection_errors,
+            failed_first=getattr(option, "failedfirst", False),
+            artifacts=bool(settings.artifacts),
+            coverage=bool(getattr(option, "cov_source", None) and not option.no_cov),
+            reruns=settings.reruns,
+        )
+
+    def _models(self) -> list[str]:
+        settings, origins = self.settings, self.settings.origins
+        if settings.matrix and settings.type and origins["type"].startswith("--"):
+            raise UsageError("`type` and `matrix` both choose the GPU models. Leave out one.")
+        if len(settings.matrix) > _MOST_MODELS:
+            raise UsageError(f"`matrix` takes at most {_MOST_MODELS} models. Split the run.")
+        models: dict[str, str] = {}
+        for model in settings.matrix:
+            if not re.fullmatch(r"\w[\w .+-]{0,59}", model):
+                raise UsageError(f"`matrix` names {model[:60]!r}, which is not a GPU model.")
+            models.setdefault(gpu_key(model), model)
+        return list(models.values()) or [""]
+
+    def offers(self, kind: MachineSpec) -> list[Offer]:
+        settings, needs = self.settings, kind.needs
+        if kind == MachineSpec():
+            return with_history(self.provider.offers(), self.provider)
+        narrowed = dataclasses.replace(
+            settings,
+            type=(kind.model,) if kind.model else settings.type,
+            vram=max(settings.vram, needs.vram),
+            count=max(settings.count, needs.cards),
+            capability=max(settings.capability or 0, needs.capability) or None,
+        )
+        offers = self.provider.offers_for(narrowed, self.recipe.workload)
+        if kind.model and not all(offer.gpu for offer in offers):
+            raise UsageError(
+                f"Provider {self.provider.name} names no GPU models. Leave out `matrix`"
+            )
+        return with_history(offers, self.provider)
+
+    def limits(self, budget: float) -> Limits:
+        settings, provider = self.settings, self.provider
+        # A local agent ends when its pipe closes, and may be suspended with us.
+        lease = settings.timeout if self.provider.in_place else settings.lease
+        return Limits(
+            budget,
+            settings.timeout,
+            settings.boot_timeout,
+            lease,
+            settings.poll,
+            settings.retries,
+            self.provider.typical_boot,
+            settings.keep or 0.0,
+            # A rival must be a fresh machine, at a price that the budget can bound.
+            hedges=provider.rents and provider.priced and not provider.reuses_machines,
+        )
+
+    def last_failed(self) -> list[str]:
+        cache = getattr(self.config, "cache", None)
+        return sorted(cache.get("cache/lastfailed", {})) if cache else []
+
+    def _make_plan(self, files: dict[str, PlannedFile], model: str) -> Plan:
+        if getattr(self.config.option, "lf", False):
+            failed = {nodeid.partition("::")[0] for nodeid in self.last_failed()}
+            files = {name: file for name, file in files.items() if name in failed} or files
+        provider, settings = self.provider, self.settings
+        gpu = model or (settings.type[0] if len(settings.type) == 1 else None)
+        durations = {
+            **(self.baseline.durations(files, gpu) if self.baseline else {}),
+            **load_history(getattr(self.config, "cache", None), provider.name, gpu).durations,
+        }
+        option = self.config.option
+        shards = 1 if option.collectonly or self.arguments.command else self.settings.shards
+        picks_tests = any("::" in argument for argument in self.layout.args)
+        return make_plan(
+            files,
+            durations,
+            shards or provider.usual_machines,
+            provider.typical_boot,
+            provider.most_machines if provider.priced else min(provider.most_machines, _UNPRICED),
+            workers=max(1, settings.workers) * settings.count,
+            narrowed=bool(option.keyword or getattr(option, "lf", False) or picks_tests),
+        )

@@ -1,0 +1,70 @@
+"""Where things are: the folder that the machines get, and pytest's place in it."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from pathlib import Path
+
+import pytest
+
+from ..engine.artifacts import ARTIFACTS_FOLDER
+from ..errors import UsageError
+from ..project.git import git
+from ..settings import Settings
+from .arguments import Arguments, relative, relocate
+
+_CACHES = {"__pycache__", ".pytest_cache", ".hypothesis", ARTIFACTS_FOLDER}
+
+
+class Layout:
+    def __init__(
+        self, config: pytest.Config, settings: Settings, arguments: Arguments, in_place: bool
+    ) -> None:
+        self.here = config.invocation_params.dir.resolve()
+        self.rootdir = config.rootpath.resolve()
+        self.root = self._find_root(settings.root)
+        self._positional = arguments.positional
+        written = (getattr(config.option, "xmlpath", None), settings.report, settings.baseline)
+        self._outputs = {self.here / name for name in written if name}
+
+        # The machines must come to the same rootdir and config file as we have.
+        self.args = [f"--rootdir={relative(self.rootdir, self.here)}"]
+        if config.inipath and config.inipath.is_file():
+            inipath = config.inipath.parent.resolve() / config.inipath.name
+            self.args += ["-c", relative(inipath, self.here)]
+        if in_place:
+            self.args += arguments.forwarded
+            return
+        for what, path in (("pytest's rootdir", self.rootdir), ("the current folder", self.here)):
+            if not path.is_relative_to(self.root):
+                raise UsageError(
+                    f"The machines get only {self.root}, and {what}, {path}, is outside it. "
+                    "Run pytest from inside the project, or change `root`."
+                )
+        self.args += relocate(arguments.forwarded, arguments.positional, self.root, self.here)
+
+    def _find_root(self, given: str | None) -> Path:
+        if given:
+            root = Path(given).expanduser().resolve()
+            if not root.is_dir():
+                raise UsageError(f"`root` is not a folder: {root}")
+            return root
+        top = git(self.rootdir, "rev-parse", "--show-toplevel")
+        ignored = top and git(self.rootdir, "check-ignore", "-q", ".") is not None
+        return Path(top).resolve() if top and not ignored else self.rootdir
+
+    def project_search_start(self) -> Path:
+        """In a monorepo with one config at its top, the tests' paths tell the package."""
+        paths = [(self.here / arg.partition("::")[0]).resolve() for arg in self._positional]
+        inside = [path for path in paths if os.path.exists(path) and path.is_relative_to(self.root)]
+        start = Path(os.path.commonpath(inside)) if inside else self.here
+        # A project below the tests is one of their fixtures.
+        names = start.relative_to(self.rootdir).parts if start.is_relative_to(self.rootdir) else ()
+        above_tests = itertools.takewhile(lambda name: not name.startswith("test"), names)
+        return self.rootdir.joinpath(*above_tests)
+
+    def is_output(self, path: Path) -> bool:
+        """Whether a file is what runs leave behind, rather than the user's work."""
+        in_cache = not _CACHES.isdisjoint(path.parts[len(self.root.parts) :])
+        return in_cache or path.name == ".coverage" or path in self._outputs

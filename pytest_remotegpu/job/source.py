@@ -1,0 +1,113 @@
+"""Chooses the link, and with it what the machines test: the working tree or a commit."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from ..errors import UsageError
+from ..project.commit import Commit, find_commit
+from ..project.gaps import gaps_in_clone, gaps_in_upload
+from ..project.git import git
+from ..project.worktree import WorkTree, find_work_tree
+from ..providers.base import Provider
+from ..text import abbreviate
+from .arguments import relative
+from .layout import Layout
+
+_NO_SSH = "The live link needs ssh and ssh-keygen, which are not installed."
+
+
+def choose_link(provider: Provider) -> str:
+    """`auto` stands for the provider's live link."""
+    settings = provider.settings
+    link, names_commit = settings.link, settings.ref or settings.repo
+    if link == "auto" and (names_commit or provider.links == ("logs",)):
+        link = "logs"
+    if link not in ("auto", *provider.links):
+        why = ", which `repo` and `ref` need" if names_commit and link == "logs" else ""
+        has = " and ".join(provider.links)
+        raise UsageError(f"Provider {provider.name} has no link={link}{why}; it has {has}.")
+    if link != "logs" and names_commit:
+        raise UsageError(f"link={link} tests the working tree. Leave out `repo` and `ref`.")
+    return link
+
+
+class Source:
+    def __init__(self, provider: Provider, layout: Layout) -> None:
+        self._layout = layout
+        self._settings = settings = provider.settings
+        # One of the two; both once the link may fall back; neither where tests run in place.
+        self.tree: WorkTree | None = None
+        self.commit: Commit | None = None
+        self._lacks_ssh = False
+        live = next((each for each in provider.links if each != "logs"), None)
+        self._use_live_link = f"Use link={live}." if live else "Use another provider."
+        link = choose_link(provider)
+        self.may_fall_back = link == "auto" and "logs" in provider.links
+        if link == "logs":
+            self.commit = self.find_commit()
+        elif (
+            provider.rents
+            and "ssh" in provider.links
+            and not all(map(shutil.which, ("ssh", "ssh-keygen")))
+        ):
+            self.commit = self._commit_for_want_of_ssh()
+        elif not provider.in_place:
+            self.tree = find_work_tree(settings, layout.root, layout.is_output)
+
+    @property
+    def live(self) -> bool:
+        return self.tree is not None or self.commit is None
+
+    def _commit_for_want_of_ssh(self) -> Commit:
+        if not self.may_fall_back:
+            raise UsageError(f"{_NO_SSH} Install the OpenSSH client.")
+        self._lacks_ssh = True
+        try:
+            return self.find_commit()
+        except UsageError as problem:
+            raise UsageError(f"{_NO_SSH} The logs link will not do either. {problem}") from None
+
+    def find_commit(self) -> Commit:
+        settings, layout = self._settings, self._layout
+        if settings.secret:
+            raise UsageError(
+                "A `secret` cannot travel on the logs link, where anyone with the account's "
+                f"instance list could read it. {self._use_live_link}"
+            )
+        if settings.include and not settings.ref:
+            raise UsageError(
+                f"The logs link cannot send the files in `include`. {self._use_live_link}"
+            )
+        top = git(layout.rootdir, "rev-parse", "--show-toplevel")
+        if top and layout.root != Path(top).resolve():
+            raise UsageError("The logs link clones the whole repository. Leave out `root`.")
+        return find_commit(settings, layout.root, layout.is_output)
+
+    def notices(self, test_files: Iterable[str]) -> Iterator[str]:
+        """What the user has here and the machines will not."""
+        root, tree = self._layout.root, self.tree
+        if self._lacks_ssh:
+            yield f"{_NO_SSH} Using the logs link."
+        if tree:
+            if tree.credentials_left_out:
+                yield (
+                    f"Not uploaded, as they look like credentials: "
+                    f"{abbreviate(tree.credentials_left_out)}. To send one, name it in `include`."
+                )
+            if tree.links_to_outside:
+                links = abbreviate(tree.links_to_outside)
+                yield f"These links lead out of `root`, to nothing: {links}."
+            yield from gaps_in_upload(root, tree.lfs_pointers)
+            sent = set(tree.files)
+        elif self.commit and not self._settings.ref:
+            yield from gaps_in_clone(root)
+            sent = set((git(root, "ls-files", "-z", "--recurse-submodules") or "").split("\0"))
+        else:
+            return
+        paths = (relative(self._layout.rootdir / name, root) for name in test_files)
+        if staying := [path for path in paths if path not in sent and "test" in path]:
+            names = abbreviate(staying)
+            yield f"These test files are ignored or excluded, and will not run: {names}."

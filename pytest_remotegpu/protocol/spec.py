@@ -1,0 +1,104 @@
+"""The job: all that a machine is told about the run. `job/spec.py` fills it in."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, TypedDict
+
+if TYPE_CHECKING:
+    from typing_extensions import NotRequired
+
+
+class Source(TypedDict):
+    """Where the project comes from: a folder here, a git commit, or else an upload."""
+
+    # The name of its top folder.
+    name: str
+    path: NotRequired[str]
+    repo: NotRequired[str]
+    commit: NotRequired[str]
+    # Present with an upload: the files that a kept machine has and the project no longer does.
+    deleted: NotRequired[list[str]]
+
+
+class SetupSpec(TypedDict):
+    """How to get the machine ready. `agent/setup/` reads this."""
+
+    # The folder to install from, relative to the root.
+    project: str
+    # The interpreter that the user named, and the versions that the project accepts.
+    python: str | None
+    pythons: list[str]
+    # Shell commands. `uv_install` is a quicker `install`, tried first where there is uv.
+    install: str | None
+    uv_install: str | None
+    build: str | None
+    install_env: dict[str, str]
+    # Whether the install must leave the image's torch in place.
+    keep_torch: bool
+    # Packages to add if the install leaves them out, each with its oldest usable major version.
+    needs: dict[str, int]
+    # Whether to install into an environment of our own, because the machine outlives the run.
+    own_environment: bool
+    # The GPU check: a shell command, "" for none, or None for our own probe of `frameworks`.
+    check: str | None
+    frameworks: list[str]
+    # Whether to journal the output of steps that succeed too.
+    setup_logs: bool
+    # Whether a later run may use this machine.
+    keep: bool
+    # The names in `env` whose values must not be written to disk.
+    secrets: list[str]
+    # Test processes per GPU, or 0 to choose by memory and cores.
+    workers: int
+    worker_per_gpu: bool
+
+
+class SessionSpec(TypedDict):
+    """How to run pytest. `agent/daemon/` and `agent/runner/` read this."""
+
+    args: list[str]
+    # Relative to the root.
+    cwd: str
+    rootdir: str
+    # As under `python -m pytest`.
+    cwd_on_path: bool
+    # For plugins that shuffle tests, so that all processes agree.
+    seed: int
+    isolate: str
+    preload: list[str]
+    maxfail: int
+    reruns: int
+    test_timeout: float | None
+    collect_only: bool
+    # The ids in the controller's `cache/lastfailed`, and whether to run only those.
+    lastfailed: list[str]
+    lf: bool
+    # Whether the controller has pytest's cache, a JUnit file, coverage and a colour terminal.
+    cache: bool
+    junit: bool
+    coverage: bool
+    colour: bool
+    # Whether to send what a process prints (`-s`, live logs), and the output of tests that pass.
+    stream: bool
+    passed_output: bool
+    # Patterns of files to send back at the end, relative to `cwd`.
+    artifacts: list[str]
+    # For `remotegpu exec`: what to run in place of pytest.
+    command: list[str]
+
+
+class JobSpec(SetupSpec, SessionSpec):
+    source: Source
+    # Variables for the install and the tests.
+    env: dict[str, str]
+    # Bytes.
+    output_limit: int
+    artifact_limit: int
+
+
+class Job(JobSpec):
+    """The job as it is on one machine, with the absolute paths that the daemon has chosen."""
+
+    # The agent's folder, and the top folder of the project.
+    home: str
+    root: str

@@ -1,1 +1,0 @@
-"""Shows and stores a run: replay to pytest, the terminal, JUnit, coverage and the run report."""

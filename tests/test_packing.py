@@ -1,0 +1,101 @@
+"""The packer must change a program's size and nothing else."""
+
+import ast
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from pytest_remotegpu.links.bundle import logs_modules
+from pytest_remotegpu.packing import minify, strip_source
+
+PACKAGE = Path(__file__).parents[1] / "pytest_remotegpu"
+SHIPPED = sorted(
+    path
+    for folder in ("agent", "protocol", "scheduling")
+    for path in (PACKAGE / folder).rglob("*.py")
+)
+LIBRARY = '''
+    """A docstring."""
+    from __future__ import annotations
+    import json
+    import os.path
+    from dataclasses import dataclass
+    from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypedDict, cast
+    if TYPE_CHECKING:
+        from nowhere import Missing
+    LIMIT = 3
+    NEVER_READ = json.dumps("unused constant")
+    class Base(TypedDict):
+        t: str
+    class Message(Base):
+        size: Missing
+    class Pair(NamedTuple):
+        left: int
+        right: int = LIMIT
+    @dataclass
+    class Box:
+        kinds: ClassVar[list[str]] = []
+        value: int = 1
+        def doubled(self, factor: int = 2) -> int:
+            return self.value * factor
+        def never_called(self) -> str:
+            return "unused method"
+    def describe(pair: Pair, *, width: int = 4) -> str:
+        total: int
+        total = sum(each for each in pair)
+        def inner(a):
+            return [a + total + b for b in range(LIMIT)]
+        try:
+            int("x")
+        except ValueError as error:
+            kind = type(error).__name__
+        message = cast("Missing", Message(t="it's", size=total))
+        return f"{message['t']!r:>{width}} {{x}} {inner(1)} {kind} {os.path.basename('a/b')}"
+    class Plugin:
+        def pytest_hook(self, session, config):
+            return session - config
+'''
+PROGRAM = """
+    from .library import Box, Pair, Plugin, describe
+    def main():
+        id = Plugin().pytest_hook(**{"session": 3, "config": 1})
+        print(describe(Pair(1), width=9), Box(4).doubled(), Box(), id, (lambda b: b + id)(1))
+"""
+
+
+def output_of(folder, modules):
+    (folder / "package").mkdir(parents=True)
+    for name, text in modules.items():
+        (folder / "package" / name).write_text(text)
+    command = [sys.executable, "-c", "from package.program import main; main()"]
+    # A class's name shows in its repr, and is the one thing that may differ.
+    words = subprocess.check_output(command, cwd=folder, text=True).split()
+    return [word[word.find("(value") :] if "(value" in word else word for word in words]
+
+
+def test_a_minified_program_does_the_same(tmp_path):
+    sources = {"library.py": textwrap.dedent(LIBRARY), "program.py": textwrap.dedent(PROGRAM)}
+    packed = minify(sources, ["main"], ["library.py"])
+    assert output_of(tmp_path / "packed", packed) == output_of(tmp_path / "plain", sources)
+    for gone in ("docstring", "unused", "json", "TypedDict", "nowhere", "describe", "total"):
+        assert gone not in "".join(packed.values())
+
+
+def test_stripping_keeps_every_name():
+    source = 'def keeps(its: int) -> str:\n    """Gone."""\n    names: str = "\u00e9"  # Gone.\n'
+    assert strip_source(source) == "def keeps(its):\n names='\u00e9'"
+
+
+@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: str(path.relative_to(PACKAGE)))
+def test_what_machines_run_is_ascii_and_python_39(path):
+    source = path.read_text()
+    assert source.isascii()
+    ast.parse(source, feature_version=(3, 9))
+
+
+def test_the_packed_agent_is_python_39():
+    for text in logs_modules(()).values():
+        ast.parse(text, feature_version=(3, 9))
