@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
-from pytest_remotegpu.core.fleet.hedging import OUTPACED
-from pytest_remotegpu.core.fleet.reputation import lessons_of
+from pytest_remotegpu.core.fleet.machine import EndReason
+from pytest_remotegpu.core.fleet.reputation import host_outcomes
 
 from .fleet_market import make_market, make_suite
 from .fleet_peers import Outcome, best_end, planned, scripted
@@ -52,7 +52,7 @@ class Trial(NamedTuple):
     machines: int
     # The end, if the machines that we got had shared the work without any loss.
     best_with_ours_s: float
-    outpaced: int
+    lost_races: int
     throttled: int
 
 
@@ -70,8 +70,8 @@ def play(scenario: Scenario, seed: int, bundle: int = 50) -> World:
     # The same market again, in which the hosts that booted have kept the image.
     booted = [box.host for box in world.boxes.values() if box.machine.running_at]
     hosts = [dataclasses.replace(host, pull_s=0) if host in booted else host for host in hosts]
-    lessons = list(lessons_of(world.run.fleet.machines, IMAGE))
-    return World(hosts, suite, durations, scenario.shards, lessons).play()
+    history = list(host_outcomes(world.run.fleet.machines, IMAGE))
+    return World(hosts, suite, durations, scenario.shards, history).play()
 
 
 def trial(scenario: Scenario, seed: int) -> Trial:
@@ -84,7 +84,7 @@ def trial(scenario: Scenario, seed: int) -> Trial:
         planned(world.hosts, world.suite, machines),
         machines,
         best_end(ready, world.suite),
-        sum(machine.fate == OUTPACED for machine in world.boxes),
+        sum(box.machine.end_reason is EndReason.LOST_RACE for box in world.boxes.values()),
         world.throttled,
     )
 

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from pytest_remotegpu.core import model
-from pytest_remotegpu.core.fleet.reputation import Lesson, informed
-from pytest_remotegpu.core.model import Event, Instance, Limits, Machine, Status
+from pytest_remotegpu.core.fleet.machine import Machine
+from pytest_remotegpu.core.fleet.reputation import HostOutcome, apply_history
+from pytest_remotegpu.core.model import Event, Instance, Limits, Status
 from pytest_remotegpu.core.records import Discovered, Record
 from pytest_remotegpu.core.run import Run
 from pytest_remotegpu.core.shards.base import Policy
@@ -57,11 +58,11 @@ class World:
         suite: dict[str, File],
         durations: dict[str, float],
         shards: int | None = None,
-        lessons: Sequence[Lesson] = (),
+        history: Sequence[HostOutcome] = (),
     ) -> None:
-        self.hosts, self.suite, self.lessons = hosts, suite, lessons
+        self.hosts, self.suite, self.history = hosts, suite, history
         self.now = START + _PREFLIGHT_S
-        self.boxes: dict[Machine, Box] = {}
+        self.boxes: dict[int, Box] = {}
         self.notices: list[str] = []
         # Requests that came too soon for the server, and offers that it has shown.
         self.throttled = self.rows = 0
@@ -127,18 +128,18 @@ class World:
 
     def _perform(self, action: model.Action) -> None:
         match action:
-            case model.Connect(machine, instance):
-                if instance.status is Status.RUNNING and not self.boxes[machine].is_dialled:
-                    self.boxes[machine].is_dialled = True
-                    self._call("ssh", lambda: self._log_in(self.boxes[machine]))
-            case model.Send(machine, message):
-                agent = self.boxes[machine].agent
+            case model.Connect(number, instance):
+                if instance.status is Status.RUNNING and not self.boxes[number].is_dialled:
+                    self.boxes[number].is_dialled = True
+                    self._call("ssh", lambda: self._log_in(self.boxes[number]))
+            case model.Send(number, message):
+                agent = self.boxes[number].agent
                 assert agent
                 self._later(_LINK_S, lambda: agent.obey(message))
             case model.Search():
                 self._search()
-            case model.Create(machine):
-                self._call("create", lambda: self._create(machine))
+            case model.Create(number):
+                self._call("create", lambda: self._create(self.run.fleet.machines[number]))
             case model.List():
                 pages = max(1, math.ceil(len(self._listed()) / _PAGE))
                 self._call("list", self._list, pages)
@@ -155,12 +156,12 @@ class World:
     def _search(self) -> None:
         self._pages = 0
         offers = OfferSearch(cast(VastApi, self), _SETTINGS, 12.8).offers()
-        offers = informed(offers, self.lessons, IMAGE, self.now)
+        offers = apply_history(offers, self.history, IMAGE, self.now)
         self._call("search", lambda: self._post(model.Searched(offers)), self._pages)
 
     def _create(self, machine: Machine) -> None:
         host = next(host for host in self.hosts if str(host.row["id"]) == machine.offer.id)
-        box = self.boxes[machine] = Box(host, machine, self.now)
+        box = self.boxes[machine.number] = Box(host, machine, self.now)
         self._post(model.Created(machine.number, self._instance(box)))
 
     def _instance(self, box: Box) -> Instance:
@@ -183,7 +184,7 @@ class World:
 
     def _log_in(self, box: Box) -> None:
         def say(said: list[Record]) -> None:
-            if not box.machine.fate:
+            if box.machine.is_wanted:
                 box.ready = self.now if isinstance(said[0], Discovered) else box.ready
                 self._later(_LINK_S, lambda: self._post(model.Received(box.machine.number, said)))
 

@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Callable, Container, Iterable
 
 from ..protocol.requirements import fits
-from .fleet.fleet import Slot
-from .model import Machine
+from .fleet.machine import Machine
+from .fleet.slots import Slot
 from .pieces import Task
 from .records import NO_REQUIREMENTS, Gpu, Requirements
 
@@ -19,19 +19,19 @@ _ALMOST = 0.7
 def has(machine: Machine, needs: Requirements) -> bool:
     """Whether its cards fit. Until it has told them, its offer's word is taken."""
     offer = machine.offer
-    if machine.cards is not None:
-        return fits(needs, machine.cards)
+    if machine.gpus is not None:
+        return fits(needs, machine.gpus)
     if not offer.vram_gb or needs.joined(machine.kind.needs).hardware == machine.kind.needs:
         return True
     return fits(needs, [Gpu("", round(offer.vram_gb * 1024), offer.capability)] * offer.count)
 
 
 def describe_cards(machine: Machine) -> str:
-    if not machine.cards:
+    if not machine.gpus:
         return "no GPU"
-    card = min(machine.cards, key=lambda card: card.memory_mib)
+    card = min(machine.gpus, key=lambda card: card.memory_mib)
     memory = f"{card.memory_mib / 1024:.0f} GB"
-    return f"{len(machine.cards)} x {card.name} ({memory}, capability {card.capability:g})"
+    return f"{len(machine.gpus)} x {card.name} ({memory}, capability {card.capability:g})"
 
 
 class Backlog:

@@ -13,6 +13,7 @@ from ..errors import ProtocolError
 from ..protocol.journal import MAX_RECORD_BYTES
 from . import records
 from .fields import MOST_TESTS, Fields, each, expect, one_of, positions, row, seconds, whole
+from .fleet.machine import SETUP_PHASES, Phase
 from .records import Record, Report, Warned
 
 MOST_WORKERS = 64
@@ -24,7 +25,7 @@ LOGS_ARTIFACT_BYTES = 8 << 20
 JOURNAL_BYTES = 256 << 20
 # Each container is far larger in memory than its two bytes of JSON.
 _MOST_CONTAINERS = 1_000_000
-_MACHINE_PHASES = ("uploading", "cloning", "installing", "building", "checking", "collecting")
+_MACHINE_PHASES = tuple(phase.value for phase in (*SETUP_PHASES, Phase.COLLECTING))
 _STEPS = ("boot", "check", "python", "clone", "install", "build", "framework", "gpu", "agent")
 _ABORT_REASONS = ("usage", "exit", "interrupt", "fail", "internal")
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from ..errors import ProtocolError
 from ..protocol.ids import to_ranges
 from .backlog import Backlog
-from .fleet.fleet import Slot
-from .model import Machine
+from .fleet.machine import Machine
+from .fleet.slots import Slot
 from .pieces import Piece, Task, choose_tail, long_cases_first
 from .records import Yielded
 from .shards.plan import Plan
@@ -56,7 +56,7 @@ class Helping:
     def offer(self, helper: Worker, now: float) -> None:
         gains = {
             owner: self._time_left(owner, now) / (1 + self._helpers_opening(owner.file))
-            for owner in self.owners_for(self._shards[helper.machine.shard])
+            for owner in self.owners_for(self._shards[helper.machine.slot])
             if owner.spare_tests() > self._helpers_opening(owner.file)
             and self._crew.has_room(helper.machine, owner.needs)
         }
@@ -70,7 +70,7 @@ class Helping:
             self._cannot_help.add((helper.machine, helper.file))
         owners = [
             owner
-            for owner in self.owners_for(self._shards[helper.machine.shard])
+            for owner in self.owners_for(self._shards[helper.machine.slot])
             if (owner.file, owner.needs) == (helper.file, helper.needs)
             and owner.started_at is not None
         ]

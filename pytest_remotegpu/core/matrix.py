@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ..errors import INCOMPLETE
-from .fleet.failures import Blame
+from .fleet.failures import FailureClassifier
 from .records import Aborted, Item
 from .shards.base import Scheduler
 from .shards.plan import Plan
@@ -39,7 +39,7 @@ class MatrixEntry:
     plan: Plan
     suite: Suite
     scheduler: Scheduler
-    blame: Blame = field(default_factory=Blame)
+    failures: FailureClassifier = field(default_factory=FailureClassifier)
     stop_reason: Stop | None = None
     over: bool = False
 

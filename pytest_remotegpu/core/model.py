@@ -1,17 +1,22 @@
-"""What the core knows about offers and machines, and the events and actions that concern them."""
+"""The values that cross the core's border: offers and instances, events in, and actions out.
+
+Events and actions name a machine by its number. The mutable `Machine` is in `fleet/machine.py`.
+"""
 
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from ..errors import RemoteGpuError
-from .records import NO_REQUIREMENTS, Gpu, Record, Requirements
+from .records import NO_REQUIREMENTS, Record, Requirements
 
 
 @dataclass(frozen=True)
 class Offer:
+    """A machine that can be rented. Prices are in dollars."""
+
     id: str
     host: str
     gpu: str
@@ -26,11 +31,11 @@ class Offer:
     count: int = 1
     # The provider rounds each machine's time up to a multiple of this.
     billing_step_s: float = 0.0
-    # Where hosts differ, offers are ranked by the following. Expected seconds until it runs: with
-    # the image there already, and for pulling it.
+    # The rest is for ranking offers whose hosts differ.
+    # Expected seconds to start a container from a cached image, and to pull the image first.
     start_s: float = 0.0
     pull_s: float = 0.0
-    # The chances that it has the image, and that it works.
+    # The probabilities that the host has the image cached, and that the rental works.
     holds_image: float = 0.0
     reliability: float = 1.0
     # In any unit that is the same for all of a provider's offers; 0 if unknown.
@@ -44,7 +49,7 @@ class Offer:
 
     @property
     def boot_s(self) -> float:
-        """0 where the provider does not say."""
+        """Expected seconds until it runs; 0 where the provider does not say."""
         return self.start_s + self.pull_s * (1 - self.holds_image)
 
 
@@ -52,14 +57,14 @@ class Offer:
 class MachineSpec:
     """A kind of machine, for which offers are searched."""
 
-    # One model of a matrix.
+    # The GPU model, in a matrix run.
     model: str = ""
     needs: Requirements = NO_REQUIREMENTS
 
 
 @dataclass(frozen=True)
-class Warm:
-    """A machine that an earlier run has kept."""
+class WarmMachine:
+    """A machine of the warm pool: an earlier run left it up, and this run may take it."""
 
     kind: MachineSpec
     offer: Offer
@@ -67,13 +72,15 @@ class Warm:
 
 
 class Status(enum.Enum):
+    """What a provider's listing says of a machine."""
+
     QUEUED = "queued"  # It waits for its turn; the detail says why.
     STARTING = "starting"
     RUNNING = "running"
     REVOKED = "revoked"  # The provider took it away, so no test is to blame.
     UNREACHABLE = "unreachable"  # It may come back.
-    FAILED = "failed"  # It will not; another host may do better.
-    BAD_IMAGE = "bad image"  # No host will.
+    FAILED = "failed"  # It will not come back; another host may do better.
+    BAD_IMAGE = "bad image"  # The image cannot be pulled, on any host.
 
 
 @dataclass(frozen=True)
@@ -87,12 +94,14 @@ class Instance:
     gpu: str = ""
     price_per_hour: float = 0.0
     created_at: float | None = None
-    # Host and port of each way in over SSH, the best first.
+    # The host and port of each SSH route, the best first.
     addresses: tuple[tuple[str, int], ...] = ()
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The settings that the fleet works within, in dollars and seconds."""
+
     budget: float
     timeout: float
     boot_timeout: float
@@ -103,73 +112,11 @@ class Limits:
     typical_boot: float = 0.0
     # How long a machine stays up for the next run.
     keep: float = 0.0
-    # Whether a slow boot may get a rival.
+    # Whether a slow boot may be hedged with a second machine.
     hedges: bool = False
 
 
-class State(enum.Enum):
-    CREATING = enum.auto()  # The request is out.
-    UNCLEAR = enum.auto()  # It was answered, but not with a yes or a no.
-    UP = enum.auto()
-    DESTROYING = enum.auto()
-    GONE = enum.auto()
-    KEPT = enum.auto()  # It ends itself when its time is up, unless another run takes it.
-
-
-@dataclass(eq=False)
-class Machine:
-    """One attempt to rent, from before the request until it is known to be gone."""
-
-    number: int
-    shard: int
-    offer: Offer
-    label: str
-    created_at: float
-    # The latest time that the machine was ever told it may live to, all of it reserved.
-    paid_until: float
-    state: State = State.CREATING
-    id: str | None = None
-    gpu: str = ""
-    kind: MachineSpec = MachineSpec()
-    # None until it has told them.
-    cards: tuple[Gpu, ...] | None = None
-    workers: int = 0
-    was_warm: bool = False
-    # Why it is no longer wanted; empty while it is.
-    fate: str = ""
-    answered_at: float | None = None
-    listed_at: float | None = None
-    # When it was last seen waiting for its turn, and whether it still does.
-    queued_at: float | None = None
-    is_queued: bool = False
-    starting_at: float | None = None
-    running_at: float | None = None
-    heard_at: float | None = None
-    leased_at: float | None = None
-    trouble_at: float | None = None
-    # When it probably stopped billing, and when it had for certain.
-    gone_at: float | None = None
-    confirmed_at: float | None = None
-    detail: str = ""
-    tests_done: int = 0
-    test_seconds: float = 0.0
-    # When each phase began.
-    phases: dict[str, float] = field(default_factory=dict)
-
-    @property
-    def name(self) -> str:
-        return f"m{self.number}"
-
-    @property
-    def is_present(self) -> bool:
-        return self.state not in (State.GONE, State.KEPT)
-
-    @property
-    def phase(self) -> str:
-        return next(reversed(self.phases))
-
-
-# Events.
+# Events: what the engine tells the core.
 
 
 @dataclass(frozen=True)
@@ -208,35 +155,54 @@ class Received:
 class LinkLost:
     machine: int
     reason: str
+    # Whether the machine broke the protocol, in which case no test is to blame.
     misbehaved: bool = False
 
 
-Event = Searched | Created | Listed | DestroyAnswered | Received | LinkLost
+@dataclass(frozen=True)
+class KeepFailed:
+    """A machine could not be recorded in the warm pool, so no later run would find it."""
+
+    machine: int
+    reason: str
 
 
-# Actions.
+Event = Searched | Created | Listed | DestroyAnswered | Received | LinkLost | KeepFailed
+
+
+# Actions: what the core asks the engine to do. They are immutable, so any thread may hold them.
 
 
 @dataclass(frozen=True)
 class Search:
+    """Answered by `Searched`."""
+
     kind: MachineSpec = MachineSpec()
 
 
 @dataclass(frozen=True)
 class Create:
-    machine: Machine
+    """Answered by `Created`."""
+
+    machine: int
+    offer: Offer
+    label: str
     paid_until: float
-    # A one-way link's recorded orders; None on a live link.
-    share: dict[str, Any] | None
+    # The work that the request must carry, on a one-way link; None on a live link.
+    assignment: dict[str, Any] | None
 
 
 @dataclass(frozen=True)
 class List:
+    """Answered by `Listed`, which must have every instance with one of these labels."""
+
     labels: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Destroy:
+    """Answered by `DestroyAnswered`."""
+
     ids: tuple[str, ...]
 
 
@@ -244,50 +210,56 @@ class Destroy:
 class Connect:
     """Open the link to a machine, or tell the open link the machine's latest addresses."""
 
-    machine: Machine
+    machine: int
     instance: Instance
 
 
 @dataclass(frozen=True)
 class Disconnect:
-    machine: Machine
+    machine: int
 
 
 @dataclass(frozen=True)
 class Send:
-    machine: Machine
+    machine: int
     message: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Lease:
-    machine: Machine
+    """Move the time at which the machine's watchdog destroys it."""
+
+    machine: int
     until: float
 
 
 @dataclass(frozen=True)
 class TakeWarm:
-    """From now on this run answers for a machine that an earlier one has kept."""
+    """Record that this run is now responsible for a machine of the warm pool."""
 
-    machine: Machine
+    instance_id: str
 
 
 @dataclass(frozen=True)
 class LeaveWarm:
-    machine: Machine
+    """Record a machine in the warm pool. If that fails, the answer is `KeepFailed`."""
+
+    machine: int
 
 
 @dataclass(frozen=True)
 class ShowLog:
-    """What a machine printed in one step of getting ready."""
+    """Show what a machine printed in one step of its set-up."""
 
-    machine: Machine
+    machine_name: str
     step: str
     text: str
 
 
 @dataclass(frozen=True)
 class Notice:
+    """Show a line to the user."""
+
     text: str
     warning: bool = False
 

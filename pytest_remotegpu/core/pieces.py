@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from .model import Machine
+from .fleet.machine import Machine
 from .records import NO_REQUIREMENTS, Requirements
 from .shards.plan import Plan
 from .suite import File

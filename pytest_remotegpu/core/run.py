@@ -10,9 +10,9 @@ from ..errors import INCOMPLETE, ProtocolError
 from ..text import count, dollars, format_duration
 from . import records
 from .backlog import describe_cards, has
-from .fleet import budget
-from .fleet import failures as blame
-from .fleet.fleet import Fleet, News
+from .fleet import budget, failures
+from .fleet.fleet import Fleet, FleetEvents
+from .fleet.machine import EndReason, Machine, Phase
 from .fleet.offers import Demand
 from .matrix import MatrixEntry, NotRun, Stop
 from .model import (
@@ -20,16 +20,16 @@ from .model import (
     Created,
     DestroyAnswered,
     Event,
+    KeepFailed,
     Limits,
     LinkLost,
     Listed,
-    Machine,
     MachineSpec,
     Notice,
     Received,
     Searched,
     ShowLog,
-    Warm,
+    WarmMachine,
 )
 from .shards import autoscale as sizing
 from .shards.base import Policy, Scheduler
@@ -54,7 +54,7 @@ class Run:
         *,
         live: bool,
         last_gpu: str | None = None,
-        warm: Sequence[Warm] = (),
+        warm: Sequence[WarmMachine] = (),
     ) -> None:
         """`plans` has one for each model of a matrix; otherwise its one key is empty."""
         self.actions: list[Action] = []
@@ -65,7 +65,7 @@ class Run:
         self.legs: dict[str, MatrixEntry] = {}
         for model, plan in plans.items():
             demand = plan.demand if live else Demand(plan.most_shards, plan.demand.seconds)
-            self.fleet.market.shelf(MachineSpec(model)).demand = demand
+            self.fleet.offers.of(MachineSpec(model)).demand = demand
             kept = sum(each.kind == MachineSpec(model) for each in warm)
             if live and plan.grows_to and 0 < kept < plan.shards:
                 # They can begin at once, and will show whether more are worth their boot.
@@ -91,7 +91,7 @@ class Run:
         kind = QueueScheduler if self.live else ShardScheduler
         return kind(model, self.fleet, suite, plan, self.policy, self.actions)
 
-    def _warm_for(self, leg: MatrixEntry) -> list[Warm]:
+    def _warm_for(self, leg: MatrixEntry) -> list[WarmMachine]:
         return [warm for warm in self.fleet.warm if warm.kind == MachineSpec(leg.model)]
 
     def _going(self) -> list[MatrixEntry]:
@@ -129,6 +129,8 @@ class Run:
                 fleet.inventory.destroy_answered(event, now)
             case Received():
                 self._received(fleet.machines[event.machine], event.records, now)
+            case KeepFailed():
+                fleet.inventory.keep_failed(event)
             case LinkLost():
                 fleet.lose(fleet.machines[event.machine], event.reason, now, not event.misbehaved)
         # All legs begin together, so that they share the money fairly.
@@ -147,16 +149,16 @@ class Run:
         if self.over:
             return
         self.stop_reason = self.stop_reason or stop
-        self.fleet.inventory.keep_none("stopped", now)
-        self._end("stopped", now)
+        self.fleet.inventory.keep_none(EndReason.STOPPED, now)
+        self._end(EndReason.STOPPED, now)
         self.fleet.inventory.step(now)
 
     def settled(self, now: float) -> bool:
         return self.over and self.fleet.inventory.settled(now)
 
-    def _end(self, fate: str, now: float) -> None:
+    def _end(self, reason: EndReason, now: float) -> None:
         self.over = True
-        self.fleet.halt(fate, now)
+        self.fleet.halt(reason, now)
         for leg in self._going():
             leg.end()
 
@@ -166,20 +168,20 @@ class Run:
             self.abandon(stop, now)
             return
         for shard in leg.scheduler.open_shards():
-            self.fleet.close_shard(shard, "stopped", now, may_keep=True)
+            self.fleet.close_slot(shard, EndReason.STOPPED, now, may_keep=True)
         leg.stop_reason = leg.stop_reason or self.stop_reason or stop
         leg.end()
         if not leg.model:
             self.stop_reason = leg.stop_reason
         if not self._going():
-            self._end("stopped", now)
+            self._end(EndReason.STOPPED, now)
 
     def _begin(self, now: float) -> None:
         self._begun, limits = True, self.limits
         offers = {}
         for leg in self._going():
-            spares = self.fleet.market.shelf(MachineSpec(leg.model)).spares
-            if found := [*(warm.offer for warm in self._warm_for(leg)), *spares]:
+            available = self.fleet.offers.of(MachineSpec(leg.model)).available
+            if found := [*(warm.offer for warm in self._warm_for(leg)), *available]:
                 offers[leg] = found
             elif not self.over:
                 searched = self._first_searches[leg.model]
@@ -214,7 +216,7 @@ class Run:
             for record in received:
                 if isinstance(record, records.Kept):
                     self.fleet.inventory.confirm_kept(machine, now)
-                elif not machine.fate:
+                elif machine.is_wanted:
                     self.fleet.heard(machine, now)
                     self._record(self.legs[machine.kind.model], machine, record, now)
                     self._heed_maxfail(now)
@@ -228,16 +230,16 @@ class Run:
             case records.Result():
                 leg.scheduler.receive(machine, record, now)
             case records.Hello():
-                machine.phases.setdefault("starting", now)
+                machine.enter(Phase.STARTING, now)
             case records.Phase(name):
-                machine.phases.setdefault(name, now)
+                machine.enter(Phase(name), now)
             case records.MachineInfo(cards):
-                machine.cards = cards
+                machine.gpus = cards
                 machine.gpu = machine.gpu or (cards[0].name if cards else "")
                 if not has(machine, machine.kind.needs):
                     self.fleet.lose(machine, f"it has only {describe_cards(machine)}", now, False)
             case records.SetupLog(step, text):
-                self.actions.append(ShowLog(machine, step, text))
+                self.actions.append(ShowLog(machine.name, step, text))
             case records.Failed():
                 self._setup_failed(leg, machine, record, now)
             case records.Aborted(reason, text):
@@ -254,14 +256,15 @@ class Run:
     def _setup_failed(
         self, leg: MatrixEntry, machine: Machine, record: records.Failed, now: float
     ) -> None:
-        self.details = blame.details_of(record)
+        self.details = failures.details_of(record)
         peers = (each for each in self.fleet.machines if each.kind.model == leg.model)
-        cause = leg.blame.cause_to_stop(machine, record, peers)
+        cause = leg.failures.cause_to_stop(machine, record, peers)
         # A machine for some tests' markers may be unable to do what the others can.
         if cause and machine.kind == MachineSpec(leg.model):
             self._give_up(leg, Stop(cause, self.details), now)
         else:
-            self.fleet.lose(machine, f"{blame.what_failed(record)}: {blame.gist_of(record)}", now)
+            cause = f"{failures.what_failed(record)}: {failures.summary_of(record)}"
+            self.fleet.lose(machine, cause, now)
 
     def _heed_maxfail(self, now: float) -> None:
         maxfail = self.policy.maxfail
@@ -282,7 +285,7 @@ class Run:
                 Stop(f"the timeout of {format_duration(self.limits.timeout)} is used up"), now
             )
             return
-        self._pass_on_news(now)
+        self._pass_on_fleet_events(now)
         if self.over:
             return
         for leg in self._going():
@@ -292,14 +295,14 @@ class Run:
         for leg in self._going():
             leg.scheduler.step(now)
         self.fleet.step(now)
-        if self.fleet.news != News():
+        if self.fleet.events != FleetEvents():
             self._decide(now)
             return
         for leg in self._going():
             if not leg.scheduler.open_shards():
                 leg.end()
         if not self._going():
-            self._end("finished", now)
+            self._end(EndReason.FINISHED, now)
 
     def _close_collection(self, leg: MatrixEntry, now: float) -> None:
         if not leg.scheduler.collection_is_complete():
@@ -322,21 +325,21 @@ class Run:
     def _warn(self, machine: Machine, text: str) -> None:
         self.outputs.append(Delivered(machine, records.Note(text)))
 
-    def _pass_on_news(self, now: float) -> None:
-        news, self.fleet.news = self.fleet.news, News()
-        for machine, suspect_test in news.lost:
+    def _pass_on_fleet_events(self, now: float) -> None:
+        events, self.fleet.events = self.fleet.events, FleetEvents()
+        for machine, suspect_test in events.lost:
             self.legs[machine.kind.model].scheduler.machine_lost(machine, suspect_test)
             if machine.tests_done and self.policy.coverage:
                 self._warn(machine, "Coverage may be too low, since this machine was lost.")
             if machine.tests_done and self.policy.artifacts:
                 self._warn(machine, "This machine was lost, and its artifacts with it.")
             self._never_let_in += machine.running_at is not None and machine.heard_at is None
-        if news.fatal:
-            self.abandon(Stop(str(news.fatal), exit_code=news.fatal.exit_code), now)
+        if events.fatal:
+            self.abandon(Stop(str(events.fatal), exit_code=events.fatal.exit_code), now)
         elif self._may_fall_back and self.ssh_is_failing and self._never_let_in > 1:
             self._fall_back(now)
         else:
-            for shard, cause in news.failed_shards:
+            for shard, cause in events.failed_slots:
                 self.legs[shard.kind.model].scheduler.shard_failed(shard, cause)
 
     @property
@@ -354,7 +357,7 @@ class Run:
         for leg in self._going():
             shards = leg.scheduler.shards
             for shard in shards:
-                self.fleet.close_shard(shard, "replaced", now)
+                self.fleet.close_slot(shard, EndReason.REPLACED, now)
             leg.scheduler = self._make_scheduler(leg.model, leg.plan, leg.suite)
             leg.scheduler.begin(len(shards))
 
@@ -368,12 +371,14 @@ class Run:
 
     def cost_to_finish(self, now: float) -> float | None:
         """What a run of all the tests would cost at this run's pace, if it has shown one."""
-        used = [machine for machine in self.fleet.machines if "testing" in machine.phases]
+        used = [machine for machine in self.fleet.machines if Phase.TESTING in machine.phases]
         finished = self.tests_finished
         if not used or not finished:
             return None
         testing = sum(
-            m.offer.price_per_hour * (m.phases.get("ending", now) - m.phases["testing"]) / 3600
+            m.offer.price_per_hour
+            * (m.phases.get(Phase.ENDING, now) - m.phases[Phase.TESTING])
+            / 3600
             for m in used
         )
         spent = sum(budget.likely_cost(machine, now) for machine in self.fleet.machines)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from ..errors import ProtocolError
 from ..protocol.ids import function_of, match_ids
-from .model import Machine
+from .fleet.machine import Machine
 from .records import Collected, Discovered, Extra, Item, Listing, Result
 
 

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ..protocol.ids import to_ranges
-from .model import Action, Machine, Send
+from .fleet.machine import Machine, Phase
+from .model import Action, Send
 from .pieces import Piece, weigher
 from .records import NO_REQUIREMENTS, Requirements
 from .shards.plan import Plan
@@ -69,7 +70,9 @@ class Crew:
         return file
 
     def send(self, worker: Worker, action: str, **fields: object) -> None:
-        self._actions.append(Send(worker.machine, {"do": action, "w": worker.index, **fields}))
+        self._actions.append(
+            Send(worker.machine.number, {"do": action, "w": worker.index, **fields})
+        )
 
     def assign(self, worker: Worker, file: str, doing: Doing) -> None:
         worker.doing, worker.file, worker.view = doing, file, None
@@ -90,7 +93,7 @@ class Crew:
         worker.doing, worker.owed, worker.reported = Doing.RUNNING, dict.fromkeys(positions), 0
         recorded = file.cases[positions[0]].nodeid in self._plan.durations
         worker.estimate = sum(map(weigher(file, self._plan), positions)) if recorded else 0.0
-        worker.machine.phases.setdefault("testing", now)
+        worker.machine.enter(Phase.TESTING, now)
         part = {"positions": to_ranges(worker.view.from_book(positions))} if worker.view else {}
         self._order(worker, "run", **part)
 

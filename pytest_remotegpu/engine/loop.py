@@ -16,8 +16,9 @@ from pathlib import Path
 
 from ..core import model
 from ..core.decode import Validator
+from ..core.fleet.machine import Machine
 from ..core.matrix import Stop
-from ..core.model import Event, Machine, Notice
+from ..core.model import Event, Notice
 from ..core.run import Run
 from ..errors import ProviderError, RemoteGpuError, RentingRefused, UsageError
 from ..frontend.terminal import Console
@@ -204,11 +205,11 @@ class Controller:
                     lambda: model.Searched(self.job.offers(kind), None, kind),
                     lambda e: model.Searched([], e, kind),
                 )
-            case model.Create(machine):
-                if action.share is not None:
-                    self._on_logs.add(machine.number)
+            case model.Create(number):
+                if action.assignment is not None:
+                    self._on_logs.add(number)
                 thread = self._ask(
-                    lambda: self._create(action), lambda e: model.Created(machine.number, None, e)
+                    lambda: self._create(action), lambda e: model.Created(number, None, e)
                 )
                 self._creates.append(thread)
             case model.List(labels):
@@ -217,56 +218,55 @@ class Controller:
                 )
             case model.Destroy(ids):
                 self._ask(lambda: self._destroy(ids), lambda e: model.DestroyAnswered(ids, e))
-            case model.Connect(machine, instance):
-                self._instances[machine.number] = instance
-                self._link(machine).connect(instance)
-            case model.TakeWarm(machine):
-                self._keeping.take(machine)
-            case model.LeaveWarm(machine):
-                self._leave(machine)
-            case model.Send(machine, message):
-                self._link(machine).send(message)
-            case model.Lease(machine, until):
-                self._link(machine).lease(until)
-            case model.Disconnect(machine):
-                self._link(machine).close()
-            case model.ShowLog(machine, step, text) if self._console.github:
-                self._console.github.setup_log(machine.name, step, text)
+            case model.Connect(number, instance):
+                self._instances[number] = instance
+                self._link(number).connect(instance)
+            case model.TakeWarm(instance_id):
+                self._keeping.take(instance_id)
+            case model.LeaveWarm(number):
+                self._leave(self.run.fleet.machines[number])
+            case model.Send(number, message):
+                self._link(number).send(message)
+            case model.Lease(number, until):
+                self._link(number).lease(until)
+            case model.Disconnect(number):
+                self._link(number).close()
+            case model.ShowLog(name, step, text) if self._console.github:
+                self._console.github.setup_log(name, step, text)
             case Notice():
                 self._show(action)
 
     def _create(self, action: model.Create) -> Event:
-        machine = action.machine
         public_key = loader = None
         variables: dict[str, str] = {}
         try:
-            if action.share is not None:
-                loader, variables = self._orders.recorded(action.share, machine.offer.count)
+            if action.assignment is not None:
+                loader, variables = self._orders.recorded(action.assignment, action.offer.count)
             elif self._key:
                 public_key = self._key.with_suffix(".pub").read_text().strip()
             if self._ledger:
-                self._ledger.attempt(machine.label)
+                self._ledger.attempt(action.label)
         except (OSError, UsageError) as error:
             raise RentingRefused(f"the request could not be prepared: {error}") from None
         latest = self.run.fleet.latest
-        launch = Launch(machine.label, action.paid_until, latest, public_key, loader, variables)
-        return model.Created(machine.number, self.provider.launch(machine.offer, launch))
+        launch = Launch(action.label, action.paid_until, latest, public_key, loader, variables)
+        return model.Created(action.machine, self.provider.launch(action.offer, launch))
 
     def _leave(self, machine: Machine) -> None:
         try:
             self._keeping.leave(machine, self._instances[machine.number], self._key)
         except OSError as error:
-            self._show(Notice(f"{machine.name} cannot be kept without a record: {error}", True))
-            self.run.fleet.inventory.teardown.begin(machine)
-            machine.fate = "finished"
+            # Not through the queue: until the core knows, it takes the run to be settled.
+            failed = model.KeepFailed(machine.number, f"its record could not be stored ({error})")
+            self.run.handle(failed, self.provider.now())
 
     def _destroy(self, ids: tuple[str, ...]) -> Event:
         self.provider.destroy(ids)
         return model.DestroyAnswered(ids)
 
-    def _link(self, machine: Machine) -> Link:
-        number = machine.number
+    def _link(self, number: int) -> Link:
         if number not in self._links:
+            machine = self.run.fleet.machines[number]
             live = number not in self._on_logs
             validator = Validator(str(self.job.layout.root), self._mask, artifact_limit(live))
             common = (number, validator, self._events.put, self.provider)
@@ -282,7 +282,7 @@ class Controller:
                 link = StreamLink(*common, self._key, self._whole_upload())
             else:
                 link = LogsLink(*common)
-            link.send(self._orders.start_message(machine.shard, machine.offer.count, live, deleted))
+            link.send(self._orders.start_message(machine.slot, machine.offer.count, live, deleted))
             self._links[number] = link
         return self._links[number]
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ..core.fleet.labels import parse_label
-from ..core.model import Instance, Machine, MachineSpec, Warm
+from ..core.fleet.machine import Machine
+from ..core.model import Instance, MachineSpec, WarmMachine
 from ..job.job import Job
 from ..links.bundle import agent_digest
 from ..project.worktree import WorkTree
@@ -32,7 +33,7 @@ class Keeping:
         self._job = job
         self._claimed: dict[str, KeptMachine] = {}
         self._taken: set[str] = set()
-        self.warm: list[Warm] = []
+        self.warm: list[WarmMachine] = []
         if job.source.tree and job.provider.keeps:
             self._claim()
         needed = self.warm or job.settings.keep
@@ -55,7 +56,7 @@ class Keeping:
             counts[kind] += 1
             self._claimed[kept.instance.id] = kept
             offer = dataclasses.replace(kept.offer, transfer_usd=0.0)
-            self.warm.append(Warm(kind, offer, kept.instance))
+            self.warm.append(WarmMachine(kind, offer, kept.instance))
 
     def _kind_of(self, kept: KeptMachine) -> MachineSpec | None:
         """None unless it still fits."""
@@ -81,11 +82,10 @@ class Keeping:
                 return MachineSpec(model, kept.needs)
         return None
 
-    def take(self, machine: Machine) -> None:
+    def take(self, instance_id: str) -> None:
         """If we die now, the next sweep destroys it."""
-        assert machine.id
-        self._taken.add(machine.id)
-        kept = self._claimed[machine.id]
+        self._taken.add(instance_id)
+        kept = self._claimed[instance_id]
         kept.until = 0.0
         kept.store()
 

@@ -13,8 +13,9 @@ from typing import Any
 import pytest
 
 from ..core.fleet.budget import likely_cost, worst_cost_of
+from ..core.fleet.machine import State
 from ..core.matrix import Stop
-from ..core.model import Notice, State
+from ..core.model import Notice
 from ..engine.loop import Controller
 from ..engine.reap import reap_command
 from ..errors import INCOMPLETE, ProviderError

@@ -6,12 +6,12 @@ import io
 from collections.abc import Callable
 
 from ..core.fleet.budget import likely_cost
-from ..core.model import Machine
+from ..core.fleet.machine import Machine, Phase
 from ..core.run import Run
 from ..text import dollars, format_duration
 
 _MOST_ROWS = 8
-_STYLES = {"testing": "green", "ending": "dim"}
+_STYLES = {Phase.TESTING: "green", Phase.ENDING: "dim"}
 
 
 def _price(machine: Machine) -> str:
@@ -21,13 +21,15 @@ def _price(machine: Machine) -> str:
 
 def describe_machine(machine: Machine) -> str:
     facts = ", ".join(filter(None, [machine.gpu, _price(machine)]))
-    return f"{machine.name} ({facts}) {machine.phase}"
+    return f"{machine.name} ({facts}) {machine.phase.value}"
 
 
 def progress_line(run: Run, now: float) -> str:
     machines, total, finished = run.fleet.machines, run.tests_known, run.tests_finished
     parts = [f"{finished}/{total} tests" if run.is_collected else f"{total} tests so far"]
-    began = min((m.phases["testing"] for m in machines if "testing" in m.phases), default=None)
+    began = min(
+        (m.phases[Phase.TESTING] for m in machines if Phase.TESTING in m.phases), default=None
+    )
     if began is not None and 0 < finished < total:
         left = (now - began) * (total - finished) / finished
         parts.append(f"about {format_duration(left)} left")
@@ -50,7 +52,7 @@ def fleet_table(run: Run, now: float, width: int, safe: Callable[[str], str]) ->
             (machine.name, "bold"),
             (machine.gpu, ""),
             (_price(machine), ""),
-            (phase, _STYLES.get(phase, "yellow")),
+            (phase.value, _STYLES.get(phase, "yellow")),
             (format_duration(now - machine.phases[phase]), "dim"),
             (f"{machine.tests_done} done" if machine.tests_done else "", ""),
         ]

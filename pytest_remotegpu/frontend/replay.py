@@ -11,8 +11,9 @@ import pytest
 from _pytest.junitxml import xml_key
 
 from ..core import records
+from ..core.fleet.machine import Machine
 from ..core.matrix import MatrixEntry, NotRun, Stop
-from ..core.model import Machine, Notice
+from ..core.model import Notice
 from ..core.records import Discovered, Item, Report, Warned
 from ..core.suite import Delivered, File, Output, TestDone
 from ..engine.artifacts import Artifacts
@@ -193,7 +194,7 @@ class Replay:
 
     def _test(self, done: TestDone) -> None:
         file, case, reports, machine = done.file, done.case, done.result.reports, done.machine
-        if machine.shard and not self.several_at_once:  # The fleet has grown.
+        if machine.slot and not self.several_at_once:  # The fleet has grown.
             self.several_at_once = True
             self.console.leave_out_file_names()
         if not file.stable:

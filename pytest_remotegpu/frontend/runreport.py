@@ -12,7 +12,7 @@ from typing import Any
 
 import pytest
 
-from ..core.model import Machine, State
+from ..core.fleet.machine import Machine, State
 from ..core.records import Item, Report
 from ..core.suite import TestDone
 from ..paths import write_whole
@@ -119,7 +119,7 @@ def machine_entry(
         "provider": provider,
         "instance": machine.id,
         "host": machine.offer.host,
-        "shard": machine.shard,
+        "shard": machine.slot,
         "gpu": machine.gpu or None,
         "model": machine.kind.model or None,
         "started_s": round(machine.created_at - began, 3),
@@ -127,11 +127,11 @@ def machine_entry(
         "test_s": round(machine.test_seconds, 3),
         "price_per_hour": machine.offer.price_per_hour,
         "cost_usd": round(cost, 6),
-        "fate": machine.fate,
+        "fate": str(machine.end or ""),
         "gone": machine.state is State.GONE,
         "phases": {
-            name: round(max(0.0, end - start), 3)
-            for (name, start), end in zip(starts, ends, strict=True)
+            phase.value: round(max(0.0, end - start), 3)
+            for (phase, start), end in zip(starts, ends, strict=True)
         },
     }
 

@@ -11,7 +11,8 @@ from typing import Any, TextIO
 
 import pytest
 
-from ..core.model import Machine, Notice
+from ..core.fleet.machine import Machine, Phase
+from ..core.model import Notice
 from ..core.run import Run
 from ..github.output import GitHubOutput
 from ..text import make_safe
@@ -80,7 +81,7 @@ class Console:
         self.quiet_about_machines = False
         self._is_terminal = self.has_colour and self._screen.isatty()
         self._drawn_at = 0.0
-        self._phases: dict[Machine, str] = {}
+        self._phases: dict[Machine, Phase] = {}
         self.github = GitHubOutput(self._raw_line) if os.environ.get("GITHUB_ACTIONS") else None
 
     @property
@@ -169,5 +170,5 @@ class Console:
                 self._phases[machine] = machine.phase
                 self.show(Notice(describe_machine(machine)))
         if moment > self._screen.written_at + _LONGEST_SILENCE_S:
-            phases = ", ".join(f"{m.name} {m.phase}" for m in run.fleet.inventory.wanted())
+            phases = ", ".join(f"{m.name} {m.phase.value}" for m in run.fleet.inventory.wanted())
             self._line(f"{PREFIX}{progress_line(run, now)}; {phases}")

@@ -144,7 +144,7 @@ class Job:
             settings.retries,
             self.provider.typical_boot,
             settings.keep or 0.0,
-            # A rival must be a fresh machine, at a price that the budget can bound.
+            # A hedge must be a fresh machine, at a price that the budget can bound.
             hedges=provider.rents and provider.priced and not provider.reuses_machines,
         )
 

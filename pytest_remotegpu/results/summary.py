@@ -8,14 +8,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ..core.fleet.machine import BOOT_PHASES, SETUP_PHASES, EndReason, Phase
 from ..text import count, dollars, format_duration, one_line
 from .closing import tables_of
 from .entries import FAILING, NOT_RUN, OUTCOMES, Entry, Report, label, message_of, outcome_word
 from .table import Table, cost, make_table, seconds
 
 KINDS = ("boot", "install", "tests", "idle", "lost")
-_INSTALLING = ("uploading", "cloning", "installing", "building", "checking")
-_BOOTING = ("renting", "queued", "pulling", "connecting", "starting")
+_INSTALLING = {phase.value for phase in SETUP_PHASES}
+_BOOTING = {phase.value for phase in BOOT_PHASES}
 _VERDICTS = {
     0: "Passed",
     1: "Failed",
@@ -48,15 +49,16 @@ def outcome_counts(report: Report) -> dict[str, int]:
 
 def _stretches(machine: Entry, test_s: float, gave_results: bool) -> Iterator[Stretch]:
     """Only the sum of a machine's test time is known, so its idle time is put after that."""
-    lost = (machine.get("fate") or "").startswith(("lost", "not rented"))
+    reason = EndReason.from_report(machine.get("fate"))
+    lost = reason is not None and reason.is_failure
     for phase, length in (machine.get("phases") or {}).items():
-        if lost and (phase == "ending" or not gave_results):
+        if lost and (phase == Phase.ENDING.value or not gave_results):
             yield Stretch("lost", phase, length)
-        elif phase == "testing":
+        elif phase == Phase.TESTING.value:
             busy = min(length, test_s / max(1, machine.get("workers") or 1))
             yield Stretch("tests", phase, busy)
             yield Stretch("lost" if lost else "idle", "no test running", length - busy)
-        elif phase == "collecting":
+        elif phase == Phase.COLLECTING.value:
             yield Stretch("tests", phase, length)
         else:
             kind = "boot" if phase in _BOOTING else "install" if phase in _INSTALLING else "idle"

@@ -13,8 +13,9 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ..core.fleet.reputation import FAILED, SLOW, WORKED, Lesson, informed, lessons_of
-from ..core.model import Machine, Offer
+from ..core.fleet.machine import Machine
+from ..core.fleet.reputation import FAILED, SLOW, WORKED, HostOutcome, apply_history, host_outcomes
+from ..core.model import Offer
 from ..paths import cache_folder, write_whole
 from ..providers.base import Provider
 
@@ -40,28 +41,30 @@ def _tail(path: Path, size: int) -> bytes:
         return file.read(size)
 
 
-def _read(account: str) -> Iterator[Lesson]:
+def _read(account: str) -> Iterator[HostOutcome]:
     with contextlib.suppress(OSError, RuntimeError):
         for line in _tail(hosts_file(), _LARGEST).splitlines():
             with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
                 entry = json.loads(line)
                 ours = (entry["version"], entry["account"]) == (_VERSION, account)
                 if ours and entry["outcome"] in (WORKED, SLOW, FAILED) and 0 < entry["at"] < 1e11:
-                    yield Lesson(str(entry["host"]), entry["at"], entry["outcome"], entry["image"])
+                    yield HostOutcome(
+                        str(entry["host"]), entry["at"], entry["outcome"], entry["image"]
+                    )
 
 
 def with_history(offers: list[Offer], provider: Provider) -> list[Offer]:
     if not any(offer.boot_s for offer in offers):
         return offers
-    lessons = _read(_digest(provider.account))
-    return informed(offers, lessons, _digest(provider.image), provider.now())
+    history = _read(_digest(provider.account))
+    return apply_history(offers, history, _digest(provider.image), provider.now())
 
 
 def remember_hosts(machines: Sequence[Machine], provider: Provider) -> None:
     header = {"version": _VERSION, "account": _digest(provider.account)}
     lines = [
-        json.dumps({**header, **lesson._asdict(), "at": round(lesson.at)})
-        for lesson in lessons_of(machines, _digest(provider.image))
+        json.dumps({**header, **outcome._asdict(), "at": round(outcome.at)})
+        for outcome in host_outcomes(machines, _digest(provider.image))
     ]
     if not lines:
         return

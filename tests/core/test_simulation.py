@@ -8,14 +8,14 @@ import pytest
 from pytest_remotegpu.core.fleet import hedging
 from pytest_remotegpu.core.fleet.fleet import Fleet
 from pytest_remotegpu.core.fleet.inventory import Inventory
+from pytest_remotegpu.core.fleet.machine import State
 from pytest_remotegpu.core.fleet.teardown import Teardown
-from pytest_remotegpu.core.model import State
 from pytest_remotegpu.core.run import Run
 from pytest_remotegpu.core.suite import Suite
 from tests.simulators.virtual.invariants import check
 
 SCHEDULES = 2000
-HAPPENINGS = ("races it", "was outpaced", "tests are left: adding")
+HAPPENINGS = ("races it", "lost the race", "tests are left: adding")
 
 
 def test_the_invariants_hold():
@@ -76,7 +76,7 @@ def second_results_count(original):
         (Inventory, "_match_labels", any_listed_machine_is_ours, "foreign machine"),
         (Teardown, "answered", destroy_needs_no_confirming, "billing"),
         (Fleet, "_money_left", lambda _: lambda *_: 1e6, "over budget"),
-        (hedging, "patience", lambda _: lambda _: 10, "a rival too early"),
+        (hedging, "patience", lambda _: lambda _: 10, "a hedge too early"),
         (Suite, "finish", second_results_count, "two results"),
         (Run, "not_run", lambda _: lambda _: [], "no result"),
     ],

@@ -10,7 +10,8 @@ import pytest
 
 from pytest_remotegpu import cli
 from pytest_remotegpu.core.fleet import budget
-from pytest_remotegpu.core.model import Machine, Status
+from pytest_remotegpu.core.fleet.machine import Machine
+from pytest_remotegpu.core.model import Status
 from pytest_remotegpu.errors import (
     KeyRefused,
     MachineGone,

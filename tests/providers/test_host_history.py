@@ -8,7 +8,8 @@ import time
 import pytest
 import responses
 
-from pytest_remotegpu.core.model import Machine, Offer
+from pytest_remotegpu.core.fleet.machine import Machine, Phase
+from pytest_remotegpu.core.model import Offer
 from pytest_remotegpu.providers.vast import VastProvider
 from pytest_remotegpu.settings import load_settings
 from pytest_remotegpu.state.hosts import hosts_file, remember_hosts, with_history
@@ -34,7 +35,7 @@ def offer(host):
 
 def worked(host):
     now = time.time()
-    facts = {"id": "1", "fate": "finished", "heard_at": now, "phases": {"ending": now}}
+    facts = {"id": "1", "heard_at": now, "phases": {Phase.ENDING: now}}
     return Machine(0, 0, offer(host), "", now, now, **facts)
 
 

@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
-from ..model import Machine, Offer, State
+from ..model import Offer
+from .machine import Machine, State
 
 # Reserved past each paid-until time, for the watchdog to notice it and its request to arrive.
 DESTROY_MARGIN_S = 5.0
 
 
 def worst_cost_of(offer: Offer, seconds: float) -> float:
+    """The most that a machine can cost if its deadline is `seconds` after its creation."""
     billed = seconds + DESTROY_MARGIN_S + offer.billing_step_s
     return offer.price_per_hour * billed / 3600 + offer.transfer_usd
 

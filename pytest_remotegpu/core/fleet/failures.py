@@ -1,4 +1,4 @@
-"""Whose fault it is when a machine cannot be made ready: the host's, or the run's own."""
+"""Classifies a failed set-up: either the host is at fault and is replaced, or the job is."""
 
 from __future__ import annotations
 
@@ -6,20 +6,12 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-from ..model import Machine
 from ..records import Failed
+from .machine import BOOT_PHASES, Machine, Phase
 
-# So many hosts that fail a check in the same way, while none passes it, are not a coincidence.
+# If this many hosts fail a check in the same way, and none has passed it, the job is at fault.
 _HOSTS_TO_BLAME_THE_IMAGE = 3
-_BEFORE_ANY_CHECK = {
-    "renting",
-    "queued",
-    "pulling",
-    "connecting",
-    "starting",
-    "uploading",
-    "ending",
-}
+_BEFORE_ANY_CHECK = {*BOOT_PHASES, Phase.UPLOADING, Phase.ENDING}
 _TORCH_IS_PINNED = (
     "That constraint keeps the image's torch. To have another, name its version in `with`."
 )
@@ -45,34 +37,38 @@ def what_failed(record: Failed) -> str:
     return f"{_SUBJECTS.get(record.step, f'`{record.step}`')} failed"
 
 
-def gist_of(record: Failed) -> str:
+def summary_of(record: Failed) -> str:
+    """The last line of a command's output, which stands above its exit status."""
     lines = record.text.splitlines()
     return lines[-2] if len(lines) > 2 and lines[0].startswith("$ ") else record.text[-200:]
 
 
-class Blame:
+class FailureClassifier:
+    """Counts the failures of one matrix entry, since a repeated failure is not the host's."""
+
     def __init__(self) -> None:
         self._failures: Counter[tuple[str, str]] = Counter()
 
     def cause_to_stop(self, machine: Machine, record: Failed, peers: Iterable[Machine]) -> str:
-        """Empty if another host may do better."""
+        """Why no other host is worth trying; empty if one is. `peers` run the same job."""
         is_check = record.step in ("check", "framework")
-        key = (record.step, re.sub(r"0x\w+|\d{4,}", "", gist_of(record)) if is_check else "")
+        key = (record.step, re.sub(r"0x\w+|\d{4,}", "", summary_of(record)) if is_check else "")
         self._failures[key] += 1
         if is_check and record.blames_host:
+            # A peer has passed this check if it has reached a phase that this machine has not.
             reached = _BEFORE_ANY_CHECK | set(machine.phases)
             passed = any(set(peer.phases) - reached for peer in peers)
             if passed or self._failures[key] < _HOSTS_TO_BLAME_THE_IMAGE:
                 return ""
             return (
                 f"{what_failed(record)} in the same way on {self._failures[key]} hosts, so the "
-                f"image or the install is at fault: {gist_of(record)}"
+                f"image or the install is at fault: {summary_of(record)}"
             )
-        # A network error in these steps may be the host's, but the second time it hardly is.
+        # A network error in these steps may be the host's, but not if it happens on two hosts.
         repeated = (
             record.step in ("install", "clone", "python", "build") and self._failures[key] > 1
         )
         if record.blames_host and not repeated:
             return ""
-        gist = f": {gist_of(record)}" if is_check else ""
-        return f"{what_failed(record)} on {machine.name}{gist}"
+        summary = f": {summary_of(record)}" if is_check else ""
+        return f"{what_failed(record)} on {machine.name}{summary}"

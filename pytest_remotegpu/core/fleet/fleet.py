@@ -1,10 +1,9 @@
-"""Keeps a machine in each open shard, within the budget: offers, spares, replacements, leases."""
+"""Keeps a machine in each open slot, within the budget: renting, leases, hedges, replacements."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from ...errors import KeyRefused, NoOffers, OfferTaken, RemoteGpuError, RentingRefused, SoldOut
 from ...text import dollars, format_duration, one_line
@@ -15,61 +14,41 @@ from ..model import (
     Created,
     Lease,
     Limits,
-    Machine,
     MachineSpec,
     Notice,
     Offer,
     Search,
     Searched,
-    State,
     Status,
     TakeWarm,
-    Warm,
+    WarmMachine,
 )
 from . import budget, hedging
 from .inventory import Inventory
 from .labels import Label
-from .offers import Market
+from .machine import End, EndReason, Machine, Phase, State, Trigger
+from .offers import OfferPool
+from .slots import RenewableLease, Slot
 
-# How long a shard waits for a create with an unclear answer to show up, before taking a spare.
+# How long a slot waits for a machine in the state UNCLEAR to be listed, before renting another.
 _ADOPTION_WAIT_S = 15.0
 # More would only queue at the provider's rate limit, using up their paid time.
 _CREATES_AT_ONCE = 4
 _SHORTEST_RENTAL_S = 3.0
-# On a one-way link nothing can be taken back from a machine, so this much is kept for spares.
-_KEPT_FOR_SPARES = 0.15
 _LABEL_GRACE_S = 60
 # For how long later runs may go on taking a machine that was rented to be kept.
 _REUSE_S = 8 * 3600
 
 
-@dataclass(eq=False)
-class Slot:
-    """A place for one machine."""
-
-    number: int
-    kind: MachineSpec
-    # Gives its recorded orders; None on a live link.
-    share: Callable[[], dict[str, Any]] | None = None
-    open: bool = False
-    failed: bool = False
-    failures: int = 0
-    machine: Machine | None = None
-    last_loss: str = ""
-    # A second machine, while the first is slow to boot.
-    rival: Machine | None = None
-    rivals: int = 0
-    # The others will have finished before a new machine could begin.
-    too_late: bool = False
-
-
 @dataclass
-class News:
-    """What the schedulers must hear."""
+class FleetEvents:
+    """What has happened to the fleet since the run last told its schedulers."""
 
-    # Each machine, and whether the test that it was running may have been the cause.
+    # Each lost machine, and whether the test that it was running may have been the cause.
     lost: list[tuple[Machine, bool]] = field(default_factory=list)
-    failed_shards: list[tuple[Slot, str]] = field(default_factory=list)
+    # Each slot that can get no more machines, and why.
+    failed_slots: list[tuple[Slot, str]] = field(default_factory=list)
+    # An error that ends the run.
     fatal: RemoteGpuError | None = None
 
 
@@ -81,7 +60,7 @@ class Fleet:
         started: float,
         actions: list[Action],
         last_gpu: str | None = None,
-        warm: Sequence[Warm] = (),
+        warm: Sequence[WarmMachine] = (),
     ) -> None:
         """`identity` is the run's id and the user's label."""
         self.limits = limits
@@ -89,41 +68,44 @@ class Fleet:
         # No machine that this run rents lives longer, whoever renews its lease.
         self.latest = self.deadline + (limits.keep + _REUSE_S if limits.keep else 0)
         self.inventory = Inventory(limits, actions, self._trouble)
-        self.market = Market(last_gpu)
+        self.offers = OfferPool(last_gpu)
         self.warm = list(warm)
-        self.news = News()
+        self.events = FleetEvents()
         self.out_of_money = False
         self.any_unclear = False
         self._identity = identity
         self._actions = actions
-        self._shards: list[Slot] = []
-        self._shard_of: dict[Machine, Slot] = {}
+        self._slots: list[Slot] = []
+        self._slot_of: dict[Machine, Slot] = {}
         self._now = started
         self._halted = False
-        self._hedges = limits.hedges
+        self._may_hedge = limits.hedges
 
     @property
     def machines(self) -> list[Machine]:
         return self.inventory.machines
 
-    def open_shard(self, shard: Slot) -> bool:
-        """Returns False for a shard that has used up its replacements."""
-        if shard not in self._shards:
-            self._shards.append(shard)
-        shard.open = not (shard.failed or self._halted)
-        return shard.open
+    # What the run and its schedulers ask for.
 
-    def close_shard(self, shard: Slot, fate: str, now: float, may_keep: bool = False) -> None:
-        shard.open = False
-        if shard.rival:
-            self.inventory.dismiss(shard.rival, fate, now)
-            shard.rival = None
-        machine, shard.machine = shard.machine, None
-        if machine and not (may_keep and not shard.share and self._keep(machine, now)):
-            self.inventory.dismiss(machine, fate, now)
+    def open_slot(self, slot: Slot) -> bool:
+        """Returns False if the slot has failed, or the fleet is halted."""
+        if slot not in self._slots:
+            self._slots.append(slot)
+        slot.open = not (slot.failed or self._halted)
+        return slot.open
+
+    def close_slot(self, slot: Slot, reason: EndReason, now: float, may_keep: bool = False) -> None:
+        """Release its machines. With `may_keep`, a machine that is ready joins the warm pool."""
+        slot.open = False
+        if slot.hedge:
+            self.inventory.release(slot.hedge, End(reason), now)
+            slot.hedge = None
+        machine, slot.machine = slot.machine, None
+        if machine and not (may_keep and slot.lease.renewable and self._keep(machine, now)):
+            self.inventory.release(machine, End(reason), now)
 
     def _keep(self, machine: Machine, now: float) -> bool:
-        if not self.limits.keep or machine.state is not State.UP or machine.cards is None:
+        if not self.limits.keep or machine.state is not State.UP or machine.gpus is None:
             return False
         machine.paid_until = self._affordable(machine, now + self.limits.keep, now)
         if machine.paid_until < now + _SHORTEST_RENTAL_S:
@@ -131,140 +113,164 @@ class Fleet:
         self.inventory.keep(machine, now)
         return True
 
-    def halt(self, fate: str, now: float) -> None:
+    def halt(self, reason: EndReason, now: float) -> None:
+        """Close every slot, for good."""
         self._halted = True
-        for shard in self._shards:
-            self.close_shard(shard, fate, now)
+        for slot in self._slots:
+            self.close_slot(slot, reason, now)
         self.inventory.close(now)
 
-    def lose(self, machine: Machine, reason: str, now: float, suspect_test: bool = True) -> None:
-        """Give up on a machine and its host. Its shard gets a spare."""
-        if not machine.fate:
-            self.market.failed(machine.offer)
-            self._vacate(machine, f"lost: {one_line(reason)}", now)
-            self.news.lost.append((machine, suspect_test))
-            self._actions.append(Notice(f"{machine.name} is {machine.fate}", warning=True))
+    def lose(self, machine: Machine, cause: str, now: float, suspect_test: bool = True) -> None:
+        """Give up on a machine and its host. Its slot gets a replacement."""
+        if machine.is_wanted:
+            self.offers.failed(machine.offer)
+            self._release_from_slot(machine, End(EndReason.LOST, one_line(cause)), now)
+            self.events.lost.append((machine, suspect_test))
+            self._actions.append(Notice(f"{machine.name} is {machine.end}", warning=True))
 
-    def _vacate(self, machine: Machine, fate: str, now: float) -> None:
-        shard = self._shard_of[machine]
-        if shard.machine is machine:
-            shard.machine, shard.last_loss = shard.rival, fate
-            shard.failures += 1
-        shard.rival = None
-        self.inventory.dismiss(machine, fate, now)
+    def _release_from_slot(self, machine: Machine, end: End, now: float) -> None:
+        """The slot stays open, and its hedge, if it has one, becomes its machine."""
+        slot = self._slot_of[machine]
+        if slot.machine is machine:
+            slot.machine, slot.last_end = slot.hedge, end
+            slot.failures += 1
+        slot.hedge = None
+        self.inventory.release(machine, end, now)
 
-    def _trouble(self, machine: Machine, reason: str, status: Status) -> None:
-        if status is Status.BAD_IMAGE:
-            text = f"the image cannot be pulled ({one_line(reason)}). Check the `image` setting"
-            self.news.fatal = RemoteGpuError(text)
-        elif not machine.fate and self._now < machine.paid_until - 2:
-            live = not self._shard_of[machine].share
-            if machine.heard_at is None and machine.running_at and live:
-                reason += " (a machine ends itself unless we log in within the lease)"
-            self.lose(machine, reason, self._now, suspect_test=status is not Status.REVOKED)
+    def search(self, kind: MachineSpec) -> None:
+        offers = self.offers.of(kind)
+        offers.searching, offers.gone_at_last_search = True, self._machines_gone()
+        self._actions.append(Search(kind))
 
-    def heard(self, machine: Machine, now: float) -> None:
-        machine.heard_at = now
-        self.inventory.runs(machine, now)
-        shard = self._shard_of[machine]
-        if shard.machine and shard.rival:
-            loser = shard.rival if machine is shard.machine else shard.machine
-            shard.machine, shard.rival = machine, None
-            self.inventory.dismiss(loser, hedging.OUTPACED, now)
-            self._actions.append(Notice(f"{loser.name} was outpaced by {machine.name}"))
+    def _machines_gone(self) -> int:
+        """A machine that has gone frees its offer, so a search is repeated when this changes."""
+        return sum(machine.state is State.GONE for machine in self.machines)
+
+    def money_to_spare(self, now: float) -> float:
+        """What is left after renting a machine for each slot that is waiting for one."""
+        money, seconds = self._money_left(now), RenewableLease().first_term(self.limits)
+        for offer in self._next_offers(self._empty_slots()):
+            money -= budget.worst_cost_of(offer, seconds)
+        return money
+
+    def offers_in_use(self, kind: MachineSpec) -> list[Offer]:
+        return [machine.offer for machine in self.inventory.wanted() if machine.kind == kind]
+
+    # What the provider and the machines report.
 
     def advance(self, now: float) -> None:
         self._now = now
 
-    def search(self, kind: MachineSpec) -> None:
-        shelf = self.market.shelf(kind)
-        shelf.searching, shelf.searched_with = True, self._releases()
-        self._actions.append(Search(kind))
-
-    def _releases(self) -> int:
-        """Changes whenever a machine has gone, which makes a new search worth its while."""
-        return sum(machine.state is State.GONE for machine in self.machines)
-
     def searched(self, event: Searched) -> None:
-        shelf = self.market.shelf(event.kind)
-        shelf.searching = False
+        offers = self.offers.of(event.kind)
+        offers.searching = False
         busy = {machine.offer.host for machine in self.machines if machine.state is not State.GONE}
-        self.market.restock(event.kind, event.offers, busy)
-        if shelf.spares:
-            shelf.searched_with = None
+        self.offers.refill(event.kind, event.offers, busy)
+        if offers.available:
+            offers.gone_at_last_search = None
         if isinstance(event.error, KeyRefused):
-            self.news.fatal = event.error
+            self.events.fatal = event.error
         elif event.error:
-            shelf.why_empty = str(event.error)
-            # No machine that ends will bring an offer of a kind that we never had.
-            if not isinstance(event.error, NoOffers) or not shelf.ever_stocked:
-                shelf.refusal = shelf.why_empty
+            offers.why_empty = str(event.error)
+            # Waiting for our machines to free their offers helps only if there ever were any.
+            if not isinstance(event.error, NoOffers) or not offers.ever_found:
+                offers.refusal = offers.why_empty
 
     def created(self, event: Created, now: float) -> None:
         machine = self.machines[event.machine]
         if event.instance:
             self.inventory.adopt(machine, event.instance, now)
-            if not machine.fate:
-                self._actions.append(Connect(machine, event.instance))
+            if machine.is_wanted:
+                self._actions.append(Connect(machine.number, event.instance))
             return
         if machine.state is not State.CREATING:
             return  # A listing has found it meanwhile.
         machine.answered_at = now
         machine.detail = str(event.error)
-        self.market.refused(machine.offer)
-        if not isinstance(event.error, (OfferTaken, RentingRefused, KeyRefused)):
-            machine.state, self.any_unclear = State.UNCLEAR, True
-            return
-        machine.state, machine.gone_at = State.GONE, now
-        shard = self._shard_of[machine]
-        if isinstance(event.error, KeyRefused):
-            self.news.fatal = event.error
-        elif isinstance(event.error, RentingRefused) and machine is shard.rival:
-            # The account may be at a limit that leaves room for a replacement.
-            self._hedges = False
-        elif isinstance(event.error, RentingRefused):
-            self.market.shelf(machine.kind).refusal = str(event.error)
-        if isinstance(event.error, SoldOut):
-            self.market.sold_out(machine.offer)
+        self.offers.refused(machine.offer)
+        if isinstance(event.error, (OfferTaken, RentingRefused, KeyRefused)):
+            self._refused(machine, event.error, now)
+        else:
+            machine.fire(Trigger.NO_CLEAR_ANSWER)
+            self.any_unclear = True
+
+    def _refused(self, machine: Machine, error: RemoteGpuError, now: float) -> None:
+        machine.fire(Trigger.REFUSED)
+        machine.gone_at = now
+        slot = self._slot_of[machine]
+        if isinstance(error, KeyRefused):
+            self.events.fatal = error
+        elif isinstance(error, RentingRefused) and machine is slot.hedge:
+            # The account may be at a limit that still leaves room for a replacement.
+            self._may_hedge = False
+        elif isinstance(error, RentingRefused):
+            self.offers.of(machine.kind).refusal = str(error)
+        if isinstance(error, SoldOut):
+            self.offers.sold_out(machine.offer)
             # There are only so many flavors to try, so this uses up no retry.
-            shard.failures -= machine is shard.machine
-        if not machine.fate:
-            self._vacate(machine, f"not rented: {one_line(machine.detail)}", now)
-            self._actions.append(Notice(f"{machine.name} was {machine.fate}"))
+            slot.failures -= machine is slot.machine
+        if machine.is_wanted:
+            end = End(EndReason.NOT_RENTED, one_line(machine.detail))
+            self._release_from_slot(machine, end, now)
+            self._actions.append(Notice(f"{machine.name} was {end}"))
+
+    def _trouble(self, machine: Machine, cause: str, status: Status) -> None:
+        """A listing shows the machine as failed, or no longer shows it."""
+        if status is Status.BAD_IMAGE:
+            text = f"the image cannot be pulled ({one_line(cause)}). Check the `image` setting"
+            self.events.fatal = RemoteGpuError(text)
+        # Near its paid-until time it has ended itself, which `_watch` reports as out of budget.
+        elif machine.is_wanted and self._now < machine.paid_until - 2:
+            needs_login = self._slot_of[machine].lease.renewable
+            if machine.heard_at is None and machine.running_at and needs_login:
+                cause += " (a machine ends itself unless we log in within the lease)"
+            self.lose(machine, cause, self._now, suspect_test=status is not Status.REVOKED)
+
+    def heard(self, machine: Machine, now: float) -> None:
+        """A record has arrived from the machine. If it was in a race, it has won."""
+        machine.heard_at = now
+        self.inventory.note_running(machine, now)
+        slot = self._slot_of[machine]
+        if slot.machine and slot.hedge:
+            loser = slot.hedge if machine is slot.machine else slot.machine
+            slot.machine, slot.hedge = machine, None
+            self.inventory.release(loser, End(EndReason.LOST_RACE), now)
+            self._actions.append(Notice(f"{loser.name} lost the race to {machine.name}"))
+
+    # What is decided after every event.
 
     def step(self, now: float) -> None:
         inventory = self.inventory
         if isinstance(inventory.listing_error, KeyRefused):
-            self.news.fatal = inventory.listing_error
+            self.events.fatal = inventory.listing_error
         blind_for = now - (inventory.listing_fails_since or now)
         if blind_for > 12 * self.limits.poll and not any(m.heard_at for m in inventory.wanted()):
             text = f"the provider does not list its machines ({inventory.listing_error})"
-            self.news.fatal = RemoteGpuError(text)
+            self.events.fatal = RemoteGpuError(text)
         for machine in inventory.wanted():
             self._watch(machine, now)
-        if not self.news.fatal:
-            self._fill_shards(now)
-            for shard in self._shards if self._hedges else ():
-                self._hedge(shard, now)
+        if not self.events.fatal:
+            self._fill_slots(now)
+            for slot in self._slots if self._may_hedge else ():
+                self._hedge(slot, now)
 
     def _watch(self, machine: Machine, now: float) -> None:
-        limits = self.limits
+        """Renew a wanted machine's lease, or give it up if one of its time limits has passed."""
+        limits, slot = self.limits, self._slot_of[machine]
         if machine.state is State.UNCLEAR:
             if now >= (machine.answered_at or now) + _ADOPTION_WAIT_S:
                 self.lose(machine, f"no clear answer to the request ({machine.detail})", now)
             return
-        if not self._shard_of[machine].share and machine.state is State.UP:
+        if slot.lease.renewable and machine.state is State.UP:
             self._renew(machine, now)
-        if self.deadline > machine.paid_until <= now:
-            self.out_of_money |= not self._shard_of[machine].rival
-            self._vacate(machine, "out of budget", now)
-            self.news.lost.append((machine, False))
+        if machine.paid_until <= now and machine.paid_until < self.deadline:
+            self.out_of_money |= not slot.hedge
+            self._release_from_slot(machine, End(EndReason.OUT_OF_BUDGET), now)
+            self.events.lost.append((machine, False))
         elif not machine.heard_at and now >= (machine.answered_at or now) + limits.boot_timeout:
             status = f"; its last status: {machine.detail}" if machine.detail else ""
-            reason = (
-                f"no sign of life within the boot-timeout of {format_duration(limits.boot_timeout)}"
-            )
-            self.lose(machine, reason + status, now)
+            timeout = format_duration(limits.boot_timeout)
+            self.lose(machine, f"no sign of life within the boot-timeout of {timeout}{status}", now)
 
     def _renew(self, machine: Machine, now: float) -> None:
         lease = self.limits.lease
@@ -275,7 +281,7 @@ class Fleet:
         until = self._affordable(machine, min(now + lease, self.deadline), now)
         machine.paid_until = max(machine.paid_until, until)
         machine.leased_at = now
-        self._actions.append(Lease(machine, until))
+        self._actions.append(Lease(machine.number, until))
 
     def _affordable(self, machine: Machine, until: float, now: float) -> float:
         """`until`, or sooner: the money that is left is shared, so that all run out together."""
@@ -289,124 +295,116 @@ class Fleet:
     def _money_left(self, now: float) -> float:
         return self.limits.budget - budget.reserved(self.machines, now)
 
-    def money_to_spare(self, now: float) -> float:
-        """What is left once the shards that wait for a machine have had theirs."""
-        money, first_rental = self._money_left(now), self.limits.boot_timeout + self.limits.lease
-        for offer in self._next_offers(self._empty_shards()):
-            money -= budget.worst_cost_of(offer, first_rental)
-        return money
+    def _empty_slots(self) -> list[Slot]:
+        return [slot for slot in self._slots if slot.open and not (slot.machine or slot.too_late)]
 
-    def offers_in_use(self, kind: MachineSpec) -> list[Offer]:
-        return [machine.offer for machine in self.inventory.wanted() if machine.kind == kind]
-
-    def _empty_shards(self) -> list[Slot]:
-        return [s for s in self._shards if s.open and not s.machine and not s.too_late]
-
-    def _next_offers(self, shards: list[Slot]) -> list[Offer]:
-        spares = {each.kind: iter(self.market.shelf(each.kind).spares) for each in shards}
-        return [offer for each in shards if (offer := next(spares[each.kind], None))]
+    def _next_offers(self, slots: list[Slot]) -> list[Offer]:
+        """The offers that these slots would get, in this order."""
+        available = {slot.kind: iter(self.offers.of(slot.kind).available) for slot in slots}
+        return [offer for slot in slots if (offer := next(available[slot.kind], None))]
 
     def _may_create(self) -> bool:
+        """While listings fail, a create with a lost answer could not be found, so none is sent."""
         creating = sum(machine.state is State.CREATING for machine in self.machines)
         return creating < _CREATES_AT_ONCE and not self.inventory.listing_error
 
-    def _hedge(self, shard: Slot, now: float) -> None:
-        limits, slow = self.limits, shard.machine
-        if not slow or shard.rival or shard.too_late or shard.rivals >= limits.retries:
+    def _hedge(self, slot: Slot, now: float) -> None:
+        limits, slow = self.limits, slot.machine
+        if not slow or slot.hedge or slot.too_late or slot.hedges >= limits.retries:
             return
-        if not hedging.is_slow(slow, limits, not shard.share, now):
+        if not hedging.is_slow(slow, limits, slot.lease, now):
             return
-        shelf = self.market.shelf(shard.kind)
-        if not shelf.spares or shelf.refusal or self._empty_shards() or not self._may_create():
+        offers = self.offers.of(slot.kind)
+        if not offers.available or offers.refusal or self._empty_slots() or not self._may_create():
             return
-        # On a one-way link its time is fixed, and must do for the same tests.
-        seconds = slow.paid_until - slow.created_at if shard.share else limits.boot_timeout
-        until = min(now + seconds + (0 if shard.share else limits.lease), self.deadline)
-        cost = budget.worst_cost_of(shelf.spares[0], until - now)
+        until = min(now + slot.lease.hedge_term(limits, slow), self.deadline)
+        cost = budget.worst_cost_of(offers.available[0], until - now)
         in_time = now + limits.typical_boot < self.deadline
-        if in_time and cost <= hedging.SHARE_FOR_A_RIVAL * self._money_left(now):
-            shard.rivals += 1
-            shard.rival = self._create(shard, until, now)
+        if in_time and cost <= hedging.MOST_OF_THE_MONEY * self._money_left(now):
+            slot.hedges += 1
+            slot.hedge = self._create(slot, until, now)
             waited = format_duration(now - slow.created_at)
-            text = f"{slow.name} is not up after {waited}, so {shard.rival.name} races it"
+            text = f"{slow.name} is not up after {waited}, so {slot.hedge.name} races it"
             self._actions.append(Notice(text))
 
-    def _fill_shards(self, now: float) -> None:
-        empty = self._empty_shards()
-        for index, shard in enumerate(empty):
+    def _fill_slots(self, now: float) -> None:
+        empty = self._empty_slots()
+        for index, slot in enumerate(empty):
             cause = self._rent(empty[index:], now)
             if cause:
-                shard.open, shard.failed = False, True
-                if shard.last_loss and not self.out_of_money and cause not in shard.last_loss:
-                    cause += f". The last machine was {shard.last_loss}"
-                self.news.failed_shards.append((shard, cause))
+                slot.open, slot.failed = False, True
+                if slot.last_end and not self.out_of_money and cause not in slot.last_end.detail:
+                    cause += f". The last machine was {slot.last_end}"
+                self.events.failed_slots.append((slot, cause))
 
     def _rent(self, empty: list[Slot], now: float) -> str | None:
-        """Rent for the first of these shards, or wait. Returns the cause if it never can."""
-        limits, shard = self.limits, empty[0]
-        shelf = self.market.shelf(shard.kind)
+        """Rent for the first of these slots, or wait. Returns the cause if it never can."""
+        limits, slot = self.limits, empty[0]
+        offers = self.offers.of(slot.kind)
         over_budget = f"the budget of {dollars(limits.budget)} is used up"
         if self.out_of_money:
             return over_budget
-        if self._take_warm(shard, now):
+        if self._take_warm(slot, now):
             return None
-        if shelf.refusal:
-            return one_line(shelf.refusal)
-        if shard.failures > limits.retries:
-            return f"{shard.failures} machines in a row failed (`retries` is {limits.retries})"
-        if shelf.searching or not self._may_create():
+        if offers.refusal:
+            return one_line(offers.refusal)
+        if slot.failures > limits.retries:
+            return f"{slot.failures} machines in a row failed (`retries` is {limits.retries})"
+        if offers.searching or not self._may_create():
             return None
-        present = self.inventory.present()
         # A machine that ends gives back its offer, and the money that it has not used.
-        may_improve = any(not m.fate or now < m.phases["ending"] + 30 for m in present)
-        if not shelf.spares:
-            if shelf.searched_with != self._releases():
-                self.search(shard.kind)
+        may_improve = any(
+            machine.is_wanted or now < machine.phases[Phase.ENDING] + 30
+            for machine in self.inventory.present()
+        )
+        if not offers.available:
+            if offers.gone_at_last_search != self._machines_gone():
+                self.search(slot.kind)
                 return None
-            return None if may_improve else shelf.why_empty
+            return None if may_improve else offers.why_empty
 
-        money, wanted = self._money_left(now), limits.boot_timeout + limits.lease
-        if shard.share:
-            money, wanted = money * (1 - _KEPT_FOR_SPARES), limits.timeout
-        # The empty shards get equal times, but no more of them than can get past their boot.
+        money, wanted = slot.lease.spendable(self._money_left(now)), slot.lease.first_term(limits)
+        # The money is divided evenly among as many empty slots as it can take past their boot.
         boot = min(wanted, limits.typical_boot)
-        offers = self._next_offers(empty)
-        affordable = budget.seconds_for(offers[: budget.how_many(offers, money, boot)], money)
+        planned = self._next_offers(empty)
+        affordable = budget.seconds_for(planned[: budget.how_many(planned, money, boot)], money)
         if may_improve and affordable < max(boot, _SHORTEST_RENTAL_S):
             return None
         if affordable < _SHORTEST_RENTAL_S:
             self.out_of_money = True
             return over_budget
-        shard.machine = self._create(shard, min(now + min(wanted, affordable), self.deadline), now)
+        slot.machine = self._create(slot, min(now + min(wanted, affordable), self.deadline), now)
         return None
 
-    def _add(self, shard: Slot, offer: Offer, label: str, until: float, now: float) -> Machine:
-        machine = Machine(len(self.machines), shard.number, offer, label, now, until)
-        machine.gpu, machine.kind = offer.gpu, shard.kind
+    def _add(self, slot: Slot, offer: Offer, label: str, until: float, now: float) -> Machine:
+        number = len(self.machines)
+        machine = Machine(number, slot.number, offer, label, now, until, slot.kind, gpu=offer.gpu)
         self.machines.append(machine)
-        self._shard_of[machine] = shard
+        self._slot_of[machine] = slot
         return machine
 
-    def _create(self, shard: Slot, paid_until: float, now: float) -> Machine:
+    def _create(self, slot: Slot, paid_until: float, now: float) -> Machine:
         run, text = self._identity
-        label = Label(run, len(self.machines), int(self.latest) + _LABEL_GRACE_S, text)
-        machine = self._add(shard, self.market.take(shard.kind), str(label), paid_until, now)
-        machine.phases["renting"] = now
-        self._actions.append(Create(machine, paid_until, shard.share() if shard.share else None))
+        label = str(Label(run, len(self.machines), int(self.latest) + _LABEL_GRACE_S, text))
+        offer = self.offers.take(slot.kind)
+        machine = self._add(slot, offer, label, paid_until, now)
+        machine.enter(Phase.RENTING, now)
+        assignment = slot.lease.assignment()
+        self._actions.append(Create(machine.number, offer, label, paid_until, assignment))
         return machine
 
-    def _take_warm(self, shard: Slot, now: float) -> bool:
-        warm = next((each for each in self.warm if each.kind == shard.kind), None)
-        if warm is None or shard.share:
+    def _take_warm(self, slot: Slot, now: float) -> bool:
+        warm = next((each for each in self.warm if each.kind == slot.kind), None)
+        if warm is None or not slot.lease.renewable:
             return False
-        seconds = min(budget.seconds_for([warm.offer], self._money_left(now)), _SHORTEST_RENTAL_S)
-        if seconds < _SHORTEST_RENTAL_S:
+        if budget.seconds_for([warm.offer], self._money_left(now)) < _SHORTEST_RENTAL_S:
             return False
         self.warm.remove(warm)
-        machine = self._add(shard, warm.offer, warm.instance.label, now + seconds, now)
-        shard.machine = machine
+        instance = warm.instance
+        machine = self._add(slot, warm.offer, instance.label, now + _SHORTEST_RENTAL_S, now)
+        slot.machine = machine
         machine.was_warm, machine.running_at, machine.listed_at = True, now, now
-        self.inventory.adopt(machine, warm.instance, now)
-        self._actions.extend([TakeWarm(machine), Connect(machine, warm.instance)])
+        self.inventory.adopt(machine, instance, now)
+        self._actions.extend([TakeWarm(instance.id), Connect(machine.number, instance)])
         self._renew(machine, now)
         return True

@@ -13,28 +13,28 @@ from ..model import (
     DestroyAnswered,
     Disconnect,
     Instance,
+    KeepFailed,
     LeaveWarm,
     Limits,
     List,
     Listed,
-    Machine,
     Notice,
     Send,
-    State,
     Status,
 )
+from .machine import End, EndReason, Machine, Phase, State, Trigger
 from .teardown import Teardown
 
 # How long a new machine may be missing from listings.
 LISTING_LAG_S = 60.0
 DESTROY_PATIENCE_S = 60.0
-KEPT = "kept"
+# How long a machine gets to confirm that it will end itself.
 _KEEP_PATIENCE_S = 15.0
-_FIRST_PHASES = {Status.RUNNING: "connecting", Status.QUEUED: "queued"}
+_FIRST_PHASES = {Status.RUNNING: Phase.CONNECTING, Status.QUEUED: Phase.QUEUED}
 
 
 class Inventory:
-    """Keeps every machine in sight until it is gone. `on_trouble` hears of one that is failing."""
+    """Follows every machine until it is gone, and calls `on_trouble` for one that is failing."""
 
     def __init__(
         self,
@@ -59,48 +59,57 @@ class Inventory:
         return [machine for machine in self.machines if machine.is_present]
 
     def wanted(self) -> list[Machine]:
-        return [machine for machine in self.machines if not machine.fate]
+        return [machine for machine in self.machines if machine.is_wanted]
 
-    def dismiss(self, machine: Machine, fate: str, now: float) -> None:
+    def release(self, machine: Machine, end: End, now: float) -> None:
         """Destroy a machine, now or as soon as it turns out to exist."""
-        machine.fate = fate
-        machine.phases["ending"] = now
-        self._actions.append(Disconnect(machine))
+        machine.mark_released(end, now)
+        self._actions.append(Disconnect(machine.number))
         if machine.state is State.UP:
             self.teardown.begin(machine)
 
     def keep(self, machine: Machine, now: float) -> None:
         """Leave a machine up until its paid-until time, provided that it confirms it."""
-        machine.fate = KEPT
-        machine.phases["ending"] = now
-        self._actions.append(Send(machine, {"do": "keep", "until": machine.paid_until}))
+        machine.mark_released(End(EndReason.KEPT), now)
+        self._actions.append(Send(machine.number, {"do": "keep", "until": machine.paid_until}))
 
     def _being_kept(self) -> list[Machine]:
-        return [m for m in self.machines if m.fate == KEPT and m.state is State.UP]
+        return [m for m in self.machines if m.end_reason is EndReason.KEPT and m.state is State.UP]
 
     def confirm_kept(self, machine: Machine, now: float) -> None:
         if machine in self._being_kept():
-            machine.state, machine.gone_at = State.KEPT, now
-            self._actions.extend([Disconnect(machine), LeaveWarm(machine)])
+            machine.fire(Trigger.KEPT)
+            machine.gone_at = now
+            self._actions.extend([Disconnect(machine.number), LeaveWarm(machine.number)])
 
-    def keep_none(self, fate: str, now: float) -> None:
+    def keep_failed(self, event: KeepFailed) -> None:
+        machine = self.machines[event.machine]
+        machine.end = End(EndReason.FINISHED)
+        self.teardown.begin(machine)
+        self._actions.append(Notice(f"{machine.name} cannot be kept: {event.reason}", warning=True))
+
+    def keep_none(self, reason: EndReason, now: float) -> None:
+        """Destroy the machines that have not yet confirmed that they are kept."""
         for machine in self._being_kept():
-            self.dismiss(machine, fate, now)
+            self.release(machine, End(reason), now)
 
     def close(self, now: float) -> None:
+        """Nothing more will be rented. One last listing looks for machines that we missed."""
         if self._closed_at is None:
             self._closed_at = now
             self.teardown.hurry()
 
     def adopt(self, machine: Machine, instance: Instance, now: float) -> None:
+        """Take note that an attempt has turned into this instance."""
         if machine.id is not None:
             return
-        machine.id, machine.state = instance.id, State.UP
+        machine.id = instance.id
+        machine.fire(Trigger.FOUND)
         machine.answered_at = machine.starting_at = machine.answered_at or now
-        if machine.fate:
+        if not machine.is_wanted:
             self.teardown.begin(machine)
         else:
-            machine.phases[_FIRST_PHASES.get(instance.status, "pulling")] = now
+            machine.enter(_FIRST_PHASES.get(instance.status, Phase.PULLING), now)
             machine.is_queued = instance.status is Status.QUEUED
             self._list_now = True
 
@@ -126,6 +135,7 @@ class Inventory:
                 self._unseen(machine, now)
 
     def _match_labels(self, instances: list[Instance], now: float) -> None:
+        """Adopt each instance that has the label of one of our attempts, and an unknown id."""
         known = {machine.id for machine in self.machines}
         by_label = {machine.label: machine for machine in reversed(self.machines)}
         for instance in instances:
@@ -134,16 +144,16 @@ class Inventory:
                 continue
             if machine.id is not None:
                 machine = dataclasses.replace(
-                    machine, number=len(self.machines), id=None, fate="duplicate", phases={}
+                    machine, number=len(self.machines), state=State.CREATING, id=None, phases={}
                 )
-                machine.phases["ending"] = now
+                machine.mark_released(End(EndReason.DUPLICATE), now)
                 self.machines.append(machine)
             self.adopt(machine, instance, now)
 
     def _seen(self, machine: Machine, instance: Instance, now: float) -> None:
         if machine.state is State.GONE:
             self.teardown.begin(machine)
-        if machine.fate:
+        if not machine.is_wanted:
             return
         if instance.status is Status.QUEUED and instance.detail != machine.detail:
             text = f"{machine.name} is queued: {one_line(instance.detail)}"
@@ -153,25 +163,26 @@ class Inventory:
         if instance.status in (Status.QUEUED, Status.STARTING):
             machine.starting_at = now
         if instance.status is Status.RUNNING:
-            self.runs(machine, now)
+            self.note_running(machine, now)
         if instance.status in (Status.QUEUED, Status.STARTING, Status.RUNNING):
             machine.trouble_at = None
-            self._actions.append(Connect(machine, instance))
+            self._actions.append(Connect(machine.number, instance))
             return
         machine.trouble_at = machine.trouble_at or now
-        # One that has failed gets time for its last results to be read.
+        # An unreachable host gets time to come back, and a failed one to deliver its last results.
         polls = 6 if instance.status is Status.UNREACHABLE else 2 if machine.heard_at else 0
         if now >= machine.trouble_at + polls * self.limits.poll:
             self._on_trouble(machine, instance.detail or instance.status.value, instance.status)
 
-    def runs(self, machine: Machine, now: float) -> None:
+    def note_running(self, machine: Machine, now: float) -> None:
         if machine.running_at is None:
             machine.running_at = ((machine.starting_at or now) + now) / 2
 
     def _unseen(self, machine: Machine, now: float) -> None:
         overdue = self._asked_at >= (machine.answered_at or now) + LISTING_LAG_S
         if machine.state is State.UNCLEAR and overdue:
-            machine.state, machine.gone_at = State.GONE, now
+            machine.fire(Trigger.ABSENT)
+            machine.gone_at = now
         elif machine.state is State.UP and (machine.listed_at is not None or overdue):
             self._on_trouble(machine, "it has vanished from the provider's list", Status.FAILED)
         elif machine.state is State.DESTROYING:
@@ -179,8 +190,8 @@ class Inventory:
 
     def step(self, now: float) -> None:
         for machine in self._being_kept():
-            if now >= machine.phases["ending"] + _KEEP_PATIENCE_S:
-                self.dismiss(machine, "finished", now)
+            if now >= machine.phases[Phase.ENDING] + _KEEP_PATIENCE_S:
+                self.release(machine, End(EndReason.FINISHED), now)
         self.teardown.step(now)
         present = self.present()
         settling = any(machine.state is not State.UP for machine in present)

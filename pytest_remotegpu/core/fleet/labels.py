@@ -1,4 +1,4 @@
-"""The label on a rented machine, by which any computer can tell whose it is and when it is due."""
+"""The label on a rented machine: it tells any computer which run rented it, and until when."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _LABEL = re.compile(r"remotegpu-v1-([0-9a-f]{12})-m([0-9]{1,6})-([0-9]{1,12})(?:
 class Label:
     run: str
     attempt: int
-    # On the provider's clock. By then the run is over, whatever became of it.
+    # On the provider's clock. After this time the run is over, so anyone may destroy the machine.
     expires: int
     text: str = ""
 
@@ -29,6 +29,8 @@ def parse_label(label: str) -> Label | None:
 
 
 class RunState(enum.Enum):
+    """What has become of the run that rented a labelled machine."""
+
     LIVE = "live"
     KEPT = "kept"
     DEAD = "dead"

@@ -9,23 +9,25 @@ from dataclasses import dataclass
 
 from ..model import MachineSpec, Offer
 
-OFFERS_PER_SHARD = 4
+OFFERS_PER_SLOT = 4
 # Logging in, installing and collecting, at the full price.
 SETUP_S = 90.0
-# Waiting for a boot counts as much as renting so many usual machines meanwhile.
+# The user's wait for a boot is priced like renting this many median offers for that time.
 _WAITING = 6.0
-# The parts of a test's time that go by the speed of the GPU, and of one CPU core.
+# The parts of a test's time that depend on the speed of the GPU, and of one CPU core.
 _GPU_BOUND, _CPU_BOUND = 0.2, 0.4
-# Keeping to one model is no reason to take an offer that costs this many times the others.
-_TOO_DEAR = 2.0
+# An offer that costs this many times the others is not taken just to keep to one GPU model.
+_TOO_EXPENSIVE = 2.0
 
 
 @dataclass(frozen=True)
 class Demand:
+    """What the run expects to need of one kind of machine."""
+
     machines: int
     # The seconds of tests for each of them.
     seconds: float = 0.0
-    # How many there may come to be.
+    # How many machines the run may grow to.
     most: int = 0
 
 
@@ -40,7 +42,7 @@ def _median(values: list[float]) -> float:
 
 
 def _slower(speed: float, usual: float) -> float:
-    """Hosts rate themselves, so only so much of a difference is believed."""
+    """The extra time, as a fraction of the usual. It is capped, since hosts rate themselves."""
     return min(max(usual / speed, 0.25), 4.0) - 1 if speed else 0.0
 
 
@@ -60,7 +62,7 @@ def expected_costs(offers: Sequence[Offer], seconds: float) -> Callable[[Offer],
 
 
 def shortlist(offers: Sequence[Offer], demand: Demand, last_gpu: str | None) -> list[Offer]:
-    """The offers to rent and their spares, on different hosts.
+    """The offers to rent, then fallback offers, all on different hosts.
 
     Results compare best on one GPU model, so a model with enough offers for all machines leads:
     the last run's, else the one whose last needed offer is the best. Offers that say nothing of
@@ -78,74 +80,81 @@ def shortlist(offers: Sequence[Offer], demand: Demand, last_gpu: str | None) -> 
     chosen: list[Offer] = []
     for offer in ranked:
         same = by_model[offer.gpu]
-        if not same or cost(offer) <= _TOO_DEAR * max(usual, cost(same[0])):
+        if not same or cost(offer) <= _TOO_EXPENSIVE * max(usual, cost(same[0])):
             same.append(offer)
         if not chosen and len(same) == demand.machines:
             chosen = same
     if last_gpu and len(by_model[last_gpu]) >= demand.machines:
         chosen = by_model[last_gpu]
     others = (offer for offer in ranked if offer not in chosen)
-    return [*chosen, *others][: max(OFFERS_PER_SHARD * demand.machines, 2 * demand.most)]
+    return [*chosen, *others][: max(OFFERS_PER_SLOT * demand.machines, 2 * demand.most)]
 
 
-class Shelf:
-    """The offers for one kind of machine, and how the search for more stands."""
+class OfferList:
+    """The offers for one kind of machine, and the state of the search for more."""
 
     def __init__(self, last_gpu: str | None) -> None:
-        self.spares: list[Offer] = []
+        # Not tried yet, the best first.
+        self.available: list[Offer] = []
+        # The GPU model that was rented last, which later rentals prefer.
         self.gpu = last_gpu
         self.demand = Demand(1)
         self.searching = False
-        # How many machines had gone at the last search, if it found nothing.
-        self.searched_with: int | None = None
-        self.ever_stocked = False
+        # How many of our machines had gone at the last search; None if that found offers.
+        self.gone_at_last_search: int | None = None
+        self.ever_found = False
         self.why_empty = "no offer is left"
+        # Why nothing more of this kind can be rented in this run.
         self.refusal = ""
 
     def take(self) -> Offer:
-        self.gpu = self.spares[0].gpu
-        return self.spares.pop(0)
+        self.gpu = self.available[0].gpu
+        return self.available.pop(0)
 
 
-class Market:
+class OfferPool:
+    """An offer list for each kind of machine, without what has failed in this run."""
+
     def __init__(self, last_gpu: str | None) -> None:
-        self._shelves: defaultdict[MachineSpec, Shelf] = defaultdict(lambda: Shelf(None))
-        self._shelves[MachineSpec()] = Shelf(last_gpu)
+        self._lists: defaultdict[MachineSpec, OfferList] = defaultdict(lambda: OfferList(None))
+        self._lists[MachineSpec()] = OfferList(last_gpu)
         self._refused_offers: set[str] = set()
         self._failed_hosts: set[str] = set()
         self._sold_out: set[str] = set()
 
-    def shelf(self, kind: MachineSpec) -> Shelf:
-        return self._shelves[kind]
+    def of(self, kind: MachineSpec) -> OfferList:
+        return self._lists[kind]
 
-    def restock(
-        self, kind: MachineSpec, offers: Sequence[Offer], busy_hosts: Collection[str]
+    def refill(
+        self, kind: MachineSpec, found: Sequence[Offer], busy_hosts: Collection[str]
     ) -> None:
         usable = [
             offer
-            for offer in offers
+            for offer in found
             if offer.id not in self._refused_offers
             and offer.flavor not in self._sold_out
             and offer.host not in self._failed_hosts
             and offer.host not in busy_hosts
         ]
-        shelf = self._shelves[kind]
-        shelf.spares = shortlist(usable, shelf.demand, shelf.gpu)
-        shelf.ever_stocked |= bool(offers)
+        offers = self._lists[kind]
+        offers.available = shortlist(usable, offers.demand, offers.gpu)
+        offers.ever_found |= bool(found)
 
     def take(self, kind: MachineSpec) -> Offer:
-        offer = self._shelves[kind].take()
-        for shelf in self._shelves.values():
-            shelf.spares = [spare for spare in shelf.spares if spare.host != offer.host]
-        return offer
+        taken = self._lists[kind].take()
+        self._drop(lambda offer: offer.host == taken.host)
+        return taken
 
     def refused(self, offer: Offer) -> None:
         self._refused_offers.add(offer.id)
 
     def sold_out(self, offer: Offer) -> None:
         self._sold_out.add(offer.flavor)
-        for shelf in self._shelves.values():
-            shelf.spares = [spare for spare in shelf.spares if spare.flavor != offer.flavor]
+        self._drop(lambda other: other.flavor == offer.flavor)
 
     def failed(self, offer: Offer) -> None:
         self._failed_hosts.add(offer.host)
+
+    def _drop(self, is_unusable: Callable[[Offer], bool]) -> None:
+        for offers in self._lists.values():
+            offers.available = [offer for offer in offers.available if not is_unusable(offer)]

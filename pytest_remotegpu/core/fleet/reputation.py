@@ -1,4 +1,4 @@
-"""What a run has learnt of its hosts, and what that says of their offers in later runs."""
+"""How hosts did in this run, and how that history changes the rating of their later offers."""
 
 from __future__ import annotations
 
@@ -7,59 +7,63 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ..model import Machine, Offer
-from .hedging import OUTPACED, patience
+from ..model import Offer
+from .hedging import patience
+from .machine import EndReason, Machine, Phase
 
+# These words are stored in the host history.
 WORKED, SLOW, FAILED = "worked", "slow", "failed"
-# By outcome: how much of a host's reliability it takes away, while it is fresh.
-_HARM = {SLOW: 0.4, FAILED: 0.8}
-# Hosts get mended, and drop images, so each lesson counts half after this long.
+# The part of a host's reliability that a fresh outcome takes away.
+_PENALTY = {SLOW: 0.4, FAILED: 0.8}
+# Hosts get repaired, and drop cached images, so an outcome counts half after this long.
 HALF_LIFE_S = 4 * 86400
+# The chance that a host still has an image that it has just started.
 _IMAGE_STAYS = 0.9
 
 
-class Lesson(NamedTuple):
+class HostOutcome(NamedTuple):
     host: str
     at: float
     outcome: str
-    # The image that it started, in any spelling that stays the same.
+    # The image that it started: its name, or a digest of that.
     image: str = ""
 
 
-def lessons_of(machines: Sequence[Machine], image: str) -> Iterator[Lesson]:
-    # If no machine lets us in, the fault may be this computer's.
-    we_get_in = any(machine.heard_at for machine in machines)
+def host_outcomes(machines: Sequence[Machine], image: str) -> Iterator[HostOutcome]:
+    # If no machine was reached, this computer's network may be at fault, and not the hosts.
+    reached_any = any(machine.heard_at for machine in machines)
     for machine in machines:
-        offer, ended = machine.offer, machine.phases.get("ending")
+        offer, ended = machine.offer, machine.phases.get(Phase.ENDING)
         if not offer.boot_s or machine.id is None or ended is None:
             continue
         is_late = ended > (machine.answered_at or ended) + patience(offer.boot_s)
-        if machine.fate.startswith("lost"):
-            if (we_get_in or not machine.running_at) and not machine.was_warm:
-                yield Lesson(offer.host, ended, FAILED)
+        if machine.end_reason is EndReason.LOST:
+            if (reached_any or not machine.running_at) and not machine.was_warm:
+                yield HostOutcome(offer.host, ended, FAILED)
         elif machine.heard_at:
-            yield Lesson(offer.host, ended, WORKED, image)
-        elif is_late and (machine.fate == OUTPACED or not machine.running_at):
-            yield Lesson(offer.host, ended, SLOW)
+            yield HostOutcome(offer.host, ended, WORKED, image)
+        elif is_late and (machine.end_reason is EndReason.LOST_RACE or not machine.running_at):
+            yield HostOutcome(offer.host, ended, SLOW)
 
 
-def informed(
-    offers: Iterable[Offer], lessons: Iterable[Lesson], image: str, now: float
+def apply_history(
+    offers: Iterable[Offer], history: Iterable[HostOutcome], image: str, now: float
 ) -> list[Offer]:
-    by_host: defaultdict[str, list[Lesson]] = defaultdict(list)
-    for lesson in sorted(lessons, key=lambda lesson: lesson.at):
-        by_host[lesson.host].append(lesson)
+    """The offers, with `reliability` and `holds_image` corrected by their hosts' past outcomes."""
+    by_host: defaultdict[str, list[HostOutcome]] = defaultdict(list)
+    for past in sorted(history, key=lambda past: past.at):
+        by_host[past.host].append(past)
 
-    def inform(offer: Offer) -> Offer:
+    def corrected(offer: Offer) -> Offer:
         trust, holds_image = 1.0, 0.0
-        for lesson in by_host[offer.host]:
-            fresh = 0.5 ** (max(0.0, now - lesson.at) / HALF_LIFE_S)
-            if lesson.outcome in _HARM:
-                trust *= 1 - _HARM[lesson.outcome] * fresh
+        for past in by_host[offer.host]:
+            weight = 0.5 ** (max(0.0, now - past.at) / HALF_LIFE_S)
+            if past.outcome in _PENALTY:
+                trust *= 1 - _PENALTY[past.outcome] * weight
             else:
                 trust = (1 + trust) / 2
-                holds_image = _IMAGE_STAYS * fresh if lesson.image == image else holds_image
+                holds_image = _IMAGE_STAYS * weight if past.image == image else holds_image
         reliability = offer.reliability * trust
         return dataclasses.replace(offer, reliability=reliability, holds_image=holds_image)
 
-    return [inform(offer) if offer.host in by_host else offer for offer in offers]
+    return [corrected(offer) if offer.host in by_host else offer for offer in offers]

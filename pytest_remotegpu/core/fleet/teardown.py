@@ -5,18 +5,21 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ...errors import KeyRefused
-from ..model import Action, Destroy, DestroyAnswered, Machine, State
+from ..model import Action, Destroy, DestroyAnswered
+from .machine import Machine, Trigger
 
-# A destroyed row may stay listed for about this long.
+# A destroyed machine may stay listed for about this long.
 _RETRY_AFTER_S = 3.0
 
 
 @dataclass
 class _Attempt:
+    """The destroy requests for one machine."""
+
     in_flight: int = 0
     answered_at: float | None = None
     accepted_at: float | None = None
-    # A request for several machines says nothing about each of them.
+    # Success for a batch does not prove that each machine in it was destroyed.
     accepted_alone: bool = False
     failed: bool = False
 
@@ -30,11 +33,12 @@ class Teardown:
         self.last_error = ""
 
     def begin(self, machine: Machine) -> None:
-        machine.state, machine.gone_at = State.DESTROYING, None
+        machine.fire(Trigger.DESTROY)
+        machine.gone_at = None
         self._attempts[machine] = _Attempt()
 
     def hurry(self) -> None:
-        """Ask for all at once, since single requests may be queueing at a rate limit."""
+        """Send one request for all, since single requests may be waiting at a rate limit."""
         self._urgent = True
 
     @property
@@ -54,12 +58,17 @@ class Teardown:
                     attempt.accepted_alone |= len(event.ids) == 1
 
     def absent(self, machine: Machine, asked_at: float, now: float) -> None:
-        """A listing lacks this machine. That proves little of one that no listing has shown."""
+        """A listing that was requested at `asked_at` lacks this machine.
+
+        New machines are listed late. So one that was never listed counts as gone only if the
+        provider has also accepted a request to destroy it alone.
+        """
         attempt = self._attempts[machine]
         accepted = attempt.accepted_at is not None and attempt.accepted_at <= asked_at
         was_listed = machine.listed_at is not None
         if was_listed or (accepted and attempt.accepted_alone):
-            machine.state, machine.confirmed_at = State.GONE, now
+            machine.fire(Trigger.ABSENT)
+            machine.confirmed_at = now
             seen_since = was_listed and (machine.listed_at or 0) > (attempt.accepted_at or 0) + 2
             machine.gone_at = now if seen_since else attempt.accepted_at or now
             del self._attempts[machine]

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 from ...text import count, format_duration
 from ..fleet import budget
-from ..fleet.fleet import Fleet, Slot
+from ..fleet.fleet import Fleet
 from ..fleet.offers import Demand, cost_to_start
+from ..fleet.slots import Slot
 from ..model import Action, MachineSpec, Notice, Offer
 from .estimate import Pace
 from .plan import Plan, machines_for
@@ -119,14 +120,14 @@ class Growth:
         return min(self._boot, now - machine.created_at) if machine else 0.0
 
     def _offers(self, shards: Sequence[Slot], demand: Demand) -> list[Offer]:
-        shelf = self._fleet.market.shelf(self._kind)
-        if shelf.searching or shelf.refusal:
+        offers = self._fleet.offers.of(self._kind)
+        if offers.searching or offers.refusal:
             return []
-        spares = shelf.spares[sum(shard.open and not shard.machine for shard in shards) :]
-        if not spares and not self._searched:
-            self._searched, shelf.demand = True, demand
+        unclaimed = offers.available[sum(shard.open and not shard.machine for shard in shards) :]
+        if not unclaimed and not self._searched:
+            self._searched, offers.demand = True, demand
             self._fleet.search(self._kind)
-        return spares
+        return unclaimed
 
     def _affordable(self, offers: list[Offer], work: float, now: float) -> int:
         """What is reserved for the new machines must not be lacking for the tests."""

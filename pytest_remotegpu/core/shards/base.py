@@ -5,8 +5,10 @@ from __future__ import annotations
 import abc
 from dataclasses import dataclass
 
-from ..fleet.fleet import Fleet, Slot
-from ..model import Action, Machine
+from ..fleet.fleet import Fleet
+from ..fleet.machine import Machine
+from ..fleet.slots import Slot
+from ..model import Action
 from ..records import Requirements, Work
 from ..suite import Suite, View
 from .plan import Plan

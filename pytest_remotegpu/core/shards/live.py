@@ -8,10 +8,11 @@ from ...errors import ProtocolError
 from ...protocol.ids import MANY_FILES
 from ...text import abbreviate, count
 from ..backlog import Backlog
-from ..fleet.fleet import Slot
+from ..fleet.machine import EndReason, Machine
 from ..fleet.offers import Demand
+from ..fleet.slots import Slot
 from ..helping import Helping
-from ..model import Machine, MachineSpec, Notice, Send
+from ..model import MachineSpec, Notice, Send
 from ..pieces import Piece, Task, make_tasks, shared_groups, weight_of
 from ..records import (
     NO_REQUIREMENTS,
@@ -55,7 +56,7 @@ class QueueScheduler(Scheduler):
 
     def _add_shard(self, needs: Requirements) -> None:
         self.shards.append(Slot(len(self.shards), MachineSpec(self.model, needs)))
-        self.fleet.open_shard(self.shards[-1])
+        self.fleet.open_slot(self.shards[-1])
 
     # What machines report.
 
@@ -66,8 +67,8 @@ class QueueScheduler(Scheduler):
             if machine not in self._finishing:
                 raise ProtocolError("its end, without having been asked to")
             self._crew.of.pop(machine)
-            fate = "stopped" if self.stopping else "finished"
-            self.fleet.close_shard(self.shards[machine.shard], fate, now, may_keep=True)
+            reason = EndReason.STOPPED if self.stopping else EndReason.FINISHED
+            self.fleet.close_slot(self.shards[machine.slot], reason, now, may_keep=True)
         elif record.worker >= len(self._crew.of.get(machine, ())):
             raise ProtocolError("a record of a worker that it does not have")
         elif not self.stopping:
@@ -167,7 +168,7 @@ class QueueScheduler(Scheduler):
             return
         text = (
             "this test took down two machines, and was not tried on a third. "
-            f"The second, {worker.machine.name}, was {worker.machine.fate}"
+            f"The second, {worker.machine.name}, was {worker.machine.end}"
         )
         reports = (
             Report("setup", "passed"),
@@ -188,7 +189,7 @@ class QueueScheduler(Scheduler):
             and any(
                 other is not machine
                 and other not in self._finishing
-                and self._backlog.suits(self.shards[other.shard], task.needs)
+                and self._backlog.suits(self.shards[other.slot], task.needs)
                 for other in self._crew.of
             )
         )
@@ -206,7 +207,7 @@ class QueueScheduler(Scheduler):
             worker.collected.add(worker.file)
         elif worker.later:
             self._start(worker, False, now)
-        elif task := backlog.next_for(self.shards[machine.shard], acceptable):
+        elif task := backlog.next_for(self.shards[machine.slot], acceptable):
             task = backlog.at_hand(task, worker.collected)
             backlog.remove(task)
             worker.later, worker.needs = list(task.pieces), task.needs
@@ -281,7 +282,7 @@ class QueueScheduler(Scheduler):
         if hardware == NO_REQUIREMENTS:
             # The shard that had this work has failed, and the others have ended meanwhile.
             ordinary = (shard for shard in self.shards if shard.kind.needs == NO_REQUIREMENTS)
-            backlog.any_machine_will_do = not any(map(self.fleet.open_shard, ordinary))
+            backlog.any_machine_will_do = not any(map(self.fleet.open_slot, ordinary))
         elif hardware in self._unmet:
             cause = unmet(hardware, self._unmet[hardware])
             while tasks:
@@ -294,7 +295,7 @@ class QueueScheduler(Scheduler):
             self.actions.append(Notice(text))
             machines = max(1, min(int(share * self._most), tests))
             seconds = share * self.plan.seconds / machines or self.plan.demand.seconds
-            self.fleet.market.shelf(MachineSpec(self.model, hardware)).demand = Demand(
+            self.fleet.offers.of(MachineSpec(self.model, hardware)).demand = Demand(
                 machines, seconds
             )
             for _ in range(machines):
@@ -321,11 +322,11 @@ class QueueScheduler(Scheduler):
         if machine and machine in self._crew.of:
             self._finishing.add(machine)
             if self.stopping:
-                self.actions.append(Send(machine, {"do": "stop"}))
-            self.actions.append(Send(machine, {"do": "finish"}))
+                self.actions.append(Send(machine.number, {"do": "stop"}))
+            self.actions.append(Send(machine.number, {"do": "finish"}))
         else:
-            fate = "stopped" if self.stopping else "not needed"
-            self.fleet.close_shard(shard, fate, now, may_keep=True)
+            reason = EndReason.STOPPED if self.stopping else EndReason.NOT_NEEDED
+            self.fleet.close_slot(shard, reason, now, may_keep=True)
 
     def stop(self, now: float) -> None:
         self.stopping = True

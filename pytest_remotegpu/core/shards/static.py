@@ -8,8 +8,9 @@ from typing import Any
 from ...errors import ProtocolError
 from ...protocol.ids import MANY_FILES, digest, shard_of, to_ranges
 from ...protocol.requirements import fits
-from ..fleet.fleet import Slot
-from ..model import Machine, MachineSpec
+from ..fleet.machine import EndReason, Machine, Phase
+from ..fleet.slots import FixedLease, Slot
+from ..model import MachineSpec
 from ..records import NO_REQUIREMENTS, Collected, Discovered, End, Requirements, Result, Work
 from ..suite import File, View
 from .base import Scheduler, not_collected_again, unmet
@@ -31,9 +32,10 @@ class ShardScheduler(Scheduler):
         return self._count
 
     def _open(self, number: int, needs: Requirements) -> None:
-        shard = Slot(number, MachineSpec(self.model, needs), functools.partial(self._share, number))
+        lease = FixedLease(functools.partial(self._assignment, number))
+        shard = Slot(number, MachineSpec(self.model, needs), lease)
         self.shards.append(shard)
-        self.fleet.open_shard(shard)
+        self.fleet.open_slot(shard)
 
     def _shard_of(self, machine: Machine) -> Slot:
         return next(shard for shard in self.shards if shard.machine is machine)
@@ -44,7 +46,7 @@ class ShardScheduler(Scheduler):
     def _owner(self, file: str) -> int:
         return shard_of(file, self._count, self._pins)
 
-    def _share(self, shard: int) -> dict[str, Any]:
+    def _assignment(self, shard: int) -> dict[str, Any]:
         names = self._latest.get(shard, [])
         files = [self.suite.files[name] for name in names]
         return {
@@ -65,7 +67,7 @@ class ShardScheduler(Scheduler):
         }
 
     def receive(self, machine: Machine, record: Work, now: float) -> None:
-        shard = machine.shard
+        shard = machine.slot
         match record:
             case Discovered():
                 self._discovered(shard, record)
@@ -77,7 +79,7 @@ class ShardScheduler(Scheduler):
                     missing = set(view.file.unfinished()).difference(found)
                     view.file.causes = dict.fromkeys(missing, not_collected_again(view))
             case Result() if (machine, record.worker) in self._views:
-                machine.phases.setdefault("testing", now)
+                machine.enter(Phase.TESTING, now)
                 if self.suite.finish(self._views[machine, record.worker], record, machine):
                     self._failures[machine] = self._failures.get(machine, 0) + record.failures
             case Collected() | Result():
@@ -87,8 +89,8 @@ class ShardScheduler(Scheduler):
 
     def _ended(self, shard: Slot, machine: Machine, now: float) -> None:
         self.suite.settle(self._collected_files(shard.number))
-        self.fleet.close_shard(shard, "finished", now)
-        cards = machine.cards or ()
+        self.fleet.close_slot(shard, EndReason.FINISHED, now)
+        cards = machine.gpus or ()
         for file in self._collected_files(shard.number):
             for position in file.unfinished():
                 if fits(file.cases[position].needs, cards):
@@ -168,7 +170,7 @@ class ShardScheduler(Scheduler):
     def step(self, now: float) -> None:
         for shard in self.open_shards():
             if not shard.machine and (self.stopping or not self._has_work(shard.number)):
-                self.fleet.close_shard(shard, "not needed", now)
+                self.fleet.close_slot(shard, EndReason.NOT_NEEDED, now)
 
     def stop(self, now: float) -> None:
         self.stopping = True
@@ -177,4 +179,4 @@ class ShardScheduler(Scheduler):
             # Only a machine that has seen enough failures itself is about to end.
             ending = machine and 0 < self.policy.maxfail <= self._failures.get(machine, 0)
             if not (ending and self.policy.artifacts):
-                self.fleet.close_shard(shard, "stopped", now)
+                self.fleet.close_slot(shard, EndReason.STOPPED, now)

@@ -127,7 +127,7 @@ class LiveAgent(Agent):
 
 class RecordedAgent(Agent):
     def discover(self):
-        share = self.box.share
+        share = self.box.assignment
         if self.world.faults and self.world.random.random() < 0.3:  # What is done did not fit.
             share = {**share, "files_done": [], "tests_done": {}}
         self.say(records.Discovered(tuple(self.suite)))

@@ -4,6 +4,7 @@ from collections import Counter
 
 from pytest_remotegpu.core.fleet.budget import DESTROY_MARGIN_S
 from pytest_remotegpu.core.fleet.labels import parse_label, run_state
+from pytest_remotegpu.core.fleet.machine import EndReason
 from pytest_remotegpu.core.records import NO_REQUIREMENTS
 from pytest_remotegpu.core.suite import TestDone
 from tests.simulators.virtual.world import RUN, START, World
@@ -96,8 +97,9 @@ def check_money(world):
 
 def check_fleet(world):
     for machine in world.run.fleet.machines:
-        assert machine.fate != "outpaced" or not machine.heard_at, "the winner was destroyed"
-        assert machine.fate or not world.settled, "a machine was forgotten"
+        lost_race = machine.end_reason is EndReason.LOST_RACE
+        assert not (lost_race and machine.heard_at), "the winner was destroyed"
+        assert machine.end or not world.settled, "a machine was forgotten"
     for leg in world.run.legs.values():
         ordinary = {
             shard.number for shard in leg.scheduler.shards if shard.kind.needs == NO_REQUIREMENTS

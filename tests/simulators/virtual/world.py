@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pytest_remotegpu import errors
 from pytest_remotegpu.core import model, records
 from pytest_remotegpu.core.fleet.labels import Label
+from pytest_remotegpu.core.fleet.machine import Machine
 from pytest_remotegpu.core.matrix import Stop
 from pytest_remotegpu.core.model import Instance, Limits, Offer, Status
 from pytest_remotegpu.core.run import Run
@@ -46,8 +47,8 @@ class Box:
     label: str
     offer: Offer
     created: float
-    machine: model.Machine = None
-    share: dict = None
+    machine: Machine = None
+    assignment: dict = None
     deadline: float = 0.0
     fault: str = ""
     status: Status = Status.STARTING
@@ -230,13 +231,13 @@ class World:
         self.call(search, lambda error: model.Searched([], error, kind))
 
     def on_create(self, action):
-        machine = action.machine
+        machine = self.run.fleet.machines[action.machine]
 
         for other in self.run.fleet.inventory.wanted():
-            if other is not machine and (other.shard, other.kind) == (machine.shard, machine.kind):
-                assert self.limits.hedges, "a rival where there must be none"
-                assert self.now >= other.created_at + 60, "a rival too early"
-                assert not other.heard_at, "a rival for a machine that is up"
+            if other is not machine and (other.slot, other.kind) == (machine.slot, machine.kind):
+                assert self.limits.hedges, "a hedge where there must be none"
+                assert self.now >= other.created_at + 60, "a hedge too early"
+                assert not other.heard_at, "a hedge for a machine that is up"
 
         def failure(error):
             return model.Created(machine.number, None, error)
@@ -247,7 +248,7 @@ class World:
             if self.strikes("no_credit"):
                 return failure(errors.RentingRefused("no credit"))
             box = Box(str(len(self.boxes)), machine.label, machine.offer, self.now, machine)
-            box.share, box.deadline = action.share, action.paid_until
+            box.assignment, box.deadline = action.assignment, action.paid_until
             box.listed_from = self.now + self.random.uniform(0, 50) * self.strikes("list_lag")
             self.boxes.append(box)
             self.boot(box)
@@ -286,12 +287,12 @@ class World:
 
         self.call(destroy, lambda error: model.DestroyAnswered(action.ids, error))
 
-    def box_of(self, machine):
-        return next((box for box in self.boxes if box.machine is machine), None)
+    def box_of(self, number):
+        return next((box for box in self.boxes if box.machine.number == number), None)
 
     def on_connect(self, action):
         box = self.box_of(action.machine)
-        if box and box.works and not box.connected and not box.share:
+        if box and box.works and not box.connected and not box.assignment:
             box.connected = True
             if box.fault == "ssh_trouble":
                 self.later(25, lambda: self.post(model.LinkLost(box.machine.number, "refused")))
@@ -343,8 +344,10 @@ class World:
         box.works, box.ends_itself = True, not self.strikes("watchdog_blocked")
         delay = 20 if box.fault == "early_start" else 0
         self.later(delay, lambda: box.works and setattr(box, "status", Status.RUNNING))
-        self.set_deadline(box, box.deadline if box.share else self.now + self.limits.lease, True)
-        if box.share:
+        self.set_deadline(
+            box, box.deadline if box.assignment else self.now + self.limits.lease, True
+        )
+        if box.assignment:
             box.agent = RecordedAgent(self, box)
             box.agent.start()
         for fault in MID_RUN_FAULTS:
@@ -367,7 +370,7 @@ class World:
             self.destroy(box)
         elif fault == "restart":
             box.boots += 1
-            if box.share:
+            if box.assignment:
                 box.agent.start()
             elif box.agent:
                 self.later(3, lambda: self.post(model.LinkLost(box.machine.number, "agent gone")))
@@ -376,16 +379,16 @@ class World:
             box.status = Status.FAILED if fault == "outbid" else Status.UNREACHABLE
 
     def deliver(self, box, said):
-        if not box.share and self.strikes("garbage"):
+        if not box.assignment and self.strikes("garbage"):
             said = [self.random.choice([records.Result(0, 99, ()), records.Idle(7)])]
-        delay = self.random.uniform(0, 8) if box.share else 0.02
-        if box.share and (self.strikes("log_late") or self.strikes("log_stale")):
+        delay = self.random.uniform(0, 8) if box.assignment else 0.02
+        if box.assignment and (self.strikes("log_late") or self.strikes("log_stale")):
             delay += 15
         box.delivered_at = max(box.delivered_at + 1e-4, self.now + delay)
 
         def arrive():
             # A log goes with its machine.
-            if not box.share or box.destroyed is None:
+            if not box.assignment or box.destroyed is None:
                 self.post(model.Received(box.machine.number, said))
 
         def arrive_once_known():

@@ -10,12 +10,15 @@ from benchmarks.fleet_market import File, make_market
 from benchmarks.fleet_world import START, Box, World
 from pytest_remotegpu.core import model
 from pytest_remotegpu.core.backlog import Backlog
-from pytest_remotegpu.core.model import Instance, MachineSpec, Offer, Status, Warm
+from pytest_remotegpu.core.fleet.machine import EndReason, Phase
+from pytest_remotegpu.core.model import Instance, MachineSpec, Offer, Status, WarmMachine
 from pytest_remotegpu.core.pieces import Piece, Task
 from pytest_remotegpu.core.run import Run
 from pytest_remotegpu.core.shards.base import Policy
 from pytest_remotegpu.errors import RentingRefused
 from pytest_remotegpu.providers.http import Limiter
+
+FINISHED, LOST, LOST_RACE = EndReason.FINISHED, EndReason.LOST, EndReason.LOST_RACE
 
 
 def market(*first, listed=2000, per_gb=0.001):
@@ -43,8 +46,8 @@ def world_of(hosts, suite, durations=(), shards=None, **limits):
     return world
 
 
-def fates(world):
-    return [machine.fate.partition(":")[0] for machine in world.run.fleet.machines]
+def ends(world):
+    return [machine.end_reason for machine in world.run.fleet.machines]
 
 
 def rented_at(world):
@@ -54,29 +57,29 @@ def rented_at(world):
 @pytest.mark.parametrize(
     ("hosts", "expected"),
     [
-        (market("silent"), ["outpaced", "finished"]),
-        (market(130), ["finished", "outpaced"]),
-        (market(400, "error"), ["outpaced", "lost", "finished"]),
-        (market(50), ["finished"]),
-        (market(400, listed=200), ["finished"]),
+        (market("silent"), [LOST_RACE, FINISHED]),
+        (market(130), [FINISHED, LOST_RACE]),
+        (market(400, "error"), [LOST_RACE, LOST, FINISHED]),
+        (market(50), [FINISHED]),
+        (market(400, listed=200), [FINISHED]),
     ],
-    ids=["rival wins", "rival loses", "rival fails", "quick", "as slow as listed"],
+    ids=["hedge wins", "hedge loses", "hedge fails", "quick", "as slow as listed"],
 )
-def test_a_boot_that_is_slow_for_its_host_gets_a_rival(hosts, expected):
-    assert fates(world_of(hosts, one_file(5)).play()) == expected
+def test_a_boot_that_is_slow_for_its_host_gets_a_hedge(hosts, expected):
+    assert ends(world_of(hosts, one_file(5)).play()) == expected
 
 
-def test_no_rival_comes_before_a_minute():
+def test_no_hedge_comes_before_a_minute():
     world = world_of(market("silent", listed=100_000), one_file(5)).play()
     assert 60 <= rented_at(world)[1] - rented_at(world)[0] < 63
 
 
 @pytest.mark.parametrize("limits", [{"hedges": False}, {"budget": 0.06}], ids=str)
-def test_without_leave_or_money_there_is_no_rival(limits):
-    assert fates(world_of(market(400), one_file(5), **limits).play()) == ["finished"]
+def test_without_leave_or_money_there_is_no_hedge(limits):
+    assert ends(world_of(market(400), one_file(5), **limits).play()) == [FINISHED]
 
 
-def test_a_queued_machine_gets_no_rival(monkeypatch):
+def test_a_queued_machine_gets_no_hedge(monkeypatch):
     world = world_of(market(450), one_file(5))
     listed = world._instance
 
@@ -85,27 +88,27 @@ def test_a_queued_machine_gets_no_rival(monkeypatch):
         return dataclasses.replace(listed(box), **status)
 
     monkeypatch.setattr(world, "_instance", queued)
-    assert fates(world.play()) == ["finished"]
+    assert ends(world.play()) == [FINISHED]
 
 
-def test_a_refused_rival_does_not_rule_out_a_replacement(monkeypatch):
+def test_a_refused_hedge_does_not_rule_out_a_replacement(monkeypatch):
     world = world_of(market("silent"), one_file(5))
     create = world._create
 
     def one_at_a_time(machine):
-        if any(not box.machine.fate for box in world.boxes.values()):
+        if any(box.machine.is_wanted for box in world.boxes.values()):
             world._post(model.Created(machine.number, None, RentingRefused("spend_rate_limit")))
         else:
             create(machine)
 
     monkeypatch.setattr(world, "_create", one_at_a_time)
-    assert fates(world.play()) == ["lost", "not rented", "finished"]
+    assert ends(world.play()) == [LOST, EndReason.NOT_RENTED, FINISHED]
 
 
 def test_a_run_does_not_wait_for_a_machine_that_it_no_longer_needs():
     suite = one_file(*[5] * 20)
     world = world_of(market(0, 500, listed=200), suite, shards=2).play()
-    assert fates(world) == ["finished", "not needed"]
+    assert ends(world) == [FINISHED, EndReason.NOT_NEEDED]
     assert world.seconds < world_of(market(0), suite, shards=1).play().seconds + 5
 
 
@@ -114,14 +117,14 @@ def test_a_machine_is_replaced_only_if_the_next_can_still_help(tests, replaced):
     hosts = market(0, "error", listed=200)
     hosts[1] = dataclasses.replace(hosts[1], pull_s=160)
     world = world_of(hosts, one_file(*[5] * tests), shards=2).play()
-    assert fates(world) == ["finished", "lost", *["finished"] * replaced]
+    assert ends(world) == [FINISHED, LOST, *[FINISHED] * replaced]
 
 
 def test_a_long_suite_gets_more_machines_and_says_why():
     world = world_of(market(), one_file(*[5] * 720)).play()
     assert world.plan.shards == 1
     assert 10 <= len(world.boxes) <= 16
-    assert set(fates(world)) == {"finished"}
+    assert set(ends(world)) == {FINISHED}
     assert " of tests are left: adding " in world.notices[0]
     assert world.seconds < 800
 
@@ -161,14 +164,14 @@ def test_kept_machines_start_at_once_and_others_join_only_a_long_suite(selected,
     hosts = market(0)
     world = world_of(hosts, one_file(*[5] * selected), recorded(one_file(*[5] * 720)))
     host = str(hosts[0].row["id"])
-    warm = Warm(
+    warm = WarmMachine(
         MachineSpec(), Offer(host, host, "GPU 0", 0.05), Instance("m0", "kept", Status.RUNNING)
     )
     plans, identity = {"": world.plan}, ("0" * 12, "")
     run = Run(world.limits, plans, Policy(), identity, world.now, live=True, warm=[warm])
     assert not run.actions, "it searched"
     run.handle(None, world.now)
-    world.boxes[run.fleet.machines[0]] = Box(hosts[0], run.fleet.machines[0], START - 100)
+    world.boxes[0] = Box(hosts[0], run.fleet.machines[0], START - 100)
     world.play(run)
     assert (len(world.boxes) > 8, world.rows > 0) == (grows, grows)
     assert grows or len(world.boxes) == 1
@@ -190,7 +193,7 @@ def test_a_worker_prefers_a_file_that_it_has_collected_if_it_is_long_enough():
 def test_32_machines_trip_no_rate_limit(monkeypatch):
     scenario = next(each for each in fleet.SCENARIOS if each.shards == 32)
     world = fleet.play(scenario, 0)
-    assert sum("testing" in machine.phases for machine in world.boxes) > 24
+    assert sum(Phase.TESTING in box.machine.phases for box in world.boxes.values()) > 24
     assert (len(world.boxes) >= 32, world.throttled) == (True, 0)
     monkeypatch.setattr(Limiter, "reserve", lambda *_: 0.0)
     assert fleet.play(scenario, 0).throttled

@@ -4,16 +4,17 @@ import dataclasses
 
 import pytest
 
+from pytest_remotegpu.core.fleet.machine import End, EndReason, Machine
 from pytest_remotegpu.core.fleet.offers import Demand, shortlist
 from pytest_remotegpu.core.fleet.reputation import (
     FAILED,
     SLOW,
     WORKED,
-    Lesson,
-    informed,
-    lessons_of,
+    HostOutcome,
+    apply_history,
+    host_outcomes,
 )
-from pytest_remotegpu.core.model import Machine, Offer
+from pytest_remotegpu.core.model import Offer
 
 USUAL = Offer("", "", "A", 0.1, 0.01, 0.03, start_s=25, pull_s=150, gpu_speed=40, cpu_speed=3)
 NOW, DAY = 1_800_000_000, 86400
@@ -62,39 +63,39 @@ def test_offers_that_say_nothing_of_their_hosts_keep_their_order():
 
 def test_history_moves_hosts_up_and_down_and_fades():
     offers = [offer(name) for name in "abcde"]
-    lessons = [
-        Lesson("a", NOW, FAILED),
-        Lesson("b", NOW, SLOW),
-        Lesson("c", NOW, WORKED, "another image"),
-        Lesson("e", NOW, WORKED, "ours"),
+    history = [
+        HostOutcome("a", NOW, FAILED),
+        HostOutcome("b", NOW, SLOW),
+        HostOutcome("c", NOW, WORKED, "another image"),
+        HostOutcome("e", NOW, WORKED, "ours"),
     ]
-    known = informed(offers, lessons, "ours", NOW + 60)
+    known = apply_history(offers, history, "ours", NOW + 60)
     assert order(known, 2) == "ecdba"
     assert known[-1].transfer_usd == USUAL.transfer_usd, "the budget must reserve it all the same"
-    later = informed(offers, lessons, "ours", NOW + 60 * DAY)
+    later = apply_history(offers, history, "ours", NOW + 60 * DAY)
     assert (later[0].reliability, later[-1].holds_image) == pytest.approx((1, 0), abs=0.001)
 
 
-def machine(name, fate, seconds, **facts):
-    rented = Machine(0, 0, offer(name), "", NOW, NOW, id=name, fate=fate, answered_at=NOW, **facts)
-    rented.phases["ending"] = NOW + seconds
+def machine(name, reason, seconds, **facts):
+    rented = Machine(0, 0, offer(name), "", NOW, NOW, id=name, answered_at=NOW, **facts)
+    rented.mark_released(End(reason), NOW + seconds)
     return rented
 
 
 def test_a_host_is_blamed_only_for_what_it_did():
-    locked_out = machine("locked", "lost: no connection", 300, running_at=NOW + 100)
+    locked_out = machine("locked", EndReason.LOST, 300, running_at=NOW + 100)
     machines = [
-        machine("good", "finished", 500, running_at=NOW + 100, heard_at=NOW + 120),
-        machine("broken", "lost: GPU error", 50),
-        machine("stuck", "outpaced", 400),
-        machine("rival", "outpaced", 30),
-        machine("unneeded", "not needed", 100),
+        machine("good", EndReason.FINISHED, 500, running_at=NOW + 100, heard_at=NOW + 120),
+        machine("broken", EndReason.LOST, 50),
+        machine("stuck", EndReason.LOST_RACE, 400),
+        machine("hedge", EndReason.LOST_RACE, 30),
+        machine("unneeded", EndReason.NOT_NEEDED, 100),
         locked_out,
     ]
-    assert {lesson.host: lesson.outcome for lesson in lessons_of(machines, "ours")} == {
+    assert {past.host: past.outcome for past in host_outcomes(machines, "ours")} == {
         "good": WORKED,
         "broken": FAILED,
         "stuck": SLOW,
         "locked": FAILED,
     }
-    assert not list(lessons_of([locked_out], "ours")), "our own firewall would do the same"
+    assert not list(host_outcomes([locked_out], "ours")), "our own firewall would do the same"
