@@ -18,7 +18,7 @@ from ..text import one_line
 from ..values import gpu_matches
 from .base import OwnedProvider, Route, Workload
 
-# No terminal and no prompts; and a stranger's machine gets no agent or port of ours.
+# No terminal and no prompts. Nothing is forwarded, since a rented machine is untrusted.
 SSH = (
     *("ssh", "-T", "-x", "-a"),
     *("-o", "BatchMode=yes", "-o", "ConnectTimeout=10", "-o", "ClearAllForwardings=yes"),
@@ -35,7 +35,13 @@ def ssh_arguments(destination: str) -> list[str]:
     return [*port, found[1] + (found[2] or found[3])]
 
 
-def _cards_of(offer: Offer) -> list[str]:
+def path_option(path: Path) -> str:
+    """A path as the value of an `-o` option, where ssh splits at spaces and expands `%`."""
+    escaped = re.sub(r'["\\]', r"\\\g<0>", path.as_posix())
+    return f'"{escaped.replace("%", "%%")}"'
+
+
+def _gpus_of(offer: Offer) -> list[str]:
     command = [*SSH, *ssh_arguments(offer.host), "nvidia-smi -L"]
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         listing = subprocess.run(command, input=b"", capture_output=True, timeout=30).stdout
@@ -70,21 +76,21 @@ class SshProvider(OwnedProvider):
         return [Offer(host, host, "") for host in dict.fromkeys(self.settings.hosts)]
 
     def offers_for(self, settings: Settings, workload: Workload) -> list[Offer]:
-        """For a matrix each host is asked what it has. For a marker, the agent will tell."""
+        """For a matrix, each host is asked for its GPUs. A marker is checked by the agent."""
         offers = self.offers()
         if not settings.matrix:
             return offers
         with ThreadPoolExecutor(16) as pool:
-            cards = dict(zip(offers, pool.map(_cards_of, offers), strict=True))
+            gpus = dict(zip(offers, pool.map(_gpus_of, offers), strict=True))
         fitting = [
             dataclasses.replace(offer, gpu=names[0])
-            for offer, names in cards.items()
+            for offer, names in gpus.items()
             if names and all(gpu_matches(settings.type[0], name) for name in names)
         ]
         if not fitting:
             found = (
                 f"{o.host} has {' and '.join(n) or 'none, or did not answer'}"
-                for o, n in cards.items()
+                for o, n in gpus.items()
             )
             raise NoOffers(f"no host has only that model: {one_line('; '.join(found))}")
         return fitting

@@ -17,7 +17,7 @@ from ...text import one_line
 from ..api import ApiProvider, Row
 from ..base import MACHINE_HOME, Launch, Route, Workload
 from ..images import Images, image_login, needed_cuda
-from ..ssh import SSH
+from ..ssh import SSH, path_option
 from .api import VastApi
 from .onstart import onstart_script
 from .search import OfferSearch, number
@@ -173,15 +173,16 @@ class VastProvider(ApiProvider):
                 self.api.attach_key(instance.id, key.with_suffix(".pub").read_text().strip())
                 self._attached.add(instance.id)
         options = {
+            "IdentityFile": path_option(key),
             "IdentitiesOnly": "yes",
             "IdentityAgent": "none",
             "StrictHostKeyChecking": "accept-new",
-            "UserKnownHostsFile": f'"{key.with_name("known_hosts-" + instance.id)}"',
+            "UserKnownHostsFile": path_option(key.with_name("known_hosts-" + instance.id)),
             "GlobalKnownHostsFile": os.devnull,
             "ControlPath": "none",
             "LogLevel": "ERROR",
         }
-        ssh = [*SSH, "-i", str(key), *(f"-o{name}={value}" for name, value in options.items())]
+        ssh = [*SSH, *(f"-o{name}={value}" for name, value in options.items())]
         # The watchdog writes this script, once the deadline is armed.
         remote = f'exec "$HOME/remotegpu/python" -I -c {shlex.quote(source)}'
         return [
