@@ -1,4 +1,4 @@
-"""Finds this tool's machines in an account, and destroys those that no run will."""
+"""Finds this tool's machines in an account, and destroys abandoned ones."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def find_machines(provider: Provider) -> list[Found]:
     labelled = [(each, parse_label(each.label)) for each in provider.instances()]
     now = provider.now()
     runs = {run.id: run for run in recorded_runs(provider.account)}
-    # After the ledger, since a run records what it keeps before it ends.
+    # Read after the ledger: a run writes its warm-pool records before it unlocks its ledger.
     kept = _states_of_kept(provider, {(each.id, each.label) for each, _ in labelled})
     found = []
     for instance, label in labelled:
@@ -68,11 +68,11 @@ def find_machines(provider: Provider) -> list[Found]:
 
 
 def destroy_confirmed(provider: Provider, instances: Sequence[Instance]) -> list[Instance]:
-    """Returns those that no listing has shown to be gone."""
+    """Destroys them, and returns those that no listing has confirmed to be gone."""
     left = list(instances)
     for round_number in range(_ROUNDS):
         ids = [each.id for each in left]
-        # What a request for many does with each is unknown, so survivors are asked for singly.
+        # A bulk request may stop at its first failure, so later rounds send one id at a time.
         for batch in [[each] for each in ids] if round_number else [ids] if ids else []:
             try:
                 provider.destroy(batch)

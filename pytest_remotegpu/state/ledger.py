@@ -7,9 +7,13 @@ crash can tear only a last line. While it lives, it holds a lock beside that fil
 from __future__ import annotations
 
 import contextlib
+import hmac
 import json
 import os
+import re
 import socket
+import subprocess
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,10 +24,26 @@ from ..errors import UsageError
 from ..paths import state_folder
 
 _VERSION = 1
+_MACHINE_ID_FILE = Path("/etc/machine-id")
+_IOREG = "/usr/sbin/ioreg"
 
 
 def ledger_folder() -> Path:
     return state_folder() / "runs"
+
+
+def _computer_id() -> str:
+    """An id that, unlike the host name, no network can change. Empty if the system has none."""
+    found = ""
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        if sys.platform == "darwin":
+            command = [_IOREG, "-rd1", "-c", "IOPlatformExpertDevice"]
+            listing = subprocess.run(command, input=b"", capture_output=True, timeout=10).stdout
+            found = b"".join(re.findall(rb'"IOPlatformUUID" = "([\w-]+)"', listing)).decode()
+        else:
+            found = _MACHINE_ID_FILE.read_text().strip()
+    # systemd asks programs to store only a keyed hash of the id.
+    return found and hmac.new(found.encode(), b"remotegpu", "sha256").hexdigest()
 
 
 def _lock(path: Path) -> filelock.BaseFileLock:
@@ -38,7 +58,11 @@ class Ledger:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()
             self._append(
-                version=_VERSION, account=account, expires=expires, host=socket.gethostname()
+                version=_VERSION,
+                account=account,
+                expires=expires,
+                host=socket.gethostname(),
+                computer=_computer_id(),
             )
         except OSError as error:
             raise UsageError(
@@ -77,13 +101,14 @@ class RecordedRun:
 
 
 def recorded_runs(account: str) -> Iterator[RecordedRun]:
+    """This computer's runs only: on a shared home folder, another's locks may not show here."""
+    host, computer = socket.gethostname(), _computer_id()
     for path in sorted(ledger_folder().glob("*.jsonl")):
         try:
             with path.open("rb") as file:
                 header = json.loads(file.readline())
-            # On a shared home folder, another computer's lock may not show here.
-            mine = (header["version"], header["account"], header["host"])
-            if mine != (_VERSION, account, socket.gethostname()):
+            is_ours = header["host"] == host or (computer and header.get("computer") == computer)
+            if not is_ours or (header["version"], header["account"]) != (_VERSION, account):
                 continue
             expires = float(header["expires"])
             try:
