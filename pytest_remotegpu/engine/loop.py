@@ -30,6 +30,7 @@ from ..links.stream import QUIT_S, StreamLink
 from ..project.worktree import WorkTree, pack
 from ..providers.base import Launch
 from ..state.ledger import Ledger
+from .awake import stay_awake
 from .reap import destroy_confirmed
 from .warm_pool import Keeping
 
@@ -86,6 +87,8 @@ class Controller:
         self._fallback_checked = False
         self._alarm: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._in_thread(self._guard)
+        self._awake = contextlib.ExitStack()
+        self._awake.enter_context(stay_awake())
         provider.debug = self._debug if job.settings.debug else provider.debug
 
     def _debug(self, line: str) -> None:
@@ -314,3 +317,4 @@ class Controller:
             # A request that was never answered clearly may yet turn into a machine.
             self._ledger.close(all_gone and not self.run.fleet.any_unclear)
         shutil.rmtree(self._folder, ignore_errors=True)
+        self._awake.close()
