@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import threading
+import time
 from typing import Any
 
-from ..agent.boot.packets import MAX_PAYLOAD_BYTES, decode_packet, encode_packet
+from ..agent.boot.packets import MAX_PAYLOAD_BYTES, WRITE_WINDOW_BYTES, decode_packet, encode_packet
 from ..errors import MachineGone, ProviderError
 from ..providers.base import Tunnel
 from ..text import one_line
 
-_SMALLEST_PIECE = 1 << 14
-_FIRST_PIECE = 1 << 18
-# Then the link connects anew, after a look at the machine's log.
+_SMALLEST_CHUNK = 1 << 14
+_FIRST_CHUNK = 1 << 18
+# A lease renewal waits behind the input in flight, so a slower write halves the chunk size.
+_SLOW_WRITE_S = 5.0
+# Between the attempts of one request. After the last, the link reconnects.
 _PAUSES_S = (0.05, 0.1, 0.2, 0.4, 0.8)
 
 
@@ -20,18 +23,18 @@ class _Ended(Exception):
     pass
 
 
-class PieceSize:
+class ChunkSize:
     """A proxy's limits on size and time are unknown, so the size follows what gets through."""
 
     def __init__(self) -> None:
-        self.bytes = _FIRST_PIECE
+        self.bytes = _FIRST_CHUNK
 
     def passed(self, size: int) -> None:
         if size >= self.bytes:
             self.bytes = min(self.bytes + self.bytes // 4, MAX_PAYLOAD_BYTES)
 
-    def failed(self) -> None:
-        self.bytes = max(self.bytes // 2, _SMALLEST_PIECE)
+    def halve(self) -> None:
+        self.bytes = max(self.bytes // 2, _SMALLEST_CHUNK)
 
 
 class TunnelConnection:
@@ -42,10 +45,13 @@ class TunnelConnection:
         self._number = number
         self._incoming = bytearray()
         self._outgoing = bytearray()
+        # The offset of `_outgoing` in the input, and those of the chunks being sent.
+        self._next_offset = 0
+        self._in_flight: set[int] = set()
         self._trouble = "the machine does not answer"
         self._ended = False
         self._changed = threading.Condition()
-        # Why no other connection will fare better, if that is known.
+        # Set, with the reason, once reconnecting is known to be useless.
         self.gone: str | None = None
         threading.Thread(target=self._receive, args=[source], daemon=True).start()
 
@@ -76,10 +82,11 @@ class TunnelConnection:
         return one_line(self._trouble)
 
     def _receive(self, source: str) -> None:
-        offset, size = 0, PieceSize()
+        offset, size = 0, ChunkSize()
         try:
             self._ask("open", 0, source.encode(), size)
-            threading.Thread(target=self._send, daemon=True).start()
+            for _ in range(self._tunnel.writers):
+                threading.Thread(target=self._send, daemon=True).start()
             while True:
                 data = self._ask("read", offset, b"", size)
                 offset += len(data)
@@ -94,24 +101,47 @@ class TunnelConnection:
             self.kill()
 
     def _send(self) -> None:
-        offset, size = 0, PieceSize()
+        size = ChunkSize()
         try:
             while True:
+                start, chunk = self._take(size.bytes)
+                sent = 0
+                while sent < len(chunk):
+                    began = time.monotonic()
+                    self._ask("write", start + sent, chunk[sent:], size)
+                    # A retry may have sent less than the first attempt.
+                    accepted = min(len(chunk) - sent, size.bytes)
+                    sent += accepted
+                    if time.monotonic() - began > _SLOW_WRITE_S:
+                        size.halve()
+                    else:
+                        size.passed(accepted)
                 with self._changed:
-                    self._changed.wait_for(lambda: self._outgoing or self._ended)
-                    waiting = bytes(self._outgoing[: size.bytes])
-                self._ask("write", offset, waiting, size)
-                sent = min(len(waiting), size.bytes)
-                offset += sent
-                size.passed(sent)
-                with self._changed:
-                    del self._outgoing[:sent]
+                    self._in_flight.remove(start)
                     self._changed.notify_all()
         except _Ended:
             self.kill()
 
-    def _ask(self, action: str, offset: int, payload: bytes, size: PieceSize) -> bytes:
-        """Repeats the request, with a smaller piece each time, until the gateway has answered."""
+    def _take(self, most_bytes: int) -> tuple[int, bytes]:
+        """Waits for input that lies within the gateway's window. Returns it, with its offset."""
+
+        def may_send() -> bool:
+            oldest = min(self._in_flight, default=self._next_offset)
+            return bool(self._outgoing) and self._next_offset - oldest < WRITE_WINDOW_BYTES
+
+        with self._changed:
+            self._changed.wait_for(lambda: may_send() or self._ended)
+            if self._ended:
+                raise _Ended
+            start, chunk = self._next_offset, bytes(self._outgoing[:most_bytes])
+            del self._outgoing[:most_bytes]
+            self._next_offset += len(chunk)
+            self._in_flight.add(start)
+            self._changed.notify_all()
+        return start, chunk
+
+    def _ask(self, action: str, offset: int, payload: bytes, size: ChunkSize) -> bytes:
+        """Repeats the request, with a smaller chunk each time, until the gateway has answered."""
         request = {"do": action, "token": self._tunnel.token, "connection": self._number}
         for pause in _PAUSES_S:
             if self._ended:
@@ -119,7 +149,7 @@ class TunnelConnection:
             fields = {**request, "offset": offset, "size": size.bytes}
             if reply := self._exchange(encode_packet(fields, payload[: size.bytes])):
                 return self._payload_of(*reply)
-            size.failed()
+            size.halve()
             with self._changed:
                 self._changed.wait_for(lambda: self._ended, pause)
         raise _Ended

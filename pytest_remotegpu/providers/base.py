@@ -29,8 +29,9 @@ KEY_VARIABLES = (
 # The agent's folder on a rented machine.
 MACHINE_HOME = "~/remotegpu"
 
-# Takes the body of a request to a machine's gateway, and returns that of the reply. Two threads
-# call it at once. After a `ProviderError` the request is repeated, unless it is `MachineGone`.
+# Takes the body of a request to a machine's gateway, and returns that of the reply. One thread
+# and `Tunnel.writers` more call it at once. After a `ProviderError` the request is repeated,
+# unless it is `MachineGone`.
 Transport = Callable[[bytes], bytes]
 
 
@@ -89,6 +90,8 @@ class Tunnel:
     transport: Transport
     token: str = field(repr=False)
     home: str = MACHINE_HOME
+    # How many requests with input may be under way at once. More make an upload faster.
+    writers: int = 1
 
 
 class Provider(abc.ABC):

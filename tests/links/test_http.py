@@ -17,6 +17,7 @@ from pytest_remotegpu.agent.boot import container
 from pytest_remotegpu.agent.boot.gateway import Gateway, GatewayServer
 from pytest_remotegpu.agent.boot.packets import (
     MAX_PACKET_BYTES,
+    WRITE_WINDOW_BYTES,
     decode_packet,
     encode_packet,
     hash_token,
@@ -59,8 +60,8 @@ def ask(gateway, action, payload=b"", **fields):
     return decode_packet(gateway.handle(encode_packet(request, payload)))
 
 
-def echoed(transport, data):
-    connection = TunnelConnection(Tunnel(transport, TOKEN), 1, ECHO)
+def echoed(transport, data, writers=1):
+    connection = TunnelConnection(Tunnel(transport, TOKEN, writers=writers), 1, ECHO)
     in_background(
         lambda: [connection.write(data[n : n + 99_999]) for n in range(0, len(data), 99_999)]
     )
@@ -76,7 +77,8 @@ def test_bytes_pass_through_a_real_server(port):
     assert echoed(PlainTransport(f"http://127.0.0.1:{port}"), data) == data
 
 
-def test_no_fault_of_a_proxy_changes_a_byte(gateway, monkeypatch):
+@pytest.mark.parametrize("writers", [1, 8])
+def test_no_fault_of_a_proxy_changes_a_byte(gateway, monkeypatch, writers):
     monkeypatch.setattr(tunnel, "_PAUSES_S", [0] * 100)
     chance, seen, earlier = random.Random(1), Counter(), []
 
@@ -94,8 +96,54 @@ def test_no_fault_of_a_proxy_changes_a_byte(gateway, monkeypatch):
         return {"cut reply": reply[:-1], "page": b"<html>"}.get(fault, reply)
 
     data = random.Random(0).randbytes(2 << 20)
-    assert echoed(proxy, data) == data
+    assert echoed(proxy, data, writers) == data
     assert len(seen) == 7
+
+
+def test_a_slow_write_holds_up_neither_the_next_ones_nor_unbounded_memory(gateway):
+    ahead = []
+
+    def proxy(body):
+        fields, payload = decode_packet(body)
+        if fields["do"] == "write" and not fields["offset"]:
+            wait_until(lambda: sum(ahead) + len(payload) >= WRITE_WINDOW_BYTES)
+        elif fields["do"] == "write" and not gateway.child.written:
+            ahead.append(len(payload))
+        return gateway.handle(body)
+
+    data = random.Random(0).randbytes(2 * WRITE_WINDOW_BYTES)
+    assert echoed(proxy, data, writers=4) == data
+    assert sum(ahead) <= WRITE_WINDOW_BYTES + MAX_PACKET_BYTES
+
+
+def test_chunks_shrink_on_a_slow_uplink(gateway, monkeypatch):
+    monkeypatch.setattr(tunnel, "_SLOW_WRITE_S", -1)
+    sizes = []
+
+    def proxy(body):
+        sizes.append(len(body))
+        return gateway.handle(body)
+
+    assert echoed(proxy, bytes(1 << 20)) == bytes(1 << 20)
+    assert sum(size > 20_000 for size in sizes) <= 4
+
+
+def test_a_firewall_sees_no_source_code_or_shell_command(gateway):
+    def firewall(body):
+        if any(words in body for words in (b"import os", b"/bin/sh")):
+            raise MachineGone("HTTP 403")
+        return gateway.handle(body)
+
+    assert echoed(firewall, b"/bin/sh -c 'pip install .'") == b"/bin/sh -c 'pip install .'"
+
+
+@pytest.mark.parametrize("method", ["GET", "HEAD"])
+def test_a_proxys_health_probe_succeeds(port, method):
+    connection = http.client.HTTPConnection("127.0.0.1", port)
+    connection.request(method, "/")
+    response = connection.getresponse()
+    assert (response.status, response.read()) == (200, b"")
+    connection.close()
 
 
 @pytest.mark.parametrize("token", [None, "", "wrong", hash_token(TOKEN), 7, "\ud800"])
@@ -138,7 +186,7 @@ def test_a_late_request_cannot_replace_a_newer_connection(gateway):
     assert first.process.wait() == -9
     assert "error" in ask(gateway, "open", ECHO.encode())[0]
     assert "error" in ask(gateway, "write", b"old")[0]
-    assert "error" in ask(gateway, "write", b"gap", connection=2, offset=1)[0]
+    assert "error" in ask(gateway, "write", b"gap", connection=2, offset=2 * WRITE_WINDOW_BYTES)[0]
     ask(gateway, "write", b"new", connection=2)
     assert wait_until(lambda: ask(gateway, "read", connection=2)[1]) == b"new"
 

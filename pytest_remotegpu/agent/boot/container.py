@@ -10,9 +10,9 @@ from .watchdog import Watchdog
 
 
 def run_container(watchdog: Watchdog) -> None:
-    """The link has threads of its own, so that no failure of it can stop the watchdog."""
+    """The gateway runs on threads of its own, so its failure cannot stop the watchdog."""
     orders = watchdog.orders
-    # Set by a server on the machine that stands in front of the gateway.
+    # Set on a Vast serverless worker, whose own server forwards requests to the gateway.
     listen = watchdog.environment.pop("REMOTE_GPU_LISTEN", f"0.0.0.0:{orders['port']}")
 
     def open_gateway() -> None:

@@ -19,6 +19,7 @@ from .packets import (
     LONGEST_POLL_S,
     MAX_PACKET_BYTES,
     MAX_PAYLOAD_BYTES,
+    WRITE_WINDOW_BYTES,
     decode_packet,
     encode_packet,
     hash_token,
@@ -36,6 +37,8 @@ class Child:
             command, env=environment, stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0
         )
         self.written = 0
+        # By offset: input that has arrived ahead of earlier input.
+        self.pending: dict[int, bytes] = {}
         self.writing = threading.Lock()
         # Its output is kept until a request for a later offset shows that it has arrived.
         self.output = bytearray()
@@ -75,14 +78,16 @@ class Child:
     def feed(self, offset: int, data: bytes) -> bytes:
         assert self.process.stdin
         with self.writing:
-            if offset > self.written:
+            if offset > self.written + WRITE_WINDOW_BYTES + MAX_PAYLOAD_BYTES:
                 return encode_packet({"error": "the input has a gap"})
-            fresh = memoryview(data)[self.written - offset :]
-            self.written += len(fresh)
-            # If it has ended, the reader will be told why.
-            with contextlib.suppress(OSError, ValueError):
-                while fresh:
-                    fresh = fresh[self.process.stdin.write(fresh) :]
+            self.pending[offset] = max(data, self.pending.get(offset, b""), key=len)
+            while self.pending and (start := min(self.pending)) <= self.written:
+                fresh = memoryview(self.pending.pop(start))[self.written - start :]
+                self.written += len(fresh)
+                # If the process has exited, the next read reports why.
+                with contextlib.suppress(OSError, ValueError):
+                    while fresh:
+                        fresh = fresh[self.process.stdin.write(fresh) :]
         return encode_packet({})
 
     def fetch(self, offset: int, size: int) -> bytes:
@@ -108,7 +113,7 @@ class Child:
 
 
 class Gateway:
-    """It knows only the token's hash, so nothing that the provider shows will let anyone in."""
+    """Holds only the token's hash, since the provider's console shows the start command."""
 
     def __init__(
         self, token_hash: str, environment: dict[str, str], python: str = sys.executable
@@ -181,13 +186,21 @@ class GatewayHandler(http.server.BaseHTTPRequestHandler):
             if not chunked or not size:
                 return bytes(body)
 
+    def do_GET(self) -> None:
+        """A proxy may probe the port before it forwards anything."""
+        self.reply(b"")
+
+    do_HEAD = do_GET
+
     def do_POST(self) -> None:
         try:
             body = self.read_body()
         except ValueError:
             self.send_error(413)
             return
-        reply = self.server.gateway.handle(body)
+        self.reply(self.server.gateway.handle(body))
+
+    def reply(self, reply: bytes) -> None:
         self.send_response(200)
         self.send_header("Content-Type", "application/octet-stream")
         self.send_header("Content-Length", str(len(reply)))
@@ -196,7 +209,7 @@ class GatewayHandler(http.server.BaseHTTPRequestHandler):
         self.wfile.write(reply)
 
     def log_message(self, format: str, *args: Any) -> None:
-        """The port is public, and no stranger's words may reach the container's log."""
+        """Logs nothing: the port is public, and the container's log is read for results."""
 
 
 class GatewayServer(socketserver.ThreadingTCPServer):
@@ -208,8 +221,8 @@ class GatewayServer(socketserver.ThreadingTCPServer):
         self.gateway = gateway
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
-        """Strangers must not use up the memory of the process that is also the watchdog."""
+        """Limits connections to the public port, since the watchdog shares this process."""
         return threading.active_count() < _MOST_THREADS
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        """Proxies drop connections as they please."""
+        """A dropped connection is normal behind a proxy, and the controller retries."""

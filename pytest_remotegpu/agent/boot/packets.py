@@ -9,8 +9,12 @@ from typing import Any
 
 MAX_PAYLOAD_BYTES = 1 << 20
 MAX_PACKET_BYTES = MAX_PAYLOAD_BYTES + 4096
+# How far a chunk of input may start beyond the first byte that has not arrived.
+WRITE_WINDOW_BYTES = 8 * MAX_PAYLOAD_BYTES
 # How long the gateway holds a request for output, far below any proxy's limit.
 LONGEST_POLL_S = 3.0
+# Flips each byte's top bit. A proxy's firewall may block a body that reads as source code.
+_SCRAMBLE = bytes(byte ^ 0x80 for byte in range(256))
 
 
 def hash_token(token: str) -> str:
@@ -22,12 +26,12 @@ def _packet_tag(content: bytes) -> bytes:
 
 
 def encode_packet(fields: dict[str, Any], payload: bytes = b"") -> bytes:
-    content = json.dumps(fields).encode() + b"\n" + payload
+    content = json.dumps(fields).encode() + b"\n" + payload.translate(_SCRAMBLE)
     return _packet_tag(content) + content
 
 
 def decode_packet(packet: bytes) -> tuple[dict[str, Any], bytes]:
-    """Raises ValueError for one that was cut short, and for a proxy's own page."""
+    """Raises ValueError for a truncated packet, and for a proxy's error page."""
     tag, _, content = packet.partition(b"\n")
     line, _, payload = content.partition(b"\n")
     if len(packet) > MAX_PACKET_BYTES or len(line) > 900 or tag + b"\n" != _packet_tag(content):
@@ -38,4 +42,4 @@ def decode_packet(packet: bytes) -> tuple[dict[str, Any], bytes]:
         fields = None
     if not isinstance(fields, dict):
         raise ValueError("not a packet")
-    return fields, payload
+    return fields, payload.translate(_SCRAMBLE)
