@@ -172,7 +172,7 @@ class Validator:
             case "gpu_used":
                 return records.GpuUsed()
             case "kept":
-                return records.Kept()
+                return records.Kept(fields.text(data.get("obstacle")))
             case "failed":
                 step = one_of(data.get("step"), _STEPS)
                 text = fields.text(data.get("text"))

@@ -192,6 +192,9 @@ class End:
 class Kept:
     """The machine has stopped working, and will wait for the next run."""
 
+    # Why its watchdog could not end it; empty if the watchdog has just shown that it can.
+    obstacle: str
+
 
 @dataclass(frozen=True)
 class GpuUsed:

@@ -130,7 +130,7 @@ class Run:
             case Received():
                 self._received(fleet.machines[event.machine], event.records, now)
             case KeepFailed():
-                fleet.inventory.keep_failed(event)
+                fleet.inventory.keep_failed(event, now)
             case LinkLost():
                 fleet.lose(fleet.machines[event.machine], event.reason, now, not event.misbehaved)
         # All legs begin together, so that they share the money fairly.
@@ -215,7 +215,7 @@ class Run:
         try:
             for record in received:
                 if isinstance(record, records.Kept):
-                    self.fleet.inventory.confirm_kept(machine, now)
+                    self.fleet.inventory.keep_answered(machine, record.obstacle, now)
                 elif machine.is_wanted:
                     self.fleet.heard(machine, now)
                     self._record(self.legs[machine.kind.model], machine, record, now)

@@ -12,7 +12,7 @@ from ..core.model import Instance
 from ..errors import KeyRefused, ProviderError
 from ..providers.base import Provider
 from ..state.ledger import recorded_runs
-from ..state.warm_pool import kept_machines
+from ..state.warm_pool import has_unreadable_record, kept_machines
 
 _ROUNDS = 4
 _LISTING_LAG_S = 2.0
@@ -60,6 +60,8 @@ def find_machines(provider: Provider) -> list[Found]:
         if label:
             run = runs.get(label.run)
             state = kept.get(instance.id) or run_state(label, now, run.alive if run else None)
+            if state is RunState.ELSEWHERE and has_unreadable_record(provider.account, instance.id):
+                state = RunState.KEPT
             found.append(Found(instance, label, state))
     for run in runs.values():
         if not run.alive and now > run.expires and all(f.label.run != run.id for f in found):

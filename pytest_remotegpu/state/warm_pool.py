@@ -27,6 +27,14 @@ def _folder() -> Path:
     return state_folder() / "kept"
 
 
+def _folder_of(account: str, instance_id: str) -> Path:
+    return _folder() / hashlib.sha256(f"{account} {instance_id}".encode()).hexdigest()[:16]
+
+
+def _lock_of(folder: Path) -> filelock.BaseFileLock:
+    return filelock.FileLock(folder.with_suffix(".lock"), 0, thread_local=False)
+
+
 @dataclass
 class KeptMachine:
     account: str
@@ -42,9 +50,8 @@ class KeptMachine:
     files: dict[str, list[int]]
 
     def __post_init__(self) -> None:
-        name = hashlib.sha256(f"{self.account} {self.instance.id}".encode()).hexdigest()[:16]
-        self.folder = _folder() / name
-        self._lock = filelock.FileLock(self.folder.with_suffix(".lock"), 0, thread_local=False)
+        self.folder = _folder_of(self.account, self.instance.id)
+        self._lock = _lock_of(self.folder)
 
     @property
     def key(self) -> Path:
@@ -99,8 +106,23 @@ def _read(folder: Path) -> KeptMachine | None:
     return None
 
 
+def has_unreadable_record(account: str, instance_id: str) -> bool:
+    """Whether this computer has kept the machine, but cannot read its record, and nobody uses it.
+
+    The folder is named after the machine, so even a record that is cut short tells that much.
+    """
+    folder = _folder_of(account, instance_id)
+    if not (folder / "machine.json").exists():
+        return False
+    try:
+        with _lock_of(folder):
+            return _read(folder) is None
+    except OSError:
+        return False
+
+
 def kept_machines(account: str | None = None) -> Iterator[KeptMachine]:
-    """A damaged record is passed over: its machine ends itself, and its label expires."""
+    """Records that cannot be read are left out; see `has_unreadable_record`."""
     for folder in sorted(_folder().glob("*/")):
         kept = _read(folder)
         if kept and account in (None, kept.account):

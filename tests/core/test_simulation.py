@@ -34,6 +34,14 @@ def test_the_invariants_hold_while_machines_race():
     assert min(raced[True], raced[False]) > 5, raced
 
 
+def test_a_machine_that_cannot_end_itself_is_never_kept():
+    worlds = [check(seed, {"watchdog_blocked"}) for seed in range(300)]
+    boxes = [box for w in worlds if w.live and w.limits.keep for box in w.boxes if box.agent]
+    counts = Counter((box.is_blocked, box.kept) for box in boxes)
+    assert min(counts[True, False], counts[False, True]) > 10, counts
+    assert any("cannot be kept: it cannot reach" in " ".join(w.notices) for w in worlds)
+
+
 def test_a_seed_replays_exactly():
     for seed in range(20):
         assert check(seed).trace == check(seed).trace
@@ -60,6 +68,10 @@ def destroy_needs_no_confirming(original):
     return answered
 
 
+def any_machine_is_kept(original):
+    return lambda self, machine, obstacle, now: original(self, machine, "", now)
+
+
 def second_results_count(original):
     def finish(self, view, *args, **options):
         view.file.done.discard(view.in_book(args[0].position))
@@ -75,6 +87,7 @@ def second_results_count(original):
         (Inventory, "_match_labels", lambda _: lambda *_: None, "billing"),
         (Inventory, "_match_labels", any_listed_machine_is_ours, "foreign machine"),
         (Teardown, "answered", destroy_needs_no_confirming, "billing"),
+        (Inventory, "keep_answered", any_machine_is_kept, "cannot end itself was kept"),
         (Fleet, "_money_left", lambda _: lambda *_: 1e6, "over budget"),
         (hedging, "patience", lambda _: lambda _: 10, "a hedge too early"),
         (Suite, "finish", second_results_count, "two results"),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import select
 import signal
 import subprocess
@@ -161,6 +162,33 @@ def test_a_kept_machine_ends_itself_within_the_budget(project, sim):
 
     result = project.pytest(*SSH, "--remote-gpu-keep=8h", "--remote-gpu-budget=0.1")
     assert " kept for 1h" in result.output, result
+
+
+@pytest.mark.parametrize(
+    ("fault", "options", "why"),
+    [
+        ("watchdog_blocked", {"variant": "unreachable"}, "it cannot reach the provider's API"),
+        ("watchdog_blocked", {"variant": "no_key"}, "it has no key of its own"),
+        ("bad_key", {"caller": "container", "variant": "401", "times": None}, "HTTP 401"),
+    ],
+    ids=["unreachable", "no key", "refused"],
+)
+def test_a_machine_that_cannot_end_itself_is_not_kept(project, sim, fault, options, why):
+    project.write(passing(1))
+    sim.inject(fault, **options)
+    result = project.pytest(*KEEP)
+    assert (result.code, sim.billing()) == (0, []), result
+    assert re.search(f"m0 cannot be kept: .*{why}", result.output), result
+    assert result.report["machines"][0]["fate"] == "finished"
+
+
+def test_reap_destroys_a_kept_machine_whose_record_is_cut_short(project, sim):
+    project.write(passing(1))
+    assert project.pytest(*KEEP).code == 0
+    (record,) = project.base.glob("home/**/kept/*/machine.json")
+    record.write_bytes(record.read_bytes()[:100])
+    assert states(project) == ["kept"]
+    assert (project.remotegpu("reap", "--kept").code, sim.billing()) == (0, [])
 
 
 @pytest.mark.parametrize("link", [LOGS, ("--remote-gpu", "--remote-gpu-provider=local")])

@@ -107,8 +107,21 @@ class Watchdog:
         print("remotegpu: time is up", flush=True)
         os._exit(0)
 
+    def obstacle(self) -> str:
+        """Why `end` would not work now; empty if it would. A machine is kept only then."""
+        if not self.key_variable:
+            return ""
+        if not self.key:
+            return "it has no key of its own"
+        status = self.call("GET", self.clock_url())
+        if not status:
+            return "it cannot reach the provider's API"
+        return "" if status == 200 else f"the provider's API answers it with HTTP {status}"
+
     def tend(self) -> None:
-        """On the logs link, keep the agent running."""
+        """Answer the agent's question, and on the logs link keep the agent running."""
+        if read(self.home + "/obstacle") == "?":
+            write(self.home + "/obstacle", self.obstacle())
         if self.orders.get("loader") and (not self.agent or self.agent.poll() is not None):
             command = [sys.executable, "-I", "-c", self.orders["loader"]]
             self.agent = subprocess.Popen(command, env=self.environment, stdin=subprocess.DEVNULL)

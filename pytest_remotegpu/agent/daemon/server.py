@@ -19,7 +19,7 @@ from typing import IO
 from ...protocol.journal import Journal, Record
 from ..setup.upload import archive_path
 from .dispatch import Dispatcher
-from .lease import set_deadline
+from .lease import ask_watchdog, set_deadline
 from .process import kill_descendants
 
 READY = b"REMOTEGPU-READY"
@@ -104,7 +104,7 @@ class Agent:
         set_deadline(self.home, str(until))
         for name in ("socket", "journal", os.path.basename(archive_path(self.home))):
             os.unlink(os.path.join(self.home, name))
-        self.journal.append("kept")
+        self.journal.append("kept", obstacle=ask_watchdog(self.home))
 
     def quit(self) -> None:
         """Leave no process behind, and no file on a machine that stays."""

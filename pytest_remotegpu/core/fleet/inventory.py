@@ -65,7 +65,7 @@ class Inventory:
         """Destroy a machine, now or as soon as it turns out to exist."""
         machine.mark_released(end, now)
         self._actions.append(Disconnect(machine.number))
-        if machine.state is State.UP:
+        if machine.state in (State.UP, State.KEPT):
             self.teardown.begin(machine)
 
     def keep(self, machine: Machine, now: float) -> None:
@@ -76,17 +76,23 @@ class Inventory:
     def _being_kept(self) -> list[Machine]:
         return [m for m in self.machines if m.end_reason is EndReason.KEPT and m.state is State.UP]
 
-    def confirm_kept(self, machine: Machine, now: float) -> None:
-        if machine in self._being_kept():
+    def keep_answered(self, machine: Machine, obstacle: str, now: float) -> None:
+        """No controller will watch a kept machine, so it must have shown that it can end itself."""
+        if machine not in self._being_kept():
+            return
+        if obstacle:
+            self._destroy_instead(machine, f"{one_line(obstacle)}, so it could not end itself", now)
+        else:
             machine.fire(Trigger.KEPT)
             machine.gone_at = now
             self._actions.extend([Disconnect(machine.number), LeaveWarm(machine.number)])
 
-    def keep_failed(self, event: KeepFailed) -> None:
-        machine = self.machines[event.machine]
-        machine.end = End(EndReason.FINISHED)
-        self.teardown.begin(machine)
-        self._actions.append(Notice(f"{machine.name} cannot be kept: {event.reason}", warning=True))
+    def keep_failed(self, event: KeepFailed, now: float) -> None:
+        self._destroy_instead(self.machines[event.machine], event.reason, now)
+
+    def _destroy_instead(self, machine: Machine, why: str, now: float) -> None:
+        self.release(machine, End(EndReason.FINISHED), now)
+        self._actions.append(Notice(f"{machine.name} cannot be kept: {why}.", warning=True))
 
     def keep_none(self, reason: EndReason, now: float) -> None:
         """Destroy the machines that have not yet confirmed that they are kept."""
@@ -191,7 +197,7 @@ class Inventory:
     def step(self, now: float) -> None:
         for machine in self._being_kept():
             if now >= machine.phases[Phase.ENDING] + _KEEP_PATIENCE_S:
-                self.release(machine, End(EndReason.FINISHED), now)
+                self._destroy_instead(machine, "it has not confirmed its new deadline", now)
         self.teardown.step(now)
         present = self.present()
         settling = any(machine.state is not State.UP for machine in present)

@@ -45,8 +45,9 @@ changes:
 
     A machine that is UP and released is destroyed, unless it was released to be kept.
 
-A machine that is released to be kept stays UP until it confirms its new deadline. If it does not,
-it is released again, for another reason, and the rule destroys it.
+A machine that is released to be kept stays UP until it confirms its new deadline, and that its
+watchdog can reach the provider. If it does not, it is released again, for another reason, and the
+rule destroys it.
 
 Phase: what is it doing?
 ------------------------
@@ -82,7 +83,7 @@ class Trigger(enum.Enum):
     NO_CLEAR_ANSWER = enum.auto()  # The create request failed in any other way.
     ABSENT = enum.auto()  # A listing lacks it, and is recent enough to be believed.
     DESTROY = enum.auto()  # We begin to destroy it.
-    KEPT = enum.auto()  # It has confirmed the time at which it will end itself.
+    KEPT = enum.auto()  # It has shown that it can end itself, and knows when to.
 
 
 TRANSITIONS: dict[State, dict[Trigger, State]] = {

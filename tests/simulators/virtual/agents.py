@@ -88,7 +88,7 @@ class LiveAgent(Agent):
         elif action == "keep":
             self.stopped = True
             self.world.set_deadline(self.box, message["until"])
-            self.say(records.Kept())
+            self.say(records.Kept("it cannot reach the API" if self.box.is_blocked else ""))
         elif action == "finish":
             self.later(0.5, lambda: self.say(records.End()))
         elif action == "yield":

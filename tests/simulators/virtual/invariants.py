@@ -86,6 +86,8 @@ def check_money(world):
         due = box.machine.paid_until + DESTROY_MARGIN_S
         end = world.now if box.destroyed is None else box.destroyed
         could_end_itself = box.ends_itself and box.started <= box.machine.paid_until
+        assert not box.kept or not box.is_blocked, "a machine that cannot end itself was kept"
+        # A kept machine may be stopped by its provider later, and then nobody is there to see it.
         if not could_end_itself and (world.faults & HINDERING or box.kept):
             end = min(end, due)
         assert end <= max(due, box.created + DESTROY_MARGIN_S), "billing past its paid-until time"

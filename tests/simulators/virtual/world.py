@@ -58,6 +58,8 @@ class Box:
     boots: int = 0
     works: bool = False
     ends_itself: bool = False
+    # Its watchdog has no key, or cannot reach the API.
+    is_blocked: bool = False
     agent: object = None
     connected: bool = False
     kept: bool = False
@@ -341,7 +343,8 @@ class World:
         if box.destroyed is not None:
             return
         box.started = self.now
-        box.works, box.ends_itself = True, not self.strikes("watchdog_blocked")
+        box.is_blocked = self.strikes("watchdog_blocked")
+        box.works, box.ends_itself = True, not box.is_blocked
         delay = 20 if box.fault == "early_start" else 0
         self.later(delay, lambda: box.works and setattr(box, "status", Status.RUNNING))
         self.set_deadline(
