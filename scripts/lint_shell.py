@@ -13,6 +13,7 @@ import yaml
 
 from pytest_remotegpu.providers import Launch
 from pytest_remotegpu.providers.boot import python_script
+from pytest_remotegpu.providers.runpod.script import END_POD, preamble
 from pytest_remotegpu.providers.vast.onstart import onstart_script
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -22,6 +23,8 @@ def embedded():
     """Yields the name and text of each script."""
     yield "onstart", onstart_script(Launch("label", 0, 0), "https://example.invalid", 180)
     yield "boot", "#!/bin/sh\n" + python_script("", "pass")
+    pod = preamble("https://example.invalid") + python_script("", "pass", END_POD)
+    yield "runpod", "#!/bin/sh\n" + pod
     for step in yaml.safe_load((ROOT / "action.yml").read_text())["runs"]["steps"]:
         if "run" in step:
             yield f"action-{step['id']}", f"#!/bin/bash -e\n{step['run']}"

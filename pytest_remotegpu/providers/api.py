@@ -1,4 +1,4 @@
-"""What the providers behind a JSON API share: reading its rows, and going by its key and clock."""
+"""Helpers and a base class for providers with a JSON API."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ MOST_PAGES = 1000
 
 
 def has_id(row: object) -> bool:
-    """One that can be part of a path or of a host's name."""
+    """Whether the row has an id that is safe to put in a URL's path or host name."""
     found = row.get("id") if isinstance(row, dict) else None
     return isinstance(found, str) and bool(re.fullmatch(r"[\w-]+", found, re.ASCII))
 
@@ -31,7 +31,7 @@ def seconds_of(timestamp: object) -> float | None:
 
 
 def destroy_each(ids: Sequence[str], destroy: Callable[[str], None]) -> None:
-    """One that fails does not spare the others."""
+    """Tries every id, and then raises the last failure."""
     failure = None
     for each in ids:
         try:

@@ -23,7 +23,12 @@ find_python() {
   done
   return 1
 }
-find_python || timeout 90 sh -c 'apt-get update && apt-get install -y python3 python3-pip'"""
+need_python() {
+  find_python && return
+  DEBIAN_FRONTEND=noninteractive timeout 90 sh -c 'dpkg --configure -a; apt-get update &&
+    apt-get install -y --no-install-recommends python3 python3-dev python3-pip build-essential'
+  find_python
+}"""
 _NO_PYTHON = "echo 'remotegpu: the watchdog cannot run (the image needs Python 3.9 or newer)'"
 
 
@@ -79,7 +84,7 @@ def python_script(source: str, call: str, last_resort: str | None = None) -> str
     packed = base64.b64encode(zlib.compress(source.encode(), 9)).decode()
     program = f'import base64,zlib;exec(zlib.decompress(base64.b64decode("{packed}")))\n{call}'
     # Not `exec`: as the first process, the shell collects the orphans that tests leave.
-    run = f'find_python && "$python" -I -c {shlex.quote(program)}'
+    run = f'need_python && "$python" -I -c {shlex.quote(program)}'
     if last_resort is None:
         return f"{_FIND_PYTHON}\n{run} && exit\n{_NO_PYTHON}\nexit 1\n"
     return f"{_FIND_PYTHON}\nwhile :; do\n{run}\n{_NO_PYTHON}\n{last_resort}\nsleep 5\ndone\n"

@@ -15,8 +15,10 @@ from .base import Launch, Provider, Workload
 from .boot import literal, python_script, standalone, watchdog_orders
 from .images import PUBLIC_IMAGES, needed_cuda
 
-# The gateway's. No common server has it, so the tests' own servers are free to take theirs.
+# The gateway's port. It is an unusual one, to stay clear of servers that tests start.
 PORT = 17878
+# For `Tunnel.writers`. One request at a time gets about 2 MiB/s at a round trip of 100 ms.
+WRITERS = 8
 
 
 class ContainerProvider(Provider):
@@ -39,7 +41,7 @@ class ContainerProvider(Provider):
         self.cuda = needed_cuda(self._image, workload)
 
     def token(self, label: str) -> str:
-        """Each machine has its own, so a host that learns one can use it on no other."""
+        """The gateway's token. It differs by machine, so one host cannot command another."""
         return hmac.new(self._seed, label.encode(), "sha256").hexdigest()
 
     def token_hash(self, label: str) -> str:

@@ -38,7 +38,7 @@ def key_from(*variables: str) -> str | None:
 
 
 def real_keys(*keys: str | None) -> tuple[str, ...]:
-    """A few letters are no real key, and would be found in any text."""
+    """Leaves out very short values, which are no real keys and would be masked in any text."""
     return tuple(dict.fromkeys(key for key in keys if key and len(key) >= 8))
 
 
@@ -59,14 +59,14 @@ class Limiter:
         self._lock = threading.Lock()
 
     def reserve(self, now: float) -> float:
-        """Take a turn, and return how long to wait for it."""
+        """Takes a token, and returns how long to wait before using it."""
         with self._lock:
             start = max(self._full_at, now)
             self._full_at = start + self._gap
             return max(0.0, start - self._slack - now)
 
     def hold_back(self, now: float, seconds: float) -> None:
-        """The server has refused: nobody goes for so long, and then one at a time."""
+        """After a 429: blocks all calls for `seconds`, and empties the bucket."""
         with self._lock:
             self._full_at = max(self._full_at, now + seconds + self._slack)
 
@@ -93,7 +93,7 @@ class Answer:
 
     @property
     def message(self) -> str:
-        """The server's own words. Other fields may hold secrets."""
+        """The status and the server's error text. Other fields may hold secrets."""
         words = (self.data.get(key) for key in ("error", "msg", "message", "detail"))
         told = ": ".join(str(each) for each in words if each)
         plain = "" if self.text.lstrip().startswith(("{", "<", "[")) else self.text.strip()
@@ -106,7 +106,7 @@ def _parse(response: requests.Response) -> Answer:
     with contextlib.suppress(ValueError):
         parsed = json.loads(response.content)
     data = parsed if isinstance(parsed, dict) else {}
-    # As in `"minute";r=0;t=12`: the seconds until each quota that is used up starts anew.
+    # As in `"minute";r=0;t=12`: the seconds until each exhausted quota resets.
     resets = re.findall(r";\s*r=0;\s*t=(\d{1,9})", headers.get("RateLimit", ""))
     reset = max(map(int, resets), default=None) if response.status_code == 429 else None
     for hint in (reset, data.get("retry_after"), headers.get("Retry-After")):
@@ -124,6 +124,11 @@ def _wait(state: tenacity.RetryCallState) -> float:
     return backoff(state) if hint is None else float(hint)
 
 
+def _heed_rate_limit(answer: Answer, limiter: Limiter) -> None:
+    if answer.status == 429 and (answer.retry_after or 0) <= _LONGEST_WAIT_S:
+        limiter.hold_back(time.monotonic(), answer.retry_after or 0)
+
+
 def bearer(key: str | None) -> Callable[[requests.PreparedRequest], requests.PreparedRequest]:
     """For `auth`, so that a .netrc entry cannot take the key's place."""
 
@@ -138,14 +143,14 @@ def bearer(key: str | None) -> Callable[[requests.PreparedRequest], requests.Pre
 class Http:
     def __init__(self, base: str, key: str | None, debug: Callable[[str], None]) -> None:
         self.base = base
-        self._key = key
+        self.key = key
         self._debug = debug
         # How far the server's clock is ahead of ours.
         self.clock_offset: float | None = None
 
     @property
     def secrets(self) -> tuple[str, ...]:
-        return real_keys(self._key)
+        return real_keys(self.key)
 
     def now(self) -> float:
         """By the server's clock, once it has answered."""
@@ -174,8 +179,7 @@ class Http:
             if once and once.is_set():
                 raise OfferTaken("the run has ended")
             answer = self._send(method, path, query, body, timeout)
-            if answer.status == 429 and (answer.retry_after or 0) <= _LONGEST_WAIT_S:
-                limiter.hold_back(time.monotonic(), answer.retry_after or 0)
+            _heed_rate_limit(answer, limiter)
             return answer
 
         def worth_repeating(state: tenacity.RetryCallState) -> bool:
@@ -185,33 +189,55 @@ class Http:
                 return failed and not once and state.attempt_number < 4
             answer: Answer = state.outcome.result()
             if answer.status == 429:
-                patient = (
-                    answer.retry_after or 0
-                ) <= _LONGEST_WAIT_S and "quota" not in answer.text
-                return patient and state.attempt_number < 8
+                is_brief = (answer.retry_after or 0) <= _LONGEST_WAIT_S
+                return is_brief and "quota" not in answer.text and state.attempt_number < 8
             return answer.status >= 500 and not once and state.attempt_number < 4
 
         return tenacity.Retrying(retry=worth_repeating, wait=_wait, sleep=pause)(attempt)
 
-    def _send(
-        self, method: str, path: str, query: Query | None, body: object, timeout: float
-    ) -> Answer:
+    def open_stream(
+        self, path: str, limiter: Limiter, query: Query | None, silence: float
+    ) -> requests.Response:
+        """A GET whose body the caller reads as it comes, and closes. It is not retried."""
+        time.sleep(limiter.reserve(time.monotonic()))
+        response = self._request("GET", path, query, None, silence, stream=True)
+        if response.status_code == 200:
+            return response
+        with response, contextlib.suppress(requests.RequestException):
+            _heed_rate_limit(_parse(response), limiter)
+        raise ProviderError(f"reading the log failed (HTTP {response.status_code})")
+
+    def _request(
+        self,
+        method: str,
+        path: str,
+        query: Query | None,
+        body: object,
+        timeout: float,
+        stream: bool = False,
+    ) -> requests.Response:
         self._debug(f"> {method} {path} {_outline(query or body or '')}")
         try:
-            # No session: a kept connection that the server has closed would make a create unclear.
-            response = requests.request(
+            # No session: if the server had closed a reused connection, a create would be unclear.
+            return requests.request(
                 method,
                 self.base + path,
                 params=query,
                 json=body,
-                auth=bearer(self._key),
+                auth=bearer(self.key),
                 headers={"User-Agent": USER_AGENT},
                 timeout=(5, timeout),
                 allow_redirects=False,
+                stream=stream,
             )
         except requests.RequestException as error:
             self._debug(f"< {type(error).__name__}")
             raise ProviderError(f"no answer from {self.base} ({type(error).__name__})") from None
+
+    def _send(
+        self, method: str, path: str, query: Query | None, body: object, timeout: float
+    ) -> Answer:
+        response = self._request(method, path, query, body, timeout)
         if self.clock_offset is None:
             with contextlib.suppress(KeyError, TypeError, ValueError):
                 date = email.utils.parsedate_to_datetime(response.headers["Date"])

@@ -30,5 +30,5 @@ def label_of(tags: Mapping[str, object]) -> str:
     try:
         text = base64.urlsafe_b64decode(encoded + "==").decode()
     except ValueError:
-        text = ""  # The machine is ours all the same.
+        text = ""  # The name alone shows that the machine is ours.
     return f"{name} {text}" if text else name

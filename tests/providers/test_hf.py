@@ -1,6 +1,7 @@
 """Provider `hf` against its simulator, and the simulator against Hugging Face's own client."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -122,7 +123,7 @@ def test_the_request_has_limits_and_no_token(waiting, dollars, least, most):
     body = request.body
     assert least <= body["timeoutSeconds"] <= most
     assert (body["schedulingTimeoutSeconds"], body["attempts"]) == (599, 1)
-    assert (request.path, body["expose"]["portsPublic"]) == ("/api/jobs/acme", [])
+    assert request.path == "/api/jobs/acme"
     assert waiting.token not in json.dumps(body)
     assert provider.token("label") not in json.dumps(body)
 
@@ -319,15 +320,61 @@ def test_a_late_address_a_failing_proxy_and_jobs_that_die(project, backend):
     assert backend.read_token not in job.container.log + job.journal().decode()
 
 
-def test_the_user_is_told_which_token_the_proxy_gets(waiting, monkeypatch, capsys):
-    def warnings():
-        assert cli.main(["doctor", "--json"]) == 0
-        return [r["detail"] for r in json.loads(capsys.readouterr().out) if r["result"] != "ok"]
+@pytest.mark.parametrize("given", [None, "token", "read_token"])
+def test_the_proxy_never_gets_the_token_that_starts_jobs(waiting, monkeypatch, given):
+    """It may pass a token on to the container."""
+    if given:
+        monkeypatch.setenv("HF_PROXY_TOKEN", getattr(waiting, given))
+    waiting.proxy_status, provider = 503, load()
+    job, instance = running(waiting, provider)
+    with pytest.raises(ProviderError, match="HTTP 503"):
+        provider.tunnel(instance).transport(b"")
+    is_private = given == "read_token"
+    assert waiting.proxied == [waiting.read_token if is_private else ""]
+    assert job.body["expose"]["portsPublic"] == ([] if is_private else [17878])
 
-    (warning,) = warnings()
-    assert "Set HF_PROXY_TOKEN" in warning
-    monkeypatch.setenv("HF_PROXY_TOKEN", waiting.read_token)
-    assert warnings() == []
+
+@pytest.fixture
+def log_in(waiting, monkeypatch, tmp_path):
+    """As `hf auth login` in the browser does. Each new token makes the one before it invalid."""
+    monkeypatch.delenv("HF_TOKEN")
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+
+    def log_in(seconds):
+        waiting.token = f"hf_oauth_{os.urandom(12).hex()}"
+        (tmp_path / "token").write_text(waiting.token)
+        (tmp_path / "stored_tokens").write_text(
+            f"[old]\nhf_token = hf_other\nexpires_at = 5\n\n[alice]\nhf_token = {waiting.token}\n"
+            f"refresh_token = 100%\nexpires_at = {int(time.time() + seconds)}\n"
+        )
+        return waiting.token
+
+    return log_in
+
+
+def test_a_token_that_is_renewed_during_a_run_is_taken_up(waiting, log_in):
+    first, provider = log_in(600), load()
+    instance = rent(provider)
+    second = log_in(86_400)
+    provider.destroy([instance.id])
+    assert (waiting.billing(), provider.secrets) == ([], (first, second))
+
+
+def test_an_expired_token_is_named_as_such(waiting, log_in):
+    log_in(-5)
+    waiting.token = "hf_another"
+    with pytest.raises(KeyRefused, match=r"may have expired.*`hf auth whoami`.*HF_TOKEN"):
+        load().check_access()
+    assert len(waiting.requests) == 1
+
+
+def test_a_token_that_will_not_outlast_the_run_is_warned_of(log_in, tmp_path):
+    log_in(1800)
+    (warning,) = load().cautions
+    assert re.search(r"expires in (29|30)m.*`hf auth whoami`", warning)
+    assert load(timeout="10m").cautions == ()
+    (tmp_path / "stored_tokens").write_bytes(b"\xff no INI file")
+    assert load().cautions == ()
 
 
 @pytest.mark.parametrize("where", ["variable", "config"])
@@ -373,6 +420,7 @@ found["live"] = len(list(hub.list_jobs(status=["RUNNING", "SCHEDULING"])))
 hub.cancel_job(job_id=long.id)
 found["stages"] = [job.status.stage for job in hub.list_jobs(labels={"run": "sdk"})]
 found["hardware"] = [each.name for each in hub.list_jobs_hardware()]
+hub.run_job(image="hf.co/spaces/alice/tests", command=["true"], expose_public=[17878])
 print(json.dumps(found))
 """
 
@@ -396,3 +444,8 @@ def test_the_simulator_suits_hugging_faces_own_client(project, backend):
     rent(load())
     ours = backend.calls("create")[-1].body
     assert ours.keys() - theirs.keys() <= {"schedulingTimeoutSeconds", "attempts"}
+    rent(load(image="hf.co/spaces/alice/tests"))
+    for name in ("spaceId", "dockerImage", "expose"):
+        assert backend.calls("create")[-1].body.get(name) == backend.calls("create")[2].body.get(
+            name
+        )

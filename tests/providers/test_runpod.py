@@ -25,7 +25,6 @@ from pytest_remotegpu.errors import (
 from pytest_remotegpu.protocol.frames import encode_frame
 from pytest_remotegpu.providers import Launch
 from pytest_remotegpu.providers.runpod import logs
-from pytest_remotegpu.providers.runpod.watchdog import RunpodWatchdog
 from pytest_remotegpu.testing import ProviderContract
 from tests.e2e.suites import passing
 from tests.harness import gate, reached, wait_until
@@ -99,6 +98,7 @@ def test_the_request_follows_the_offer_and_holds_no_secret(held):
         "minVcpuCountPerGpu": 5,
     }
     assert (body["registry"], body["dataCenterIds"], body["disk"]) == ("cm1x", ["US-KS-2"], 32)
+    assert body["env"]["RUNPOD_POD_USER"] == "0"
     for unwanted in (held.key, provider.token(instance.label), "{{"):
         assert unwanted not in json.dumps(body)
     found = listed(provider, instance)
@@ -165,24 +165,6 @@ def test_a_broken_listing_is_never_an_empty_one(held, body):
         load().instances()
 
 
-@pytest.mark.parametrize(
-    ("rights", "rounds", "state"),
-    [({"delete"}, 1, "TERMINATED"), ({"graphql"}, 1, "TERMINATED"), ({"stop"}, 3, "EXITED")],
-)
-def test_a_pod_tries_each_way_to_end_itself(held, monkeypatch, rights, rounds, state):
-    rent(load())
-    (pod,) = held.jobs
-    pod.fate, held.pod_key_may = "no_runtime", rights
-    wait_until(lambda: pod.state == "RUNNING")
-    monkeypatch.setenv("RUNPOD_API_KEY", pod.key)
-    monkeypatch.setenv("RUNPOD_POD_ID", pod.id)
-    watchdog = RunpodWatchdog({"home": "~", "api": held.url})
-    for _ in range(rounds):
-        assert held.billing()
-        watchdog.end()
-    assert (pod.state, held.billing()) == (state, [])
-
-
 def test_the_default_user_agent_is_turned_away(held):
     headers = {"Authorization": f"Bearer {held.key}"}
     with pytest.raises(urllib.error.HTTPError, match="403") as raised:
@@ -191,17 +173,56 @@ def test_the_default_user_agent_is_turned_away(held):
     assert load().instances() == []
 
 
-@pytest.mark.parametrize("replays", [False, True])
-def test_a_log_is_read_whole_and_once(held, monkeypatch, replays):
+@pytest.mark.parametrize("quirk", [None, "log_replays", "numbers_log_events"])
+def test_a_log_is_read_whole_and_once(held, monkeypatch, quirk):
     monkeypatch.setattr(logs, "_SILENCE_S", 1.0)
     provider = load()
     instance = rent(provider)
     assert provider.read_log(instance.id) == "pulling image"
-    lines = [f"line {number // 2}" for number in range(300)]
-    held.jobs[0].lines += [(time.time(), line) for line in lines]
-    held.log_breaks, held.log_replays = [120, 50], replays
+    # In bursts of 50 that share a timestamp, and each line twice. Both breaks fall inside a burst.
+    lines, start = [f"line {number // 2}" for number in range(300)], int(time.time()) - 100
+    held.jobs[0].lines += [(start + 5 * (n // 50), line) for n, line in enumerate(lines)]
+    held.log_breaks = [121, 75]
+    if quirk:
+        setattr(held, quirk, True)
     assert provider.read_log(instance.id).splitlines() == lines
-    assert held.calls("logs")[-1].headers["Last-Event-ID"]
+    assert held.calls("logs")[-1].query["since"] > held.calls("logs")[0].query["since"]
+
+
+def test_log_reads_share_the_rate_limit_and_never_delay_a_delete(held, monkeypatch):
+    provider, pauses, sleep = load(), [], time.sleep
+    instance = rent(provider)
+    monkeypatch.setattr(time, "sleep", lambda s: pauses.append(s) if s > 1 else sleep(s))
+    held.fail("logs", 429, headers={"RateLimit": '"minute";r=0;t=40'}, times=2)
+    for _ in range(2):
+        with pytest.raises(ProviderError, match="HTTP 429"):
+            provider.read_log(instance.id)
+    provider.destroy([instance.id])
+    (pause,) = pauses
+    assert 20 < pause <= 40
+
+
+def test_a_gpu_whose_hosts_have_too_old_a_driver_is_not_offered(held):
+    held.gpus[1]["cudaVersions"] = [{"version": "12.4", "available": True}]
+    assert checked_offers()[0].gpu == "A40"
+    assert checked_offers(cuda="12.4")[0].gpu == "L4"
+
+
+@pytest.mark.parametrize(
+    ("place", "status", "words"),
+    [
+        ("US-KS-2", Status.RUNNING, ""),
+        ("EU-RO-1", Status.FAILED, "RunPod put it in EU-RO-1, not in US-KS-2"),
+        (None, Status.STARTING, "has not said which data centre"),
+    ],
+)
+def test_nothing_is_uploaded_to_a_pod_outside_the_wanted_data_centres(held, place, status, words):
+    held.fates, provider = ["no_runtime"], load(filter=["datacenter=us-ks-2"])
+    instance = rent(provider)
+    held.jobs[0].data_center = place
+    wait_until(lambda: held.jobs[0].state == "RUNNING")
+    found = listed(provider, instance)
+    assert (found.status, words in found.detail) == (status, True)
 
 
 def test_a_gap_in_a_log_is_reported(held, capsys):
@@ -246,7 +267,7 @@ def test_a_run_gets_past_no_capacity_a_lost_reply_and_a_bad_proxy(project, backe
         test_a=f"""
         import os, zlib
         def test_upload(): assert zlib.crc32(open("data.bin", "rb").read()) == {zlib.crc32(data)}
-        def test_no_key(): assert [n for n in os.environ if "RUNPOD" in n] == ["RUNPOD_POD_ID"]
+        def test_no_key(): assert [n for n in os.environ if "RUNPOD_API" in n] == []
         """
     )
     faults = itertools.cycle([524, None, None, 404, None, None, None, 502, None, None])

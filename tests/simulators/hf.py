@@ -184,12 +184,12 @@ class HfSimulator(Service):
         token = headers.get("Authorization", "").removeprefix("Bearer ")
         self.proxied.append(token)
         job = self.find(id)
-        if token not in (self.token, self.read_token):
+        if not job.body["expose"]["portsPublic"] and token not in (self.token, self.read_token):
             return 401, b""
         if job.state != "RUNNING":
             return BAD_GATEWAY
         # Whether the real proxy passes the token on is unknown, so this one does.
-        passed_on = {"Authorization": headers["Authorization"]}
+        passed_on = {"Authorization": headers["Authorization"]} if token else {}
         answer = None if self.proxy_status else job.container.forward(body, passed_on)
         # A failure that begins while a request waits takes its reply too.
         return (self.proxy_status, b"") if self.proxy_status else answer or BAD_GATEWAY
@@ -204,7 +204,10 @@ class HfSimulator(Service):
         words = [word for pair in body["labels"].items() for word in pair]
         self.require(all(re.fullmatch(r"[\w-]{1,100}", w, re.A) for w in words), "Invalid label")
         self.require(5 <= body.get("schedulingTimeoutSeconds", 5) <= 86_400, "Invalid timeout")
-        self.require(body.get("dockerImage") and body.get("command"), "No image or command")
+        image, ports = body.get("dockerImage"), body.get("expose", {})
+        self.require(bool(image) != ("spaceId" in body), "Give dockerImage or spaceId")
+        self.require(body.get("command"), "No command")
+        self.require({*ports.get("portsPublic", ())} <= {*ports.get("ports", ())}, "Invalid ports")
         shown = job.shown()
         self.add(job)
         return Reply(shown)

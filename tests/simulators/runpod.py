@@ -3,6 +3,7 @@
 A pod's `fate` is one of: run, wait (in STARTING), error, no_runtime (RUNNING, with no container).
 """
 
+import datetime
 import json
 import re
 import secrets
@@ -31,6 +32,7 @@ def catalog_entry(id, name, memory, secure, community, availability="HIGH", plac
         "maxCount": {"secure": 8, "community": 4},
         "availability": availability,
         "dataCenters": [{"id": place, "availability": availability}],
+        "cudaVersions": [{"version": "13.0", "available": availability != "NONE"}],
     }
 
 
@@ -46,11 +48,17 @@ def default_catalog():
     ]
 
 
+def _has_cuda(entry, least):
+    return any(float(each["version"]) >= least for each in entry["cudaVersions"])
+
+
 class Pod(Job):
     def __init__(self, service, body, cost=0.44):
         super().__init__(service, secrets.token_hex(7), body, "PROVISIONING")
         self.cost, self.key = cost, f"rpa_{secrets.token_hex(16)}"
         self.starts = 0
+        # `dataCenterIds` is only a preference, so a test may put the pod elsewhere.
+        self.data_center = body.get("dataCenterIds", ["US-KS-2"])[0]
         self._wipe = False
         # Its log, as (time, line).
         self.lines = []
@@ -98,21 +106,28 @@ class Pod(Job):
             "status": self.state,
             "cost": self.cost,
             "env": self.body.get("env", {}),
-            "dataCenterId": "US-KS-2",
+            "dataCenterId": self.data_center,
             "createdAt": timestamp(self.created_at),
             "startedAt": self.started_at and timestamp(self.started_at),
             "ssh": {"proxy": {}, "direct": None},
             "runtime": {"uptime": int(time.time() - running), "ports": []} if running else None,
         }
 
+    def log(self, source):
+        return self.lines if source == "container" else [(self.created_at, "pulling image")]
+
+    def event_id(self, at, index):
+        """The spec's text makes it the bare timestamp, and its example adds a counter."""
+        return timestamp(at) + (f"/{index:012d}" if self.service.numbers_log_events else "")
+
     def events(self, source, first, breaks_after):
         """The stream never ends."""
-        lines = self.lines if source == "container" else [(self.created_at, "pulling image")]
+        lines = self.log(source)
         sent = 0
         while not self.service.closing.is_set():
             for at, line in lines[first + sent :]:
                 data = json.dumps({"ts": timestamp(at), "source": source, "line": line})
-                event = f"id: {timestamp(at)}/{first + sent:012d}\ndata: {data}\n\n"
+                event = f"id: {self.event_id(at, first + sent)}\ndata: {data}\n\n"
                 yield Cut(event[:-20]) if sent == breaks_after else event
                 sent += 1
             self.service.closing.wait(0.1)
@@ -137,12 +152,12 @@ class RunpodSimulator(Service):
         self.gpus = default_catalog()
         # By GPU id: those with no capacity, whatever the catalogue says, and extra dollars an hour.
         self.sold_out, self.surcharges = set(), {}
-        self.pod_key_may = {"get", "delete", "graphql", "stop"}
+        self.pod_key_may = {"get", "delete", "stop", "podTerminate", "podStop"}
         # Given the pod's answer, returns what the proxy answers.
         self.proxy = lambda answer: answer
         # For each of the next log streams: after how many events it breaks.
         self.log_breaks = []
-        self.log_replays = False
+        self.log_replays = self.numbers_log_events = False
 
     def env(self):
         return {
@@ -170,7 +185,8 @@ class RunpodSimulator(Service):
         request.from_container = bool(pod)
         self.require(pod or request.key == self.key, "Invalid API key", 401)
         if pod and request.call == "graphql":
-            if "graphql" not in self.pod_key_may or pod.id not in request.body["query"]:
+            mutation, target = self._mutation(request)
+            if mutation not in self.pod_key_may or target != pod.id:
                 raise Refusal(Reply({"errors": [{"message": "Unauthorized"}]}))
         elif pod:
             self.require(request.call in self.pod_key_may and pod.id in request.path, "No", 403)
@@ -191,7 +207,9 @@ class RunpodSimulator(Service):
 
     def catalog(self, request):
         self.require("include" not in request.query or "product" in request.query, "No product")
-        return Reply({"gpus": self.gpus})
+        least = float(request.query.get("minCudaVersion", 0))
+        none = {"availability": "NONE", "dataCenters": []}
+        return Reply({"gpus": [g if _has_cuda(g, least) else {**g, **none} for g in self.gpus]})
 
     def create(self, request):
         body = {"cloud": "SECURE", "env": {}, "ports": [], **request.fields}
@@ -201,6 +219,7 @@ class RunpodSimulator(Service):
         entry = next((each for each in self.gpus if each["id"] == gpu.get("id")), None)
         self.require(entry and entry[cloud], "Unknown GPU type")
         free = gpu["id"] not in self.sold_out and gpu["count"] <= entry["maxCount"][cloud]
+        free = free and _has_cuda(entry, float(gpu.get("minCudaVersion", 0)))
         self.require(free, "There are no longer any instances available")
         cost = entry["price"][cloud] * gpu["count"] + self.surcharges.get(gpu["id"], 0)
         pod = Pod(self, body, cost)
@@ -229,15 +248,31 @@ class RunpodSimulator(Service):
         self.find(id).enter("EXITED")
         return Reply(self.find(id).shown())
 
+    def _mutation(self, request):
+        pattern = r'mutation \{ (\w+)\(input: \{podId: "(\w+)"\}\)( \{ id \})? \}'
+        name, pod, selection = re.fullmatch(pattern, request.body["query"]).groups()
+        # podStop returns a pod, of which GraphQL wants some field named; podTerminate nothing.
+        self.require(bool(selection) == (name == "podStop"), "Invalid selection")
+        return name, pod
+
     def graphql(self, request):
-        pattern = r'mutation \{ podTerminate\(input: \{podId: "(\w+)"\}\) \}'
-        self.find(re.fullmatch(pattern, request.body["query"])[1]).end("TERMINATED", "GraphQL")
-        return Reply({"data": {"podTerminate": None}})
+        name, pod = self._mutation(request)
+        if name == "podStop":
+            self.find(pod).enter("EXITED")
+            return Reply({"data": {name: {"id": pod}}})
+        self.find(pod).end("TERMINATED", "GraphQL")
+        return Reply({"data": {name: None}})
 
     def logs(self, request, id):
+        """A cursor is taken as exclusive, which loses most where lines share a timestamp."""
         pod, query = self.find(id), request.query
-        source, last = query.get("source", "container"), request.headers.get("Last-Event-ID")
-        first = 0 if "since" in query else max(0, len(pod.lines) - int(query.get("tail", 100)))
-        if last and not self.log_replays:
-            first = int(last.rpartition("/")[2]) + 1
-        return Reply(pod.events(source, first, self.log_breaks.pop(0) if self.log_breaks else None))
+        source = query.get("source", "container")
+        lines = pod.log(source)
+        first = max(0, len(lines) - int(query.get("tail", 100)))
+        if last := request.headers.get("Last-Event-ID"):
+            first = sum(pod.event_id(at, index) <= last for index, (at, _) in enumerate(lines))
+        elif "since" in query:
+            since = datetime.datetime.fromisoformat(query["since"].replace("Z", "+00:00"))
+            first = sum(at <= since.timestamp() for at, _ in lines)
+        breaks_after = self.log_breaks.pop(0) if self.log_breaks else None
+        return Reply(pod.events(source, 0 if self.log_replays else first, breaks_after))

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import os
 import re
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
 import requests
 
 from ...errors import KeyRefused, OfferTaken, ProviderError, RentingRefused, UsageError
-from ...settings import read_text
 from ..api import MOST_PAGES, Row, has_id
 from ..events import EventStream
-from ..http import Answer, Http, Limiter, base_url, checked_key, key_from
+from ..http import Answer, Http, Limiter, base_url
+from .token import RENEW, Token
 
 HARDWARE = "/api/jobs/hardware"
 _ENDED = ("COMPLETED", "ERROR", "CANCELED", "DELETED")
@@ -27,19 +25,6 @@ _LOG_SILENCE_S = 3.0
 _LONGEST_READING_S = 45.0
 _READINGS = 3
 _PAUSE_S = 0.25
-
-
-def find_token() -> tuple[str | None, str]:
-    """The account's token, and where it was found."""
-    if token := key_from("HF_TOKEN"):
-        return token, "HF_TOKEN"
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-    home = Path(os.environ.get("HF_HOME") or cache)
-    path = Path(os.path.expanduser(os.environ.get("HF_TOKEN_PATH") or home / "token"))
-    try:
-        return checked_key(read_text(path), str(path)) if path.is_file() else None, str(path)
-    except OSError as error:
-        raise UsageError(f"The Hugging Face token cannot be read: {error}") from None
 
 
 def status_of(job: Row) -> Row:
@@ -55,26 +40,33 @@ class JobsApi:
     def __init__(self, namespace: str | None, debug: Callable[[str], None]) -> None:
         if namespace and not re.fullmatch(r"\w[\w.-]*", namespace, re.ASCII):
             raise UsageError(f"`account` is not a Hugging Face name: {namespace!r:.80}")
-        self.token, self._token_place = find_token()
-        self.http = Http(base_url("HF_ENDPOINT", "https://huggingface.co"), self.token, debug)
+        self.token = Token()
+        self.http = Http(base_url("HF_ENDPOINT", "https://huggingface.co"), self.token.value, debug)
         self.jobs_path = f"/api/jobs/{namespace or 'me'}"
         self._limiter = Limiter(0.35, 140)
 
     def _call(self, method: str, path: str, **options: Any) -> Answer:
-        if not self.token and path != HARDWARE:
+        if not self.token.value and path != HARDWARE:
             raise KeyRefused(
                 "No Hugging Face token was found. Set HF_TOKEN, or run `hf auth login`. "
                 "The token must be allowed to start and manage Jobs"
             )
+        sent = self.http.key
         answer = self.http.call(method, path, self._limiter, **options)
+        if answer.status == 401 and self.token.reload() != sent:
+            self.http.key = self.token.value
+            answer = self.http.call(method, path, self._limiter, **options)
         if answer.status == 429 and 0 < (answer.retry_after or 0) <= _WINDOW_S:
             # Longer than `Http` waits, but nothing gets through before the window ends.
             self._limiter.hold_back(time.monotonic(), answer.retry_after or 0)
             answer = self.http.call(method, path, self._limiter, **options)
         if answer.status in (401, 403):
+            advice = "It must be allowed to start and manage Jobs, for `account` if that is set"
+            if answer.status == 401 and self.token.file:
+                advice = f"It may have expired. {RENEW}"
+            place = self.token.file or "HF_TOKEN"
             raise KeyRefused(
-                f"Hugging Face refused the token from {self._token_place} ({answer.message}). "
-                "It must be allowed to start and manage Jobs, for `account` if that is set"
+                f"Hugging Face refused the token from {place} ({answer.message}). {advice}"
             )
         return answer
 
@@ -115,7 +107,7 @@ class JobsApi:
         raise ProviderError("listing jobs does not come to an end")
 
     def cancel(self, job_id: str) -> None:
-        """What cancelling an ended job answers is unknown, so after any failure the stage tells."""
+        """The reply for an ended job is undocumented, so after any failure its stage is read."""
         try:
             answer = self._call("POST", f"{self.jobs_path}/{job_id}/cancel", timeout=10)
             if not answer.succeeded:
@@ -125,15 +117,16 @@ class JobsApi:
                 raise
 
     def log(self, job_id: str, ended: bool) -> str:
-        """Each connection starts over, and its end proves nothing: a last log is read again."""
-        url = f"{self.http.base}{self.jobs_path}/{job_id}/logs"
-        stream = EventStream(url, self.token, "timestamp", _LOG_SILENCE_S)
-        deadline = time.monotonic() + _LONGEST_READING_S
+        """An ended job's log is read several times, since a stream may close before its end."""
+        path = f"{self.jobs_path}/{job_id}/logs"
+        stream = EventStream(
+            self.http, self._limiter, "timestamp", _LOG_SILENCE_S, _LONGEST_READING_S
+        )
         readings, failure = [], ProviderError()
         for attempt in range(_READINGS if ended else 1):
             time.sleep(attempt * _PAUSE_S)
             try:
-                readings.append([str(each.get("data") or "") for _, each in stream.read(deadline)])
+                readings.append([str(each.get("data") or "") for each in stream.read(path)])
             except ProviderError as error:
                 failure = error
         if not readings:

@@ -34,7 +34,7 @@ def flavor_from(row: Row) -> Flavor | None:
                 gpu["model"],
                 price_of(row),
                 count,
-                # It is given for all the GPUs together.
+                # The listed memory is the total over all GPUs.
                 vram_gb=(_size(gpu.get("vram")) or 0) / count,
                 ram_gb=_size(row.get("ram")),
                 cores=int(cores) if cores.isdecimal() else None,

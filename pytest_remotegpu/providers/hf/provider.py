@@ -16,25 +16,23 @@ from ...core.model import Instance, Offer, Status
 from ...errors import MachineGone, NoOffers, ProviderError, RentingRefused, SoldOut
 from ...protocol.frames import FRAME_TAG
 from ...settings import Settings
-from ...text import one_line
+from ...text import format_duration, one_line
 from ..api import ApiProvider, Row, destroy_each, seconds_of
 from ..base import Launch, Tunnel
-from ..container import PORT, ContainerProvider
+from ..container import PORT, WRITERS, ContainerProvider
 from ..gpus import Flavor, offers_from
 from ..http import PlainTransport, key_from, real_keys
 from ..images import BAD_IMAGE
 from ..tags import label_of, tags_of
 from .api import HARDWARE, JobsApi, has_ended, status_of
 from .hardware import flavor_from
+from .token import RENEW
 
 _RUN_TAG = "remotegpu-run"
 _NO_CAPACITY = re.compile("^$|schedul|capacity|available|time", re.IGNORECASE)
 # How long the link gets to notice that a job has ended, and to read its log.
 _RECOVERY_S = 120.0
-_ACCOUNT_TOKEN_AT_THE_PROXY = (
-    "Hugging Face's proxy demands a token, and may pass it on to the container. "
-    "Set HF_PROXY_TOKEN to a read-only one, or it is shown the one that starts Jobs."
-)
+_SPACE = re.compile(r"(?:https://)?(?:huggingface|hf)\.co/spaces/(.+)")
 
 
 def _label(job: Row) -> str:
@@ -60,7 +58,10 @@ class HuggingFaceProvider(ApiProvider, ContainerProvider):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self.api = JobsApi(settings.account, lambda line: self.debug(line))
-        self._proxy_token = key_from("HF_PROXY_TOKEN")
+        # The proxy may pass a token on to the container, so it never gets the account's. Without
+        # another, the port is public and the gateway's own token alone guards it.
+        proxy_token = key_from("HF_PROXY_TOKEN")
+        self._proxy_token = None if proxy_token == self.api.token.value else proxy_token
         self._flavors: dict[str, Flavor] = {}
         self._sold_out: set[str] = set()
         # By id: each job as last listed, and when it was first listed as ended.
@@ -76,11 +77,15 @@ class HuggingFaceProvider(ApiProvider, ContainerProvider):
 
     @property
     def secrets(self) -> tuple[str, ...]:
-        return real_keys(self.api.token, self._proxy_token)
+        return real_keys(*self.api.token.seen, self._proxy_token)
 
     @property
     def cautions(self) -> tuple[str, ...]:
-        return () if self._proxy_token else (_ACCOUNT_TOKEN_AT_THE_PROXY,)
+        left = (self.api.token.expires_at() or math.inf) - self.now()
+        if not 0 < left < self.settings.timeout:
+            return ()
+        when = f"in {format_duration(left)}, within `timeout`"
+        return (f"The Hugging Face token expires {when}. {RENEW}.",)
 
     def check_access(self) -> None:
         self.api.jobs(("label", f"{_RUN_TAG}=none"))
@@ -100,22 +105,23 @@ class HuggingFaceProvider(ApiProvider, ContainerProvider):
         try:
             return among([row for row in rows if row.get("availability") != "not_available"])
         except NoOffers:
-            return among(rows)  # A wait for the hardware is better than none at all.
+            return among(rows)  # Only unavailable hardware fits, so wait for it.
 
     def launch(self, offer: Offer, launch: Launch) -> Instance:
         settings, flavor = self.settings, offer.flavor
         if flavor in self._sold_out:
             raise SoldOut(f"Hugging Face has no capacity for {flavor}")
-        # Leases are renewed, and this limit cannot be, so it is the most that they could add up to.
+        # The server's time limit cannot be extended, so it covers the longest possible lease.
         affordable = settings.budget / offer.price_per_hour * 3600 - offer.billing_step_s
         seconds = math.floor(min(launch.latest - self.now(), affordable))
         if seconds < 1:
             raise RentingRefused("the run has no time left")
-        # It ends a little early, so that its reason is listed before the `boot-timeout`.
+        # Scheduling times out a few polls before `boot-timeout`, so that we see its reason.
         waiting = min(settings.boot_timeout - 3 * settings.poll, launch.paid_until - self.now())
         name = launch.label.partition(" ")[0]
+        space = _SPACE.fullmatch(self.image)
         request = {
-            "dockerImage": self.image,
+            **({"spaceId": space[1]} if space else {"dockerImage": self.image}),
             "command": self.boot_command(launch, clock=self.api.http.base + HARDWARE),
             "arguments": [],
             "environment": {},
@@ -124,13 +130,13 @@ class HuggingFaceProvider(ApiProvider, ContainerProvider):
             "schedulingTimeoutSeconds": min(max(5, math.floor(waiting)), 86_400),
             "attempts": 1,
             "labels": {"name": name, _RUN_TAG: _run_of(launch.label), **tags_of(launch.label)},
-            "expose": {"ports": [PORT], "portsPublic": []},
+            "expose": {"ports": [PORT], "portsPublic": [] if self._proxy_token else [PORT]},
         }
         job = self.api.create(request, self.renting_stopped)
         return Instance(job["id"], launch.label, Status.STARTING)
 
     def instances(self, labels: Collection[str] | None = None) -> list[Instance]:
-        """A job that has ended is listed only by its label, to say why, until it is destroyed."""
+        """An ended job is listed, with the reason, if `labels` names it and until `destroy`."""
         if labels:
             runs = sorted(set(map(_run_of, labels)))
             jobs = [job for run in runs for job in self.api.jobs(("label", f"{_RUN_TAG}={run}"))]
@@ -204,8 +210,8 @@ class HuggingFaceProvider(ApiProvider, ContainerProvider):
         own = url.startswith(self.api.http.base + "/")
         if not own and not re.fullmatch(r"https://[\w-]+\.hf\.jobs/?", url, re.ASCII):
             raise MachineGone(f"the token is not sent to its address, on {urlsplit(url).hostname}")
-        transport = PlainTransport(url, self._proxy_token or self.api.token)
-        return Tunnel(transport, self.token(instance.label))
+        transport = PlainTransport(url, self._proxy_token)
+        return Tunnel(transport, self.token(instance.label), writers=WRITERS)
 
     def read_log(self, instance_id: str) -> str:
         if instance_id in self._last_logs:

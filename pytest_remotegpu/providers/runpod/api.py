@@ -10,6 +10,7 @@ from typing import Any
 from ...errors import KeyRefused, OfferTaken, ProviderError, RentingRefused, SoldOut
 from ..api import MOST_PAGES, Row, has_id
 from ..http import Answer, Http, Limiter, base_url, key_from
+from .logs import read_log
 
 
 class RunpodApi:
@@ -18,7 +19,8 @@ class RunpodApi:
         # RunPod's own tools want a path in this variable.
         base = re.sub("/(v2|graphql)$", "", base_url("RUNPOD_API_URL", "https://api.runpod.io"))
         self.http = Http(base, self.key, debug)
-        # An account may make about 60 calls a minute and 3,000 an hour. Deletes wait for no poll.
+        # An account may make about 60 calls a minute and 3,000 an hour. Deletes have a limiter
+        # of their own, so that they never queue behind listings and logs.
         self._limiter = Limiter(1.5, 15)
         self._deletes = Limiter(1.0, 16)
 
@@ -32,29 +34,31 @@ class RunpodApi:
         # On a create, 403 is about one pool of GPUs. A page of HTML is the CDN's, not RunPod's.
         if answer.status == 401 or (answer.status == 403 and method != "POST" and answer.data):
             raise KeyRefused(
-                f"RunPod refused the key in RUNPOD_API_KEY ({_told(answer)}). "
+                f"RunPod refused the key in RUNPOD_API_KEY ({_message(answer)}). "
                 "Make a new key that may read and write pods"
             )
         return answer
 
-    def gpus(self, cloud: str, count: int) -> list[Row]:
+    def gpus(self, cloud: str, count: int, least_cuda: str | None) -> list[Row]:
         query = {"include": "AVAILABILITY", "product": "POD", "cloud": cloud, "count": str(count)}
+        if least_cuda:
+            query["minCudaVersion"] = least_cuda
         return _rows(self._call("GET", "/catalog/gpus", query=query), "gpus")
 
     def create(self, request: Row, cancelled: threading.Event) -> Row:
         answer = self._call("POST", "/pods", body=request, once=cancelled, timeout=30)
         if answer.succeeded and has_id(answer.data):
             return answer.data
-        told = _told(answer)
+        message = _message(answer)
         # Only the wording tells a lack of capacity from a broken rule, and that may change.
         if answer.status in (400, 403):
-            raise SoldOut(f"RunPod gave no {request['gpu']['id']} ({told})")
+            raise SoldOut(f"RunPod gave no {request['gpu']['id']} ({message})")
         if answer.status == 429:
-            raise OfferTaken(f"RunPod is busy ({told})")
+            raise OfferTaken(f"RunPod is busy ({message})")
         if answer.is_refusal:
             advice = ". Add credit on its billing page" if answer.status == 402 else ""
-            raise RentingRefused(f"RunPod refused to rent ({told}){advice}")
-        raise ProviderError(told)
+            raise RentingRefused(f"RunPod refused to rent ({message}){advice}")
+        raise ProviderError(message)
 
     def pods(self) -> list[Row]:
         pods: dict[str, Row] = {}
@@ -76,13 +80,16 @@ class RunpodApi:
             query = {"cursor": str(cursor)}
         raise ProviderError("listing pods does not come to an end")
 
+    def log(self, pod: str, source: str) -> str:
+        return read_log(self.http, self._limiter, pod, source)
+
     def delete(self, pod: str) -> None:
         answer = self._call("DELETE", f"/pods/{pod}", timeout=10)
         if answer.status != 404 and not answer.succeeded:
-            raise ProviderError(f"deleting {pod} failed ({_told(answer)})")
+            raise ProviderError(f"deleting {pod} failed ({_message(answer)})")
 
 
-def _told(answer: Answer) -> str:
+def _message(answer: Answer) -> str:
     errors = answer.data.get("errors")
     more = f": {'; '.join(map(str, errors))}" if errors and isinstance(errors, list) else ""
     return (answer.message + more)[:400]
@@ -91,7 +98,7 @@ def _told(answer: Answer) -> str:
 def _rows(answer: Answer, field: str) -> list[Row]:
     rows = answer.data.get(field)
     if answer.status != 200 or not isinstance(rows, list):
-        raise ProviderError(f"listing {field} failed ({_told(answer)})")
+        raise ProviderError(f"listing {field} failed ({_message(answer)})")
     if not all(isinstance(row, dict) and row.get("id") for row in rows):
         raise ProviderError(f"listing {field} gave a row without an id")
     return rows

@@ -64,11 +64,11 @@ def _is_free(row: Row, data_centers: tuple[str, ...]) -> bool:
     )
 
 
-def flavors(api: RunpodApi, settings: Settings) -> Iterator[Flavor]:
+def flavors(api: RunpodApi, settings: Settings, least_cuda: str | None) -> Iterator[Flavor]:
     """Each id is `CLOUD/COUNTx/GPU`, which is all that a request needs."""
     placement, count = placement_of(settings), settings.count
     for cloud in placement.clouds:
-        for row in api.gpus(cloud, count):
+        for row in api.gpus(cloud, count, least_cuda):
             gpu, price = str(row["id"]), _for_cloud(row, "price", cloud)
             usable = price and row.get(cloud.lower()) is not False and not gpu.startswith("AMD")
             if usable and _is_free(row, placement.data_centers):

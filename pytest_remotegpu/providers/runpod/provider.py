@@ -1,10 +1,9 @@
-"""What we make of RunPod's GPUs and pods."""
+"""Pods as machines on the HTTP link. A pod's log holds a copy of its journal."""
 
 from __future__ import annotations
 
 import math
 import re
-import shlex
 from collections.abc import Collection, Sequence
 from urllib.parse import quote, unquote
 
@@ -13,12 +12,12 @@ from ...errors import SoldOut, UsageError
 from ...settings import Settings
 from ..api import ApiProvider, Row, destroy_each, seconds_of
 from ..base import Launch, Tunnel
-from ..container import PORT, ContainerProvider
+from ..container import PORT, WRITERS, ContainerProvider
 from ..gpus import offers_from
 from ..http import PlainTransport, base_url
 from .api import RunpodApi
 from .catalog import amount, flavors, placement_of
-from .logs import read_log
+from .script import END_POD, preamble
 from .watchdog import RunpodWatchdog
 
 # A pod has no labels. Its name holds our part of the label, and this variable the user's.
@@ -44,7 +43,8 @@ class RunpodProvider(ApiProvider, ContainerProvider):
         super().__init__(settings)
         self.api = RunpodApi(lambda line: self.debug(line))
         self._proxy = base_url("RUNPOD_PROXY_URL", "https://{id}-{port}.proxy.runpod.net")
-        # A request takes no price cap, so we compare: the offers by label, and costs by flavor.
+        # A create takes no price cap, so each pod's cost is compared with its offer afterwards.
+        # These are the offers by label, and by flavor the costs that turned out higher.
         self._offered: dict[str, Offer] = {}
         self._costs: dict[str, float] = {}
 
@@ -69,8 +69,14 @@ class RunpodProvider(ApiProvider, ContainerProvider):
     def check_access(self) -> None:
         self.api.pods()
 
+    @property
+    def _least_cuda(self) -> str | None:
+        version = self.settings.cuda or self.cuda
+        return f"{version:.1f}" if version else None
+
     def offers(self) -> list[Offer]:
-        return offers_from(flavors(self.api, self.settings), self.settings, self.cuda)
+        found = flavors(self.api, self.settings, self._least_cuda)
+        return offers_from(found, self.settings, self.cuda)
 
     def launch(self, offer: Offer, launch: Launch) -> Instance:
         if overpriced := self._overpriced(offer, self._costs.get(offer.flavor, 0.0)):
@@ -83,15 +89,16 @@ class RunpodProvider(ApiProvider, ContainerProvider):
         settings, api = self.settings, self.api.http.base
         cloud, _, gpu = offer.flavor.split("/", 2)
         name, _, text = launch.label.partition(" ")
-        delete = (
-            'curl -sS -m 10 -X DELETE -H "Authorization: Bearer ${RUNPOD_API_KEY:-}" '
-            + shlex.quote(api)
-            + '"/v2/pods/${RUNPOD_POD_ID:-}"'
-        )
-        shell, *arguments = self.boot_command(launch, RunpodWatchdog, delete, api=api)
-        cuda = settings.cuda or self.cuda
+        shell, option, script = self.boot_command(launch, RunpodWatchdog, END_POD, api=api)
+        variables = {
+            # Quoted, as RunPod fills in a stored secret wherever a value names one in braces.
+            _TEXT_VARIABLE: quote(text),
+            _GPU_VARIABLE: offer.gpu,
+            # Undocumented; dstack sends it to run as root, which installing Python needs.
+            "RUNPOD_POD_USER": "0",
+        }
         least = {
-            "minCudaVersion": cuda and f"{cuda:.1f}",
+            "minCudaVersion": self._least_cuda,
             "minRamPerGpu": settings.ram and math.ceil(settings.ram / offer.count),
             "minVcpuCountPerGpu": settings.cores and math.ceil(settings.cores / offer.count),
         }
@@ -104,9 +111,8 @@ class RunpodProvider(ApiProvider, ContainerProvider):
             "disk": math.ceil(settings.disk),
             "gpu": {"id": gpu, "count": offer.count, **_given(least)},
             "entrypoint": [shell],
-            "cmd": arguments,
-            # Quoted, as RunPod fills in a stored secret wherever a value names one in braces.
-            "env": _given({_TEXT_VARIABLE: quote(text), _GPU_VARIABLE: offer.gpu}),
+            "cmd": [option, preamble(api) + script],
+            "env": _given(variables),
             "ports": [f"{PORT}/http"],
         }
         return _given(request)
@@ -117,6 +123,15 @@ class RunpodProvider(ApiProvider, ContainerProvider):
             return ""
         return f"{offer.gpu} costs ${cost:.3f}/h, not the ${offer.price_per_hour:.3f}/h offered"
 
+    def _misplaced(self, pod: Row, status: Status) -> tuple[Status, str] | None:
+        """RunPod takes `dataCenterIds` as a preference. Only a running pod gets the upload."""
+        wanted, place = placement_of(self.settings).data_centers, pod.get("dataCenterId")
+        if wanted and place and place not in wanted:
+            return Status.FAILED, f"RunPod put it in {place}, not in {' or '.join(wanted)}"
+        if wanted and not place and status is Status.RUNNING:
+            return Status.STARTING, "RunPod has not said which data centre it is in"
+        return None
+
     def _instance(self, pod: Row) -> Instance:
         variables = pod["env"] if isinstance(pod.get("env"), dict) else {}
         text = unquote(str(variables.get(_TEXT_VARIABLE) or ""))
@@ -125,9 +140,11 @@ class RunpodProvider(ApiProvider, ContainerProvider):
         status, detail = _STATES.get(state, (Status.STARTING, state.lower()))
         if status is Status.RUNNING and not pod.get("runtime"):
             detail = "its container has not started"
-        if (offer := self._offered.get(label)) and (overpriced := self._overpriced(offer, cost)):
-            self._costs[offer.flavor] = cost
-            status, detail = Status.FAILED, overpriced
+        if offer := self._offered.get(label):
+            status, detail = self._misplaced(pod, status) or (status, detail)
+            if overpriced := self._overpriced(offer, cost):
+                self._costs[offer.flavor] = cost
+                status, detail = Status.FAILED, overpriced
         gpu = str(variables.get(_GPU_VARIABLE) or "")
         return Instance(
             pod["id"], label, status, detail, gpu, cost, seconds_of(pod.get("createdAt"))
@@ -141,14 +158,11 @@ class RunpodProvider(ApiProvider, ContainerProvider):
 
     def tunnel(self, instance: Instance) -> Tunnel:
         url = self._proxy.replace("{id}", instance.id).replace("{port}", str(PORT))
-        return Tunnel(PlainTransport(url), self.token(instance.label))
+        return Tunnel(PlainTransport(url), self.token(instance.label), writers=WRITERS)
 
     def read_log(self, instance_id: str) -> str:
-        """Before the container has said anything, what RunPod says of pulling and starting it."""
-        logs = (
-            read_log(self.api.http, self.api.key, instance_id, source)
-            for source in ("container", "system")
-        )
+        """The container's output; until there is any, RunPod's own log of pulling the image."""
+        logs = (self.api.log(instance_id, source) for source in ("container", "system"))
         return next(filter(None, logs), "")
 
 
