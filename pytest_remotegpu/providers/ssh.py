@@ -8,6 +8,9 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
+import tempfile
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -39,6 +42,33 @@ def path_option(path: Path) -> str:
     """A path as the value of an `-o` option, where ssh splits at spaces and expands `%`."""
     escaped = re.sub(r'["\\]', r"\\\g<0>", path.as_posix())
     return f'"{escaped.replace("%", "%%")}"'
+
+
+class SharedLogin:
+    """`options` make short ssh commands share one connection, for as long as this object lives.
+
+    They are empty where the user's config shares connections already, and on Windows, which cannot.
+    """
+
+    def __init__(self, destination: list[str]) -> None:
+        self.options: list[str] = []
+        config = subprocess.run([*SSH, "-G", *destination], input=b"", capture_output=True)
+        if sys.platform == "win32" or re.search(rb"(?m)^controlpath ", config.stdout):
+            return
+        with contextlib.suppress(OSError):
+            # Not under TMPDIR, which may be too long for a socket's path.
+            socket = Path(tempfile.mkdtemp(prefix="remotegpu-ssh-", dir="/tmp"), "socket")
+            self.options = ["-S", str(socket), "-oControlMaster=auto", "-oControlPersist=60"]
+            # Commands wait on a frozen connection until it is given up.
+            self.options.append("-oServerAliveCountMax=1")
+            weakref.finalize(self, _close_login, socket, destination)
+
+
+def _close_login(socket: Path, destination: list[str]) -> None:
+    if socket.exists():
+        command = ["ssh", "-S", str(socket), "-O", "exit", *destination]
+        subprocess.run(command, input=b"", capture_output=True)
+    shutil.rmtree(socket.parent, ignore_errors=True)
 
 
 def _gpus_of(offer: Offer) -> list[str]:

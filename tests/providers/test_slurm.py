@@ -1,10 +1,13 @@
 """Provider `slurm`, against a real Slurm of one node."""
 
 import argparse
+import gc
 import json
 import os
 import re
 import socket
+import subprocess
+import tempfile
 from pathlib import Path
 from typing import ClassVar
 
@@ -143,7 +146,6 @@ def test_settings_become_the_job(cluster):
     instance = launch(provider, seconds=61, text=text)
     job = cluster.describe(instance.id)
     expected = {
-        "TresPerNode": "gres:gpu:rtx_4090:2",
         "CPUs/Task": "3",
         "MinMemoryNode": "1.50G",
         "Partition": "short",
@@ -153,6 +155,7 @@ def test_settings_become_the_job(cluster):
         "Requeue": "0",
     }
     assert {name: job[name] for name in expected} == expected
+    assert re.fullmatch("gres[:/]gpu:rtx_4090:2", job["TresPerNode"])
     (listed,) = provider.instances()
     assert (listed.label, listed.gpu) == (instance.label, "rtx_4090")
     assert listed.created_at == pytest.approx(provider.now(), abs=300)
@@ -165,7 +168,7 @@ def test_a_job_of_another_name_or_user_is_never_cancelled(cluster):
     own, other = launch(provider), cluster.add_foreign("--hold")
     # Only root can submit for another user, and only root's scancel could reach that job.
     if os.getuid() == 0:
-        cluster.add_foreign("--hold", "--uid=nobody", "-J", own.label)
+        cluster.add_foreign("--hold", "--uid=daemon", "-J", own.label)
     foreign = cluster.foreign()
     assert [each.id for each in provider.instances()] == [own.id]
     provider.destroy([other, "999", own.id])
@@ -199,6 +202,62 @@ def test_a_node_without_python_is_named(cluster):
     provider = provider_with(python="~/no such/python")
     launch(provider)
     assert "found no Python 3.9+" in listed_as(provider, Status.FAILED).detail
+
+
+def test_running_jobs_are_listed_seldom_unless_something_happens(cluster):
+    provider = provider_with(poll="1h")
+    instance = launch(provider)
+    cluster.wait_until(lambda: cluster.jobs("R"))
+    counted = cluster.folder / "listings"
+    cluster.intercept("squeue", f'echo >>"{counted}"; exec "$real" "$@"')
+
+    def listings_after_two_polls():
+        for _ in range(2):
+            provider.instances([instance.label])
+        return counted.stat().st_size
+
+    assert listings_after_two_polls() == 1
+    provider.routes(instance, "pass", None)
+    assert listings_after_two_polls() == 2, "a link that reconnects may have lost its job"
+    provider.destroy([instance.id])
+    assert listings_after_two_polls() == 4
+
+
+def test_queued_jobs_are_listed_at_each_poll(cluster):
+    provider = provider_with(poll="1h", slurm_args="--hold")
+    instance = launch(provider)
+    assert provider.instances([instance.label])[0].status is Status.QUEUED
+    cluster.call("scancel", instance.id)
+    assert provider.instances([instance.label])[0].status is Status.REVOKED
+
+
+@THROUGH_A_LOGIN_NODE
+def test_commands_share_one_login_which_ends_with_the_provider(cluster):
+    provider = provider_with()
+    for _ in range(3):
+        provider.instances()
+    assert cluster.relay.connections == 1
+    del provider
+    gc.collect()
+    cluster.wait_until(lambda: len(cluster.login.pids()) == 1)
+
+
+@THROUGH_A_LOGIN_NODE
+def test_the_users_own_shared_login_is_used(cluster):
+    """They may have answered a second factor to open it."""
+    ssh, shared = cluster.login.folder / "user-bin/ssh", cluster.login.folder / "config"
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        shared.write_text(f"ControlMaster auto\nControlPersist 60\nControlPath {folder}/socket\n")
+        ssh.write_text(ssh.read_text().replace(f"-F {os.devnull}", f"-F {shared}"))
+        subprocess.run([ssh, "login", "true"], stdin=subprocess.DEVNULL, check=True)
+        cluster.login.refuse_logins()
+        assert provider_with().instances() == []
+
+
+def test_the_socket_of_slurms_own_authentication_is_passed_on(cluster, monkeypatch):
+    monkeypatch.setenv("SLURM_SACK_SOCKET", "/run/elsewhere/sack.socket")
+    cluster.intercept("squeue", '[ "$SLURM_SACK_SOCKET" ] && exec "$real" "$@"')
+    assert provider_with().instances() == []
 
 
 def test_a_job_that_stays_completing_is_not_waited_for(cluster):

@@ -8,6 +8,7 @@ from pytest_remotegpu.errors import NoOffers, UsageError
 from pytest_remotegpu.providers import load_provider
 from pytest_remotegpu.providers.slurm.arguments import Arguments
 from pytest_remotegpu.providers.slurm.gres import parse_nodes, room_for_jobs
+from pytest_remotegpu.providers.slurm.jobs import parse_jobs
 from pytest_remotegpu.settings import load_settings
 
 SINFO = [
@@ -85,3 +86,17 @@ def test_missing_programs_are_named(monkeypatch, tmp_path, hosts, needed):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(UsageError, match=needed):
         load_provider(settings_with(hosts=hosts)).check_access()
+
+
+@pytest.mark.parametrize(
+    ("exit_code", "gres", "named"),
+    [
+        ("23040", "gres:gpu:a100:1", True),  # Slurm 22.05
+        ("90:0", "gres/gpu:a100:1", True),  # Slurm 26.05
+        ("1:0", "gres/gpu:a100:1", False),
+    ],
+)
+def test_each_version_of_squeue_shows_a_node_without_python(exit_code, gres, named):
+    name = "remotegpu-v1-0123456789ab-m0-1800000000"
+    (job,) = parse_jobs([f"7|FAILED|NonZeroExitCode|{exit_code}|1700000000|{gres}|{name}"])
+    assert (job.instance().gpu, "no Python" in job.instance().detail) == ("a100", named)

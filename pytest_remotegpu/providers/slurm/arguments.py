@@ -9,13 +9,13 @@ import shlex
 from ...errors import UsageError
 from ...settings import Settings
 
-# All of the environment is next to nothing (see `commands`). With NONE, slurmd would run `su`.
+# --export=ALL passes only the few variables that `commands` keeps. NONE makes slurmd run `su`.
 _FIXED = ("--nodes=1", "--no-requeue", "--export=ALL", "--chdir=/tmp", "--output=/dev/null")
 _ONE_JOB = "each shard is one plain job on one node"
 _GPUS = "set `type` and `count`"
 _OUTPUT = "a job prints nothing, and its results come back through srun"
 _NO_ANSWER = "sbatch must submit the job, and answer at once"
-# What would hide a job from us or lift its limit, by long name, with what to do instead.
+# Options that would hide a job from us or lift its limit, each with what to do instead.
 _RESERVED = {
     "time": "the time limit follows `timeout`",
     "job-name": "jobs are found and cancelled by their names. Set `label`",
@@ -44,7 +44,7 @@ _SHORT = {
     "h": "help",
     "V": "version",
 }
-# Letters that take no value may stand before another in one word.
+# A short option, possibly after flags that take no value, as in -Ht5.
 _LETTER = re.compile(r"-[HOsv]*([A-Za-z])")
 
 
@@ -67,7 +67,7 @@ def _refuse_if_reserved(option: str) -> None:
     if letter := _LETTER.match(option):
         names = [_SHORT[letter[1]]] if letter[1] in _SHORT else []
     else:
-        # sbatch takes any beginning of a name.
+        # sbatch accepts any prefix of a long option.
         names = [name for name in _RESERVED if name.startswith(option[2:].partition("=")[0])]
     if names:
         raise UsageError(f"`slurm-args` cannot hold {option[:80]}: {_RESERVED[names[0]]}.")

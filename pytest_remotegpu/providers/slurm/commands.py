@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import shlex
 import subprocess
@@ -9,21 +10,22 @@ from collections.abc import Callable, Sequence
 
 from ...errors import KeyRefused, ProviderError, UsageError
 from ...text import one_line
-from ..ssh import SSH, ssh_arguments
+from ..ssh import SSH, SharedLogin, ssh_arguments
 
-# Slurm's programs see no other variable. One could hold a secret, which would reach the job, or
-# hide our jobs from a listing, as SQUEUE_PARTITION does.
+# Slurm's programs see only these variables. sbatch would copy a secret such as SLURM_JWT into the
+# job, and one such as SQUEUE_PARTITION would hide our jobs from the listing.
 _KEPT = (
     *("PATH", "LD_LIBRARY_PATH", "SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS"),
+    "SLURM_SACK_SOCKET",
     *("SBATCH_ACCOUNT", "SBATCH_PARTITION", "SBATCH_QOS", "SBATCH_RESERVATION"),
 )
 _CLEAN = "env -i SLURM_TIME_FORMAT=%s " + " ".join(f'${{{v}+"{v}=${v}"}}' for v in _KEPT)
 # Many sites put Slurm on the PATH of login shells only.
 _FIND_SLURM = "command -v squeue >/dev/null || . /etc/profile </dev/null >/dev/null 2>&1"
-# Start-up files may print anything before it.
+# Marks the start of a command's output, since a login's start-up files may print too.
 _MARKER = "REMOTEGPU-SLURM"
 _NOT_FOUND = 127
-_PATIENCE_S = 120
+_TIMEOUT_S = 120
 _NO_LOGIN = re.compile("Permission denied|Host key verification failed")
 _NO_ANSWER = re.compile(
     "Unable to contact|timed out|Zero Bytes|Connection (reset|refused|closed)|Communication"
@@ -35,7 +37,7 @@ OWN_JOBS = "--user=$(id -u)"
 
 
 class Refused(ProviderError):
-    """Slurm has answered, and the answer is no."""
+    """Slurm has rejected the request, as opposed to not answering."""
 
 
 def _word(word: str) -> str:
@@ -45,34 +47,40 @@ def _word(word: str) -> str:
 class Commands:
     def __init__(self, login: str | None, debug: Callable[[str], None]) -> None:
         self._login = login
-        self._ssh = [*SSH, *ssh_arguments(login)] if login else []
+        self._destination = ssh_arguments(login) if login else []
         self._debug = debug
 
-    def _shell(self, script: str) -> list[str]:
+    @functools.cached_property
+    def _shared_login(self) -> SharedLogin:
+        return SharedLogin(self._destination)
+
+    def _shell(self, script: str, share_login: bool = False) -> list[str]:
         if self._login:
-            return [*self._ssh, shlex.join(["/bin/bash", "-c", f"{_FIND_SLURM}; {script}"])]
+            options = self._shared_login.options if share_login else []
+            remote = shlex.join(["/bin/bash", "-c", f"{_FIND_SLURM}; {script}"])
+            return [*SSH, *options, *self._destination, remote]
         return ["/bin/sh", "-c", script]
 
     def pipe(self, command: Sequence[str]) -> list[str]:
-        """For the caller to start, with its stdin and stdout passed through."""
+        """A command line for a link, which gets a login of its own so that it can reconnect."""
         return self._shell(f"exec {_CLEAN} {shlex.join(command)}")
 
     def run(self, *commands: Sequence[str], stdin: str = "") -> list[str]:
-        """The lines that they print. The first failure ends it."""
+        """Runs the commands until one fails, and returns the lines that they print."""
         lines = [" ".join(map(_word, command)) for command in commands]
         script = " && ".join([f"echo {_MARKER}", *(f"{_CLEAN} {line}" for line in lines)])
         program = commands[0][0]
         try:
             # A session of its own: Ctrl-C must not end the command that cleans up after it.
             done = subprocess.run(
-                self._shell(script),
+                self._shell(script, share_login=True),
                 input=stdin.encode(),
                 capture_output=True,
-                timeout=_PATIENCE_S,
+                timeout=_TIMEOUT_S,
                 start_new_session=True,
             )
         except subprocess.TimeoutExpired:
-            raise ProviderError(f"{program} gave no answer in {_PATIENCE_S} s") from None
+            raise ProviderError(f"{program} gave no answer in {_TIMEOUT_S} s") from None
         except FileNotFoundError:
             needed = "the OpenSSH client. Install it" if self._login else "a login node in `hosts`"
             raise UsageError(f"Provider slurm needs {needed}.") from None

@@ -60,7 +60,7 @@ def describe(nodes: list[Node]) -> str:
 
 
 def _conditions(settings: Settings) -> dict[str, Callable[[str], bool]]:
-    """On a type. Slurm knows only its name, so one that we do not know has no memory to show."""
+    """Tests of a GPU type's name, by setting. An unknown name fails `vram` and `capability`."""
     found: dict[str, Callable[[str], bool]] = {}
     if settings.type:
         found[f"type={','.join(settings.type)}"] = lambda kind: any(
@@ -81,7 +81,7 @@ def facts(kind: str) -> tuple[float, float]:
 def _room(nodes: list[Node], settings: Settings) -> dict[str, int]:
     room: Counter[str] = Counter()
     for node in {node.name: node for node in nodes}.values():
-        # First comes no type: such a job takes whichever GPU is free first.
+        # The empty type sorts first: such a job takes whichever GPU is free.
         room[""] += sum(node.gpus.values()) // settings.count
         room.update({kind: n // settings.count for kind, n in node.gpus.items() if kind})
     conditions = _conditions(settings).values()
@@ -90,7 +90,7 @@ def _room(nodes: list[Node], settings: Settings) -> dict[str, int]:
 
 
 def room_for_jobs(nodes: list[Node], settings: Settings, partition: str | None) -> dict[str, int]:
-    """By type, the most modest first: how many of our jobs the cluster could run at once."""
+    """By GPU type, least memory first: how many of our jobs the cluster could run at once."""
     if partition:
         room = _room([node for node in nodes if node.partition in partition.split(",")], settings)
     else:

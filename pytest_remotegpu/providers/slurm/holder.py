@@ -22,23 +22,23 @@ import time
 _PR_SET_CHILD_SUBREAPER = 36
 _LONGEST_SOURCE = 1 << 17
 _HAND_OVER = """import os, socket, sys
-door = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-door.connect(sys.argv[1])
-socket.send_fds(door, [os.fsencode(sys.argv[2])], [0, 1, 2])
-door.recv(1)"""
+holder = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+holder.connect(sys.argv[1])
+socket.send_fds(holder, [os.fsencode(sys.argv[2])], [0, 1, 2])
+holder.recv(1)"""
 
 
-def open_door(door: str) -> socket.socket:
+def listen_in(folder: str) -> socket.socket:
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    listener.bind(f"{door}/socket")
+    listener.bind(f"{folder}/socket")
     listener.listen()
     listener.settimeout(0.2)
     # A Python from a module may not start without its libraries.
     libraries = shlex.quote(os.environ.get("LD_LIBRARY_PATH", ""))
-    command = shlex.join([sys.executable, "-I", "-S", "-c", _HAND_OVER, f"{door}/socket"])
-    with open(f"{door}/draft", "w") as file:
+    command = shlex.join([sys.executable, "-I", "-S", "-c", _HAND_OVER, f"{folder}/socket"])
+    with open(f"{folder}/draft", "w") as file:
         file.write(f'LD_LIBRARY_PATH={libraries} exec {command} "$1"\n')
-    os.replace(file.name, f"{door}/enter")
+    os.replace(file.name, f"{folder}/enter")
     return listener
 
 
@@ -68,9 +68,9 @@ def become(source: bytes, streams: list[int]) -> None:
         os._exit(127)
 
 
-def serve(listener: socket.socket, lease: str, patience: float) -> None:
+def serve(listener: socket.socket, lease_file: str, lease_s: float) -> None:
     steps: dict[int, socket.socket] = {}
-    renewal, expires = None, time.monotonic() + patience
+    renewal, expires = None, time.monotonic() + lease_s
     while time.monotonic() < expires:
         with contextlib.suppress(OSError):
             step, _ = listener.accept()
@@ -80,12 +80,12 @@ def serve(listener: socket.socket, lease: str, patience: float) -> None:
                 if pid in steps:
                     steps.pop(pid).close()
         with contextlib.suppress(OSError):
-            if (changed := os.stat(lease).st_mtime_ns) != renewal:
-                renewal, expires = changed, time.monotonic() + patience
+            if (changed := os.stat(lease_file).st_mtime_ns) != renewal:
+                renewal, expires = changed, time.monotonic() + lease_s
 
 
 def kill_descendants() -> None:
-    """The children of each one that dies become ours, until there are none."""
+    """Kills our children repeatedly: as a subreaper, we inherit those of each one that dies."""
     with contextlib.suppress(ChildProcessError):
         while True:
             for path in glob.glob("/proc/[0-9]*/stat"):
@@ -102,17 +102,17 @@ def end(number: int, frame: object) -> None:
     sys.exit(128 + number)
 
 
-def main(door: str, home: str, patience: float) -> None:
+def main(folder: str, home: str, lease_s: float) -> None:
     signal.signal(signal.SIGTERM, end)
-    # Orphans stay ours, so they end with the job also where Slurm has no cgroup to find them by.
+    # Adopt orphans, so that they end with the job even where Slurm has no cgroup to track them.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    with contextlib.ExitStack() as at_the_end:
-        os.mkdir(door, 0o700)
-        at_the_end.callback(shutil.rmtree, door, ignore_errors=True)
+    with contextlib.ExitStack() as cleanup:
+        os.mkdir(folder, 0o700)
+        cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
         scratch = tempfile.mkdtemp(prefix="remotegpu-", dir=os.environ.get("SLURM_TMPDIR"))
-        at_the_end.callback(shutil.rmtree, scratch, ignore_errors=True)
-        at_the_end.callback(kill_descendants)
-        at_the_end.callback(signal.signal, signal.SIGTERM, signal.SIG_IGN)
+        cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+        cleanup.callback(kill_descendants)
+        cleanup.callback(signal.signal, signal.SIGTERM, signal.SIG_IGN)
         os.symlink(scratch, os.path.dirname(home))
         os.chdir(scratch)
-        serve(open_door(door), f"{home}/lease", patience)
+        serve(listen_in(folder), f"{home}/lease", lease_s)

@@ -25,7 +25,9 @@ _ENDED = {
     "DEADLINE": "reached its deadline",
     "FAILED": "failed",
 }
-_TAKEN_AWAY = ("CANCELLED", "TIMEOUT", "PREEMPTED", "DEADLINE")
+# squeue prints the raw wait status up to Slurm 22.05, and STATUS:SIGNAL from 23.02.
+_NO_PYTHON_CODES = (str(NO_PYTHON << 8), f"{NO_PYTHON}:0")
+_REVOKED = ("CANCELLED", "TIMEOUT", "PREEMPTED", "DEADLINE")
 _TOO_LONG = "`timeout` is longer than a job may be. Lower it, or change `partition`"
 _REASONS = {
     "Resources": "the GPUs are busy",
@@ -38,7 +40,7 @@ _REASONS = {
 
 
 def job_name(label: str) -> str:
-    """Free of spaces, commas and bars, which part names and fields in Slurm's programs."""
+    """The label, percent-encoded: Slurm's programs split at spaces, commas and bars."""
     return re.sub(r"[^\w.\x80-\U0010ffff-]", lambda found: quote(found[0], safe=""), label)
 
 
@@ -47,7 +49,7 @@ class Job:
     id: str
     state: str
     reason: str
-    wait_status: str
+    exit_code: str
     submitted: str
     gres: str
     name: str
@@ -63,12 +65,12 @@ class Job:
                 return Status.STARTING, "Slurm has not looked at it yet"
             meaning = f" ({_REASONS[reason]})" if reason in _REASONS else ""
             return Status.QUEUED, f"job {self.id} waits for {reason}{meaning}"
-        if self.wait_status == str(NO_PYTHON << 8):
+        if self.exit_code in _NO_PYTHON_CODES:
             advice = "Set `python` to the path of one"
             return Status.FAILED, f"job {self.id} found no Python 3.9+ on its node. {advice}"
         if self.ended:
             why = f" ({reason})" if reason and self.state == "FAILED" else ""
-            status = Status.REVOKED if self.state in _TAKEN_AWAY else Status.FAILED
+            status = Status.REVOKED if self.state in _REVOKED else Status.FAILED
             return status, f"job {self.id} {_ENDED[self.state]}{why}"
         known = {"RUNNING": Status.RUNNING, "CONFIGURING": Status.STARTING}
         return known.get(self.state, Status.UNREACHABLE), f"job {self.id} is {self.state.lower()}"
@@ -85,7 +87,7 @@ class Job:
 
 
 def parse_jobs(lines: Iterable[str]) -> Iterator[Job]:
-    """Only this tool's."""
+    """Skips jobs that this tool did not submit."""
     for fields in ([field.strip() for field in line.split("|")] for line in lines):
         if len(fields) == 7 and parse_label(unquote(fields[-1])):
             yield Job(*fields)

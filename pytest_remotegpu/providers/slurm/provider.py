@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import re
 import time
 from collections.abc import Collection, Mapping, Sequence
@@ -23,6 +24,8 @@ from .script import agent_home, batch_script, entering_step
 _MOST_OFFERS = 256
 # A site's epilog can keep a cancelled job COMPLETING for minutes, and nothing would shorten that.
 _COMPLETING_S = 5.0
+# Slurm asks programs not to loop on squeue. While all jobs run, one listing serves so many polls.
+_POLLS_PER_LISTING = 6
 
 
 class SlurmProvider(Provider):
@@ -51,6 +54,9 @@ class SlurmProvider(Provider):
         self._names: dict[str, str] = {}
         self._launched: set[str] = set()
         self._cancelled_at: dict[str, float] = {}
+        # The last listing with the time when it began, and when a job may last have changed.
+        self._listing: tuple[float, list[Job]] = (-math.inf, [])
+        self._changed_at = -math.inf
 
     @property
     def account(self) -> str:
@@ -80,7 +86,7 @@ class SlurmProvider(Provider):
             return  # The listing that follows is retried, and says what is wrong.
 
     def _explain(self, refusal: Refused) -> None:
-        # Whether nodes are to be had is for the real request to say: it may name another GPU.
+        # A lack of nodes is no error yet, since the real request may name another GPU type.
         if re.search("not available|busy|Requested nodes", str(refusal)):
             return
         places = ""
@@ -119,6 +125,8 @@ class SlurmProvider(Provider):
         except Refused as refusal:
             advice = "Check `partition`, `type`, `count` and `slurm-args`"
             raise RentingRefused(f"Slurm refuses {resources}: {refusal}. {advice}") from None
+        finally:
+            self._changed_at = time.monotonic()
         ids = [found[1] for line in answer if (found := re.fullmatch(r"([0-9]+)(;.*)?", line))]
         if not ids:
             raise ProviderError("sbatch gave no job id")
@@ -133,13 +141,25 @@ class SlurmProvider(Provider):
             return time.monotonic() < self._cancelled_at[job.id] + _COMPLETING_S
         return not job.ended
 
+    def _all_run(self, jobs: list[Job], labels: Collection[str]) -> bool:
+        """Whether some jobs have these labels, and each is running and is meant to go on."""
+        names = set(map(job_name, labels))
+        own = [job for job in jobs if job.name in names and self._is_listed(job)]
+        return bool(own) and all(
+            job.state == "RUNNING" and job.id not in self._cancelled_at for job in own
+        )
+
     def instances(self, labels: Collection[str] | None = None) -> list[Instance]:
-        jobs = list(parse_jobs(self._slurm.run(SQUEUE)))
-        self._names.update({job.id: job.name for job in jobs})
+        now, (listed_at, jobs) = time.monotonic(), self._listing
+        is_recent = max(self._changed_at, now - _POLLS_PER_LISTING * self.settings.poll) < listed_at
+        if not (is_recent and self._all_run(jobs, labels or ())):
+            jobs = list(parse_jobs(self._slurm.run(SQUEUE)))
+            self._listing = now, jobs
+            self._names.update({job.id: job.name for job in jobs})
         return [job.instance() for job in jobs if self._is_listed(job)]
 
     def destroy(self, ids: Sequence[str]) -> None:
-        """By name and user, which cannot hit another job as an id that was used again could."""
+        """Cancels by name and user, since Slurm may have given an old id to another job."""
         if any(each not in self._names for each in ids):
             self.instances()
         if names := dict.fromkeys(self._names[each] for each in ids if each in self._names):
@@ -148,6 +168,8 @@ class SlurmProvider(Provider):
             self._cancelled_at.setdefault(each, time.monotonic())
 
     def routes(self, instance: Instance, source: str, key: Path | None) -> list[Route]:
+        # A link that reconnects may have lost its job.
+        self._changed_at = time.monotonic()
         srun = ["srun", f"--jobid={instance.id}", "--overlap", "--nodes=1", "--ntasks=1"]
         srun += ["--export=NONE", "--chdir=/tmp", "--job-name=remotegpu-link"]
         command = self._slurm.pipe([*srun, *entering_step(instance.label, source)])

@@ -25,28 +25,28 @@ done
 exit {no_python}
 """
 _PYTHONS = " ".join(["python3", *(f"python3.{minor}" for minor in range(14, 8, -1))])
-# Anyone on the node could have made a folder of that name first.
+# Checks the folder's owner, since another user of the node could have created it first.
 _ENTER = '[ -O "$0" ] && [ ! -L "$0" ] && exec /bin/sh "$0/enter" "$1"; echo "$0 is not ready" >&2'
 
 
-def _door(label: str) -> str:
-    """A place on the node that the job and its steps both know."""
+def _job_folder(label: str) -> str:
+    """A folder on the node, whose path the job and its steps both derive from the label."""
     return f"/tmp/{label.split()[0]}"
 
 
 def agent_home(label: str) -> str:
-    return f"{_door(label)}/scratch/agent"
+    return f"{_job_folder(label)}/scratch/agent"
 
 
-def batch_script(label: str, python: str | None, patience: float) -> str:
+def batch_script(label: str, python: str | None, lease_s: float) -> str:
     pythons = _PYTHONS
     if python and "/" in python:
         pythons = f"~/{shlex.quote(python[2:])}" if python.startswith("~/") else shlex.quote(python)
     source = strip_source(Path(__file__).with_name("holder.py").read_text())
-    holder = f"{source}\nmain({_door(label)!a}, {agent_home(label)!a}, {patience!a})"
+    holder = f"{source}\nmain({_job_folder(label)!a}, {agent_home(label)!a}, {lease_s!a})"
     logged_in = _LOGGED_IN.format(pythons=pythons, holder=shlex.quote(holder), no_python=NO_PYTHON)
     return _SCRIPT.format(shlex.quote(logged_in))
 
 
 def entering_step(label: str, source: str) -> list[str]:
-    return ["/bin/sh", "-c", _ENTER, _door(label), source]
+    return ["/bin/sh", "-c", _ENTER, _job_folder(label), source]
