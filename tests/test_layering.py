@@ -15,7 +15,7 @@ MAY_IMPORT = {
     "agent": {"protocol", "pytest", "_pytest"},
     "core": {"protocol", "errors", "text"},
     "providers": {"core", "agent", *BASICS, "requests", "tenacity", "pluggy"},
-    "project": {"providers", "core", *BASICS, "packaging", "pathspec"},
+    "project": {"providers", "core", *BASICS, "packaging", "pathspec", "dependency_groups"},
     "links": {"providers", "core", "agent", *BASICS},
     "results": {"core", *BASICS, "rich", "junitparser"},
     "github": {"results", "core", *BASICS, "requests", "tenacity"},

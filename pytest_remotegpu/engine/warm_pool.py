@@ -97,7 +97,9 @@ class Keeping:
         tree, had = self._job.source.tree, self._claimed[machine.id or ""].files
         assert tree
         changed = [name for name, stamp in self._files.items() if had.get(name) != stamp]
-        return WorkTree(tree.root, changed), [n for n in had if had[n] != self._files.get(n)]
+        return dataclasses.replace(tree, files=changed), [
+            n for n in had if had[n] != self._files.get(n)
+        ]
 
     def leave(self, machine: Machine, instance: Instance, key: Path | None) -> None:
         job = self._job

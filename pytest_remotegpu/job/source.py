@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import shutil
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 
 from ..errors import UsageError
-from ..project.commit import Commit, find_commit
+from ..project.commit import Commit, clone_command, find_commit
 from ..project.gaps import gaps_in_clone, gaps_in_upload
 from ..project.git import git
 from ..project.worktree import WorkTree, find_work_tree
@@ -53,7 +54,7 @@ class Source:
             and "ssh" in provider.links
             and not all(map(shutil.which, ("ssh", "ssh-keygen")))
         ):
-            self.commit = self._commit_for_want_of_ssh()
+            self.commit = self._commit_without_ssh()
         elif not provider.in_place:
             self.tree = find_work_tree(settings, layout.root, layout.is_output)
 
@@ -61,7 +62,12 @@ class Source:
     def live(self) -> bool:
         return self.tree is not None or self.commit is None
 
-    def _commit_for_want_of_ssh(self) -> Commit:
+    @cached_property
+    def clone_command(self) -> str:
+        assert self.commit
+        return clone_command(self.commit, self._layout.root)
+
+    def _commit_without_ssh(self) -> Commit:
         if not self.may_fall_back:
             raise UsageError(f"{_NO_SSH} Install the OpenSSH client.")
         self._lacks_ssh = True

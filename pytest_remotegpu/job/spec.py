@@ -48,7 +48,11 @@ def _for_setting_up(job: Job) -> SetupSpec:
         "pythons": list(recipe.interpreter.versions),
         "install": recipe.install,
         "uv_install": recipe.uv_install,
-        "install_env": {**recipe.variables, **(_PIP_IN_A_CONTAINER if provider.rents else {})},
+        "tools": recipe.tools,
+        "environment": recipe.environment.folder if recipe.environment else "",
+        "activate": recipe.activate,
+        "install_env": _PIP_IN_A_CONTAINER if provider.rents else {},
+        "version_env": recipe.version_variables,
         "keep_torch": recipe.keep_torch,
         "build": settings.build,
         "needs": {} if provider.in_place else needs,
@@ -127,7 +131,7 @@ class Orders:
             source["path"] = str(root)
         elif not live:
             assert commit
-            source.update(repo=commit.repo, commit=commit.sha)
+            source["clone"] = self._job.source.clone_command
         job = {
             **self._shared,
             "source": source,

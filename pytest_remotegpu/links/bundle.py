@@ -61,6 +61,7 @@ def optional_modules(job: JobSpec) -> tuple[str, ...]:
     """
     needed = {
         "agent/setup/venv.py": job["own_environment"],
+        "agent/setup/activation.py": job["activate"] is not None,
     }
     return tuple(path for path, is_needed in needed.items() if is_needed)
 

@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import re
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,8 @@ from ..errors import UsageError
 from ..settings import Settings
 from ..text import abbreviate
 from .git import git, run_git
+from .repository import recent_history
+from .tools import GET_GIT
 
 _SHA = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _USER_INFO = re.compile(r"^(https?://)[^/]*@")
@@ -21,6 +24,8 @@ _OVER_SSH = re.compile(r"(?:ssh://)?[\w.-]+@([\w.-]+)(?::\d+/|[:/])(.+)")
 _NEEDS_LOGIN = re.compile(
     "Authentication failed|could not read Username|not found|does not appear to be a git"
 )
+_MOST_TAGS = 10
+_ALL_REFS = "'+refs/*:refs/remotes/origin/*'"
 _USE_LIVE_LINK = "use a provider's live link (link=ssh on vast), which sends the working tree"
 _WAYS_OUT = f"or name what to test with --remote-gpu-ref, or {_USE_LIVE_LINK}"
 
@@ -31,8 +36,28 @@ class Commit:
     sha: str
 
 
+def clone_command(commit: Commit, root: Path) -> str:
+    """Fetches a commit into an empty folder, with enough history for `git describe`."""
+    history, sha = recent_history(root, commit.sha), commit.sha
+    deeper = f"--depth {len(history.commits)} --filter=blob:none" if history.tags else "--depth 1"
+    steps = [
+        GET_GIT,
+        "git init -q",
+        f"git config remote.origin.url {shlex.quote(commit.repo)}",
+        # Some servers give out a commit only through a ref.
+        f"{{ git fetch -q {deeper} origin {sha} || git fetch -q origin {_ALL_REFS}; }}",
+        f"git checkout -qf {sha}",
+        "git submodule update -q --init --recursive",
+    ]
+    for name, (_, tagged) in [*history.tags.items()][-_MOST_TAGS:]:
+        # A tag that has not been pushed is made there.
+        fetch = shlex.join(["git", "fetch", "-q", "--no-tags", "origin", f"+{name}:{name}"])
+        steps.append(f"{{ {fetch} || git update-ref {shlex.quote(name)} {tagged} || true; }}")
+    return " && ".join(steps)
+
+
 def _github_commits() -> list[str]:
-    """What GitHub has, for certain: the commit of this run, and a pull request's head."""
+    """The commits that GitHub is sure to have: that of this run, and a pull request's head."""
     commits = [os.environ.get("GITHUB_SHA", "")]
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         event = json.loads(Path(os.environ["GITHUB_EVENT_PATH"]).read_bytes())
@@ -66,7 +91,7 @@ def _repo(settings: Settings, root: Path) -> str:
 
 
 def _remote_refs(repo: str, root: Path) -> dict[str, str] | None:
-    """What a stranger can see of the repository; None if it cannot be reached from here."""
+    """The refs that can be seen without a login. None if the repository cannot be reached."""
     anonymous = ("-c", "credential.helper=", "-c", "core.askPass=", "-c", "http.extraHeader=")
     code, output, errors = run_git(
         root, *anonymous, "ls-remote", "--", repo, timeout=20, GIT_ASKPASS="", SSH_ASKPASS=""

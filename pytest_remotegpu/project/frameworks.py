@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 from packaging.requirements import Requirement
-from packaging.version import InvalidVersion, Version
-
-from ..settings import read_toml
+from packaging.version import Version
 
 _FRAMEWORKS = {
     "torch": "torch|torchvision|torchaudio|lightning|pytorch-lightning|timm|xformers|accelerate",
@@ -20,9 +17,8 @@ _FRAMEWORKS = {
 }
 # From this release on, the torch on the package index is built for CUDA 13.
 _FIRST_CUDA_13_TORCH = Version("2.11")
-# Each one's major version, and how far its minor version is ahead of torch's.
-_TORCH_FAMILY = {"torch": (2, 0), "torchaudio": (2, 0), "torchvision": (0, 15)}
-LARGEST_LOCK = 50 << 20
+# Released together. For each: its major version, and how far its minor one is ahead of torch's.
+TORCH_FAMILY = {"torch": (2, 0), "torchaudio": (2, 0), "torchvision": (0, 15)}
 
 
 def frameworks_in(requirements: Sequence[Requirement]) -> list[str]:
@@ -39,19 +35,19 @@ def asks_for_cuda_13(requirements: Sequence[Requirement]) -> bool:
 
 
 def torch_conflict(requirements: Sequence[Requirement], torch: str) -> Requirement | None:
-    """A requirement that the image's torch, or the libraries that go with it, do not meet."""
+    """A requirement that the image's torch, torchvision or torchaudio does not meet."""
     release = Version(torch)
     unmet = (
         each
         for each in requirements
-        if each.name in _TORCH_FAMILY
+        if each.name in TORCH_FAMILY
         and not each.specifier.contains(_release_of(each.name, release.minor, release.micro))
     )
     return next(unmet, None)
 
 
 def _release_of(name: str, torch_minor: int, patch: int) -> str:
-    major, offset = _TORCH_FAMILY[name]
+    major, offset = TORCH_FAMILY[name]
     return f"{major}.{torch_minor + offset}.{patch}"
 
 
@@ -80,20 +76,3 @@ def cuda_builds(
         for framework, (mark, build) in builds.items()
         if framework in frameworks and not re.search(mark, has)
     ]
-
-
-def locked_cuda(lock: Path) -> float | None:
-    """The newest CUDA that the packages in a uv.lock are built for."""
-    found = []
-    packages = read_toml(lock, LARGEST_LOCK).get("package")
-    for package in packages if isinstance(packages, list) else ():
-        name, version = str(package.get("name")), str(package.get("version"))
-        if local := re.search(r"\+cu(1\d)(\d)", version):
-            found.append(float(f"{local[1]}.{local[2]}"))
-        elif re.fullmatch(r"nvidia-cuda-runtime(-cu\d+)?", name):
-            try:
-                # A driver runs every minor release of its CUDA's major one.
-                found.append(float(Version(version).major))
-            except InvalidVersion:
-                continue
-    return max(found, default=None)

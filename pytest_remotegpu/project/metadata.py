@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import ast
 import configparser
 import contextlib
+import glob
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -15,13 +15,34 @@ from typing import Any
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
+from ..errors import UsageError
 from ..settings import read_text, read_toml
+from .setup_py import SetupPy
 
 IMAGE_PYTHON = "3.12"
+# The environment in which markers are evaluated.
+MACHINE = {
+    "sys_platform": "linux",
+    "os_name": "posix",
+    "platform_system": "Linux",
+    "platform_machine": "x86_64",
+    "python_version": IMAGE_PYTHON,
+    "python_full_version": f"{IMAGE_PYTHON}.0",
+    "extra": "",
+}
+# Where a requirements file for a purpose, such as "test", may be.
 _REQUIREMENT_FILES = (
-    *("requirements-{}.txt", "requirements_{}.txt", "{}-requirements.txt"),
-    *("{}_requirements.txt", "requirements/{}.txt", "{}/requirements.txt"),
+    *("requirements-{}.txt", "requirements_{}.txt", "{}-requirements.txt", "{}_requirements.txt"),
+    *("requirements/{}.txt", "requirements/_{}.txt", "requirements/requirements-{}.txt"),
+    *("requirements/{}-requirements.txt", "{}/requirements.txt"),
+    *("tests/requirements-{}.txt", "tests/{}-requirements.txt", "tests/requirements/{}.txt"),
 )
+_MAIN_REQUIREMENT_FILES = (
+    "requirements.txt",
+    *(f"requirements/{name}.txt" for name in ("requirements", "base", "common", "main", "runtime")),
+)
+_LISTS_OF_PACKAGES = ("requirements*", "environment.y*ml", "pixi.toml", "Pipfile", "pylock*.toml")
+INCLUDES_A_FILE = re.compile(r"\s*(?:-r|--requirement)[ =]*(\S+)")
 
 
 def table(data: object, *keys: str) -> dict[str, Any]:
@@ -34,20 +55,37 @@ def texts(value: object) -> list[str]:
     return [each for each in value if isinstance(each, str)] if isinstance(value, list) else []
 
 
+def tables(value: object) -> list[dict[str, Any]]:
+    """The tables in a value that is one, or a list of them."""
+    values = value if isinstance(value, list) else [value]
+    return [each for each in values if isinstance(each, dict)]
+
+
 def parse_requirements(lines: Iterable[str]) -> Iterator[Requirement]:
-    """Those that apply on a machine. pip's own options and comments are passed over."""
-    machine = {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": "x86_64"}
-    machine |= {"python_version": IMAGE_PYTHON, "python_full_version": f"{IMAGE_PYTHON}.0"}
+    """The requirements that apply on a machine. pip's own options and comments are skipped."""
     for line in lines:
         with contextlib.suppress(InvalidRequirement, ValueError):
-            requirement = Requirement(line.partition(" #")[0].strip(" \\"))
+            requirement = Requirement(re.split(r"\s(?:#|--hash)", line)[0].strip(" \\"))
             requirement.name = canonicalize_name(requirement.name)
-            if not requirement.marker or requirement.marker.evaluate({**machine, "extra": ""}):
+            if not requirement.marker or requirement.marker.evaluate(MACHINE):
                 yield requirement
 
 
+def names_in(lines: Iterable[str]) -> list[str]:
+    return [requirement.name for requirement in parse_requirements(lines)]
+
+
+def read_ini(text: str) -> dict[str, dict[str, str]]:
+    """The options by section. Empty if the text is not INI, which its own tool will report."""
+    with contextlib.suppress(configparser.Error):
+        parser = configparser.RawConfigParser(strict=False)
+        parser.read_string(text)
+        return {section: dict(parser.items(section)) for section in parser.sections()}
+    return {}
+
+
 def _poetry_specifier(constraint: object) -> str:
-    """Poetry's `^1.2` and `~1.2` in the standard's terms. Other forms of its own are dropped."""
+    """Poetry's `^1.2` and `~1.2` as standard specifiers. Its other special forms are dropped."""
     text = str(table(constraint).get("version", "") if isinstance(constraint, dict) else constraint)
     found = re.fullmatch(r"([~^]?)((\d+)(?:\.(\d+))?[\d.]*)", text.strip())
     if not found:
@@ -63,38 +101,20 @@ class Project:
         self.folder = folder
         self.pyproject = read_toml(folder / "pyproject.toml")
         self.described = table(self.pyproject, "project")
-        self.setup_py = self.text("setup.py")
+        self.setup_py = SetupPy(self.text("setup.py"))
+        self._setup_cfg = read_ini(self.text("setup.cfg"))
 
     def text(self, name: str) -> str:
         path = self.folder / name
         return read_text(path) if path.is_file() else ""
 
-    @cached_property
-    def _setup_nodes(self) -> list[ast.AST]:
-        with contextlib.suppress(SyntaxError, ValueError, RecursionError):
-            return list(ast.walk(ast.parse(self.setup_py)))
-        return []
-
-    def _setup_cfg(self, section: str) -> dict[str, str]:
-        with contextlib.suppress(configparser.Error):
-            parser = configparser.RawConfigParser()
-            parser.read_string(self.text("setup.cfg"))
-            return dict(parser.items(section))
-        return {}
-
-    def _assigned(self, value: ast.expr) -> ast.expr:
-        """What a variable was set to, if that was done just once."""
-        values = [
-            node.value
-            for node in self._setup_nodes
-            if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == ast.unparse(value)
-        ]
-        return values[0] if len(values) == 1 else value
+    def tool(self, *keys: str) -> dict[str, Any]:
+        return table(self.pyproject, "tool", *keys)
 
     def listed_in(self, name: str, depth: int = 0) -> Iterator[str]:
         """The lines of a requirements file, and of those that it includes."""
         for line in self.text(name).split("\n") if depth < 10 else ():
-            if included := re.match(r"\s*(?:-r|--requirement)[ =]*(\S+)", line):
+            if included := INCLUDES_A_FILE.match(line):
                 yield from self.listed_in(
                     os.path.join(os.path.dirname(name), included[1]), depth + 1
                 )
@@ -102,26 +122,35 @@ class Project:
                 yield line
 
     def _poetry(self, *keys: str) -> list[str]:
-        entries = table(self.pyproject, "tool", "poetry", *keys).items()
+        entries = self.tool("poetry", *keys).items()
         return [name + _poetry_specifier(each) for name, each in entries if name != "python"]
 
+    def _setup_cfg_lines(self, value: str) -> list[str]:
+        if value.strip().startswith("file:"):
+            names = value.strip().removeprefix("file:").split(",")
+            return [line for name in names for line in self.listed_in(name.strip())]
+        return list(filter(None, value.split("\n")))
+
     def setup_argument(self, name: str) -> list[str]:
-        """The texts that are written out in an argument of `setup`, or its setup.cfg option."""
-        found = self._setup_cfg("options").get(name, "").split("\n")
-        for node in self._setup_nodes:
-            if isinstance(node, ast.keyword) and node.arg == name:
-                found += _strings(ast.walk(self._assigned(node.value)))
-        return list(filter(None, found))
+        """The strings that are written out in an argument of `setup`, or its setup.cfg option."""
+        option = self._setup_cfg.get("options", {}).get(name, "")
+        return [*self._setup_cfg_lines(option), *self.setup_py.literals(name)]
 
     @property
     def name(self) -> str:
-        return canonicalize_name(str(self.described.get("name", "")))
+        names = texts([self.described.get("name"), self.tool("poetry").get("name")])
+        return canonicalize_name(next(iter(names), ""))
+
+    @property
+    def build_requirements(self) -> list[str]:
+        declared = texts(table(self.pyproject, "build-system").get("requires"))
+        return [*declared, *self.setup_argument("setup_requires")]
 
     @property
     def is_package(self) -> bool:
         """An application may have a `[project]` table, and nothing that could be built."""
         tools = table(self.pyproject, "tool")
-        if self.setup_py or "build-system" in self.pyproject or "setuptools" in tools:
+        if self.setup_py.text or "build-system" in self.pyproject or "setuptools" in tools:
             opt_outs = (
                 table(tools, "uv").get("package"),
                 table(tools, "poetry").get("package-mode"),
@@ -135,28 +164,46 @@ class Project:
 
     @property
     def is_workspace(self) -> bool:
-        return "workspace" in table(self.pyproject, "tool", "uv")
+        return "workspace" in self.tool("uv")
+
+    @cached_property
+    def members(self) -> list[Project]:
+        """The other projects of the uv workspace whose root this is."""
+
+        def matching(key: str) -> set[Path]:
+            patterns = texts(self.tool("uv", "workspace").get(key))
+            top = glob.escape(str(self.folder))
+            found = (path for each in patterns for path in glob.glob(os.path.join(top, each)))
+            return {Path(os.path.normpath(path)) for path in found}
+
+        folders = sorted(matching("members") - matching("exclude") - {self.folder})
+        return [Project(folder) for folder in folders if (folder / "pyproject.toml").is_file()]
 
     @property
     def declares_dependencies(self) -> bool:
         return (
             "dependencies" in (*self.described, *texts(self.described.get("dynamic")))
-            or "install_requires" in self.setup_py + self.text("setup.cfg")
-            or bool(table(self.pyproject, "tool", "poetry", "dependencies"))
+            or "install_requires" in self.setup_py.text + self.text("setup.cfg")
+            or bool(self.tool("poetry", "dependencies"))
         )
 
     def listed_dependencies(self) -> list[str]:
-        """Those that must be named to pip if the project itself is not installed."""
+        """The dependencies in pyproject.toml. pip needs them spelled out for an application."""
         return [*texts(self.described.get("dependencies")), *self._poetry("dependencies")]
 
+    def _dynamic_lines(self, entry: object) -> list[str]:
+        """The requirements in a `{file = ...}` of setuptools."""
+        files = table(entry).get("file")
+        return [line for name in texts(files) or texts([files]) for line in self.listed_in(name)]
+
     def dependencies(self) -> list[str]:
-        dynamic = table(self.pyproject, "tool", "setuptools", "dynamic", "dependencies").get("file")
-        in_setup = self.setup_argument("install_requires")
-        files = [*texts(dynamic), *texts([dynamic]), *(t for t in in_setup if t.endswith(".txt"))]
-        if "requirements.txt" in self.mentioned_in_setup():
-            files.append("requirements.txt")
-        from_files = [line for name in files for line in self.listed_in(name)]
-        return [*self.listed_dependencies(), *in_setup, *from_files]
+        files = self.setup_py.files_read_for("install_requires", self.folder)
+        return [
+            *self.listed_dependencies(),
+            *self.setup_argument("install_requires"),
+            *self._dynamic_lines(self.tool("setuptools", "dynamic").get("dependencies")),
+            *(line for name in files for line in self.listed_in(name)),
+        ]
 
     def of_extras(self, names: Iterable[str]) -> list[str]:
         """The requirements of these extras, and of the project's others that they refer to."""
@@ -171,50 +218,86 @@ class Project:
 
     @cached_property
     def extras(self) -> dict[str, list[str]]:
-        """By name. The requirements are missing where they are not written out in a table."""
+        """The requirements of each extra. Those that setup.py defines are empty lists."""
         found: dict[str, list[str]] = {}
-        if "extras_require" in self.setup_py:
-            # Extras are often built up in code, so any key will do; pip only warns of a wrong one.
-            found.update({key: [] for key in _keys(self._setup_nodes)})
-        for keys in (("setuptools", "dynamic", "optional-dependencies"), ("poetry", "extras")):
-            found.update({key: texts(v) for key, v in table(self.pyproject, "tool", *keys).items()})
-        found.update(
-            {k: v.split("\n") for k, v in self._setup_cfg("options.extras_require").items()}
-        )
-        found.update(
-            {k: texts(v) for k, v in table(self.described, "optional-dependencies").items()}
-        )
+        if "extras_require" in self.setup_py.text:
+            # Extras are often built up in code, so any key counts. pip only warns of a wrong one.
+            found.update({key: [] for key in self.setup_py.keys()})  # noqa: SIM118 (not a dict)
+        for key, entry in self.tool("setuptools", "dynamic", "optional-dependencies").items():
+            found[key] = self._dynamic_lines(entry)
+        for key, value in self._setup_cfg.get("options.extras_require", {}).items():
+            found[key] = self._setup_cfg_lines(value)
+        for entries in (self.tool("poetry", "extras"), self.described.get("optional-dependencies")):
+            found.update({key: texts(lines) for key, lines in table(entries).items()})
         return {canonicalize_name(name): requirements for name, requirements in found.items()}
 
     def names_in_extras(self) -> dict[str, list[str]]:
-        extras = self.extras.items()
-        return {name: [each.name for each in parse_requirements(lines)] for name, lines in extras}
+        return {name: names_in(lines) for name, lines in self.extras.items()}
 
     @property
     def lists_its_extras(self) -> bool:
-        return not self.setup_py and "optional-dependencies" not in texts(
-            self.described.get("dynamic")
-        )
+        dynamic = texts(self.described.get("dynamic"))
+        return not self.setup_py.text and "optional-dependencies" not in dynamic
 
-    def mentioned_in_setup(self) -> list[str]:
-        """Every text in setup.py, since its requirements may be put together in code."""
-        return [text for text in _strings(self._setup_nodes) if len(text) < 200]
+    @cached_property
+    def _standard_groups(self) -> dict[str, Any]:
+        # PDM also puts editable installs there, which the standard does not allow.
+        return {
+            name: [each for each in entries if not str(each).startswith("-e ")]
+            for name, entries in table(self.pyproject, "dependency-groups").items()
+            if isinstance(entries, list)
+        }
 
-    def group(self, name: str, seen: tuple[str, ...] = ()) -> Iterator[str]:
-        """A dependency group spelled out, since the machine's pip may not know groups."""
-        for key, entries in table(self.pyproject, "dependency-groups").items():
-            if canonicalize_name(key) == name and name not in seen and isinstance(entries, list):
-                for entry in entries:
-                    if isinstance(entry, str):
-                        yield entry
-                    elif included := table(entry).get("include-group"):
-                        yield from self.group(canonicalize_name(str(included)), (*seen, name))
+    @cached_property
+    def _tool_groups(self) -> dict[str, list[str]]:
+        """The groups in the older tables of Poetry, PDM and uv."""
+        found = [
+            (n, self._poetry("group", n, "dependencies")) for n in self.tool("poetry", "group")
+        ]
+        found += [(n, texts(lines)) for n, lines in self.tool("pdm", "dev-dependencies").items()]
+        found.append(("dev", self._poetry("dev-dependencies")))
+        found.append(("dev", texts(self.tool("uv").get("dev-dependencies"))))
+        groups: dict[str, list[str]] = {}
+        for name, lines in found:
+            if lines := [line for line in lines if not line.startswith("-e ")]:
+                groups.setdefault(canonicalize_name(name), []).extend(lines)
+        return groups
 
-    def other_tools_group(self, name: str) -> list[str]:
-        names = self._poetry("group", name, "dependencies")
-        names += self._poetry("dev-dependencies") if name == "dev" else []
-        uv = table(self.pyproject, "tool", "uv").get("dev-dependencies") if name == "dev" else None
-        return names + texts(uv)
+    @cached_property
+    def groups(self) -> list[str]:
+        """The names of the dependency groups."""
+        return [
+            *dict.fromkeys([*map(canonicalize_name, self._standard_groups), *self._tool_groups])
+        ]
+
+    def group(self, name: str) -> list[str]:
+        """The requirements of a dependency group, with those of the groups that it includes."""
+        standard: Iterable[Requirement] = ()
+        if any(canonicalize_name(key) == name for key in self._standard_groups):
+            from dependency_groups import DependencyGroupResolver
+
+            try:
+                standard = DependencyGroupResolver(self._standard_groups).resolve(name)
+            except (ValueError, LookupError, TypeError, RecursionError) as error:
+                where = self.folder / "pyproject.toml"
+                raise UsageError(f"The group {name} in {where} is not valid: {error}") from None
+        return [*map(str, standard), *self._tool_groups.get(name, ())]
+
+    def groups_within(self, name: str) -> set[str]:
+        """A dependency group's name, and those of the groups that it includes at any depth."""
+        found = [name]
+        for each in found:
+            for key, entries in self._standard_groups.items():
+                if canonicalize_name(key) == each:
+                    included = texts([entry.get("include-group") for entry in tables(entries)])
+                    found += set(map(canonicalize_name, included)).difference(found)
+        return set(found)
+
+    @property
+    def main_requirement_file(self) -> str | None:
+        """The file that lists the dependencies, if the project's metadata does not."""
+        found = (name for name in _MAIN_REQUIREMENT_FILES if (self.folder / name).is_file())
+        return None if self.declares_dependencies else next(found, None)
 
     def requirement_files(self, names: Iterable[str]) -> list[str]:
         candidates = (pattern.format(name) for name in names for pattern in _REQUIREMENT_FILES)
@@ -222,9 +305,10 @@ class Project:
 
     def requires_python(self) -> str:
         declared = texts([self.described.get("requires-python")])
-        poetry = table(self.pyproject, "tool", "poetry", "dependencies").get("python", "")
         declared += self.setup_argument("python_requires")
-        return next(iter(declared), _poetry_specifier(poetry))
+        poetry = _poetry_specifier(self.tool("poetry", "dependencies").get("python", ""))
+        of_members = (member.requires_python() for member in self.members if not member.members)
+        return ",".join(dict.fromkeys(filter(None, [next(iter(declared), poetry), *of_members])))
 
     def find_upward(self, name: str, root: Path) -> Path | None:
         """A file here or, as in a workspace, in a folder above."""
@@ -234,26 +318,8 @@ class Project:
         return next((each / name for each in folders if (each / name).is_file()), None)
 
 
-def _strings(nodes: Iterable[ast.AST | None]) -> list[str]:
-    return [n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)]
-
-
-def _keys(nodes: Iterable[ast.AST]) -> Iterator[str]:
-    for node in nodes:
-        if isinstance(node, ast.Dict):
-            yield from _strings(node.keys)
-        elif isinstance(node, ast.Subscript):
-            yield from _strings([node.slice])
-        elif (
-            isinstance(node, ast.Call)
-            and isinstance(node.func, ast.Name)
-            and node.func.id == "dict"
-        ):
-            yield from (keyword.arg for keyword in node.keywords if keyword.arg)
-
-
 def nearest_project(start: Path, root: Path) -> Project:
-    """The innermost folder from `start` up to `root` that is a project or lists its needs."""
+    """The innermost folder from `start` up to `root` that is a project, or lists packages."""
     projects = [Project(each) for each in (start, *start.parents) if each.is_relative_to(root)]
     described = (
         project
@@ -266,6 +332,6 @@ def nearest_project(start: Path, root: Path) -> Project:
         for project in reversed(projects)
         if "dependency-groups" in project.pyproject
         or project.is_workspace
-        or any(project.folder.glob("requirements*"))
+        or any(any(project.folder.glob(pattern)) for pattern in _LISTS_OF_PACKAGES)
     )
     return next(described, None) or next(listed, None) or Project(root)

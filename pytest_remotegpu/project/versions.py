@@ -1,16 +1,17 @@
-"""A version for a project that takes it from git tags, which do not travel."""
+"""Projects that take their version from git tags, or use git in another way."""
 
 from __future__ import annotations
 
 import contextlib
 import re
+from collections.abc import Iterable
 
 from packaging.version import InvalidVersion, Version
 
 from .git import git
 from .metadata import Project
 
-# A build backend's mark, and the variable that gives it a version when there is no repository.
+# A pattern that shows a build backend, and the variable that gives it a version without git.
 _VARIABLES = {
     r"setuptools[-_]scm|use_scm_version": "SETUPTOOLS_SCM_PRETEND_VERSION_FOR_{}",
     r"hatch[-_]vcs|flit[-_]scm": "SETUPTOOLS_SCM_PRETEND_VERSION",
@@ -18,10 +19,29 @@ _VARIABLES = {
     r"poetry[-_]dynamic[-_]versioning": "POETRY_DYNAMIC_VERSIONING_BYPASS",
     r"uv[-_]dynamic[-_]versioning": "UV_DYNAMIC_VERSIONING_BYPASS",
 }
+_VERSION_FROM_GIT = re.compile(
+    r"scm|vcs|versioneer|versioningit|dynamic.versioning|git.version|pbr"
+)
+# For `git grep`: Python code that runs git, or imports GitPython.
+_CALLS_GIT = """["']git["' ]|^(import|from) git( |$)"""
+
+
+def _build_files(project: Project) -> str:
+    return "".join(map(project.text, ("pyproject.toml", "setup.py", "setup.cfg")))
+
+
+def needs_git(project: Project, requirements: Iterable[str]) -> bool:
+    """Whether the install or the tests are likely to run git, which some images lack."""
+    return bool(
+        _VERSION_FROM_GIT.search(_build_files(project))
+        or any("git+" in line for line in requirements)
+        or re.search(r"\bgit *=", project.text("pyproject.toml"))
+        or git(project.folder, "grep", "-qE", _CALLS_GIT, "--", "*.py") is not None
+    )
 
 
 def version_variables(project: Project) -> dict[str, str]:
-    text = "".join(map(project.text, ("pyproject.toml", "setup.py", "setup.cfg")))
+    text = _build_files(project)
     suffix = project.name.upper().replace("-", "_")
     variables = [
         variable.format(suffix).removesuffix("_FOR_")

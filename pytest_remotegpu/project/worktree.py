@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import json
 import os
 import re
 import stat
@@ -11,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import pathspec
 
@@ -19,6 +20,7 @@ from ..errors import UsageError
 from ..settings import Settings, read_text
 from .gaps import LARGEST_LFS_POINTER, is_lfs_pointer
 from .git import git
+from .repository import write_snapshot
 
 _CREDENTIAL_PATTERNS = """
     .env .env.* *.env .envrc !.env.example !.env.sample !.env.template !.env.dist
@@ -40,6 +42,12 @@ class WorkTree:
     credentials_left_out: list[str] = field(default_factory=list)
     lfs_pointers: list[str] = field(default_factory=list)
     links_to_outside: list[str] = field(default_factory=list)
+    # The folders that are git repositories, as prefixes of `files`.
+    repositories: list[str] = field(default_factory=list)
+    # Those of them whose `.git` is in `include`, so that all of their history goes.
+    with_history: list[str] = field(default_factory=list)
+    # Whether a file's committed content may go with its repository.
+    may_send: Callable[[str], bool] = lambda name: False
 
 
 def is_environment(folder: Path) -> bool:
@@ -81,6 +89,17 @@ def _patterns(lines: Sequence[str], origin: str) -> pathspec.GitIgnoreSpec:
         return pathspec.GitIgnoreSpec.from_lines(line.removeprefix("./") for line in lines)
     except ValueError as error:
         raise UsageError(f"{origin} has a pattern that cannot be read: {error}") from None
+
+
+def is_uploaded(path: Path, root: Path, settings: Settings) -> bool:
+    """Whether git's ignore rules, `include` and `exclude` let a file or folder in `root` go."""
+    name = path.relative_to(root).as_posix() + ("/" if path.is_dir() else "")
+    if _patterns(settings.exclude, "`exclude`").match_file(name):
+        return False
+    if _patterns(settings.include, "`include`").match_file(name):
+        return True
+    is_ignored = git(path.parent, "check-ignore", "-q", "--", path.name) is not None
+    return not is_ignored or git(root, "check-ignore", "-q", ".") is not None
 
 
 def _is_credential(root: Path, name: str, status: os.stat_result) -> bool:
@@ -130,6 +149,11 @@ def find_work_tree(settings: Settings, root: Path, is_output: Callable[[Path], b
             (heapq.heappush if len(sizes) < 5 else heapq.heappushpop)(sizes, (status.st_size, name))
     except OSError as error:
         raise UsageError(f"The working tree cannot be read: {error}. Use `exclude`.") from None
+    _add_repositories(tree, include, exclude)
+    for prefix in tree.with_history:
+        size = int(git(root / prefix, "rev-list", "--objects", "--disk-usage", "--all") or 0)
+        tree.size += size
+        sizes.append((size, f"{prefix}.git"))
     if tree.size > limit:
         biggest = ", ".join(f"{name} ({megabytes(size)})" for size, name in sorted(sizes)[::-1])
         raise UsageError(
@@ -137,6 +161,28 @@ def find_work_tree(settings: Settings, root: Path, is_output: Callable[[Path], b
             f"The biggest files: {biggest}. Use `exclude`, or raise `max-upload`."
         )
     return tree
+
+
+def _add_repositories(
+    tree: WorkTree, include: pathspec.GitIgnoreSpec, exclude: pathspec.GitIgnoreSpec
+) -> None:
+    folders = {""}
+    for folder in {name.rpartition("/")[0] for name in tree.files}:
+        folders.update(folder[: found.end()] + "/" for found in re.finditer(r"[^/]+", folder))
+    for prefix in sorted(folders):
+        name = f"{prefix}.git/HEAD"
+        if os.path.exists(tree.root / prefix / ".git") and not exclude.match_file(name):
+            tree.repositories.append(prefix)
+            # A pattern for a whole folder, or for everything, does not ask for the history.
+            if include.match_file(name) and not include.match_file(f"{prefix}.other/HEAD"):
+                tree.with_history.append(prefix)
+    sent = set(tree.files)
+
+    def may_send(name: str) -> bool:
+        is_withheld = exclude.match_file(name) or _CREDENTIAL_NAMES.match_file(name)
+        return name in sent or not (is_withheld or os.path.lexists(tree.root / name))
+
+    tree.may_send = may_send
 
 
 def megabytes(size: float) -> str:
@@ -150,7 +196,7 @@ def pack(tree: WorkTree, target: Path, keys: Sequence[str], warn: Callable[[str]
         for name in tree.files:
             path = tree.root / name
             status = os.lstat(path)
-            # Built by hand: no owner's name travels, and hard links become plain files.
+            # Built by hand, so that the owner's name is not sent and hard links become plain files.
             member = tarfile.TarInfo(name)
             member.mode, member.mtime = stat.S_IMODE(status.st_mode) & 0o777, int(status.st_mtime)
             if stat.S_ISLNK(status.st_mode):
@@ -165,7 +211,39 @@ def pack(tree: WorkTree, target: Path, keys: Sequence[str], warn: Callable[[str]
                         file.seek(0)
                         archive.addfile(member, file)
             archive.members.clear()  # type: ignore[attr-defined]
+        for index, prefix in enumerate(tree.repositories):
+            scratch = target.with_suffix(".git")
+            if snapshot := _snapshot(tree, prefix, scratch, needles, warn):
+                _add_file(archive, scratch, f".git/{index}.pack")
+                scratch.write_text(json.dumps({**snapshot, "folder": prefix}))
+                _add_file(archive, scratch, f".git/{index}.json")
+            scratch.unlink(missing_ok=True)
     return target
+
+
+def _snapshot(
+    tree: WorkTree, prefix: str, target: Path, keys: Sequence[bytes], warn: Callable[[str], None]
+) -> dict[str, Any] | None:
+    def may_send(name: str) -> bool:
+        return tree.may_send(prefix + name)
+
+    folder, patterns = tree.root / prefix, [re.escape(key) for key in keys]
+    if prefix in tree.with_history:
+        secret = re.compile(b"|".join(patterns) or b"(?!)")
+        if snapshot := write_snapshot(folder, target, may_send, secret, whole_history=True):
+            return snapshot
+        warn(
+            f"The history in {prefix}.git is incomplete or holds the account key, and was not sent."
+        )
+    secret = re.compile(b"|".join([*patterns, _PRIVATE_KEY.pattern]), re.MULTILINE)
+    return write_snapshot(folder, target, may_send, secret, whole_history=False)
+
+
+def _add_file(archive: tarfile.TarFile, path: Path, name: str) -> None:
+    member = tarfile.TarInfo(name)
+    member.size = path.stat().st_size
+    with path.open("rb") as file:
+        archive.addfile(member, file)
 
 
 def _holds_any(file: BinaryIO, needles: Sequence[bytes]) -> bool:

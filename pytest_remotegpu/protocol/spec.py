@@ -14,8 +14,8 @@ class Source(TypedDict):
     # The name of its top folder.
     name: str
     path: NotRequired[str]
-    repo: NotRequired[str]
-    commit: NotRequired[str]
+    # The shell command that fetches the commit.
+    clone: NotRequired[str]
     # Present with an upload: the files that a kept machine has and the project no longer does.
     deleted: NotRequired[list[str]]
 
@@ -33,6 +33,14 @@ class SetupSpec(TypedDict):
     uv_install: str | None
     build: str | None
     install_env: dict[str, str]
+    # Runs first, in the agent's folder, and fetches tools such as Poetry into `tools/bin`.
+    tools: str
+    # The environment that a detected `install` creates, relative to the project; or "".
+    environment: str
+    # Shell code that activates it; "" to activate the interpreter's if that is conda's; or None.
+    activate: str | None
+    # The project's version for its build backend, in case git finds no tag on the machine.
+    version_env: dict[str, str]
     # Whether the install must leave the image's torch in place.
     keep_torch: bool
     # Packages to add if the install leaves them out, each with its oldest usable major version.

@@ -1,6 +1,7 @@
 """Provider `ssh`, against real sshd servers."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -55,6 +56,29 @@ def add_host(project, image):
 def assert_left_clean(host):
     wait_until(lambda: len(host.sshd.pids()) <= 1)
     assert not list(host.container.home.glob(".cache/remotegpu/*"))
+
+
+def test_a_named_conda_environment_and_a_socket_in_tmp_path(project, add_host):
+    host = add_host("gpu1")
+    prefix, seen = host.container.python.parents[1], project.base / "seen"
+    project.write(
+        {
+            f"{prefix}/conda-meta/state": '{"env_vars": {"STORED": "a b"}}',
+            f"{prefix}/etc/conda/activate.d/cuda.sh": 'export CUDA_HOME="$CONDA_PREFIX/$STORED"',
+        },
+        test_a=f"""
+        import os, socket
+        def test_a_socket_with_quite_a_long_name(tmp_path):
+            assert os.environ["CUDA_HOME"] == "{prefix}/a b"
+            socket.socket(socket.AF_UNIX).bind(str(tmp_path / "control.socket"))
+            open({str(seen)!r}, "w").write(os.environ["PYTEST_DEBUG_TEMPROOT"])
+        """,
+    )
+    python = f"--remote-gpu-python={host.container.python}"
+    result = project.pytest("--remote-gpu", "--remote-gpu-hosts=gpu1", python)
+    assert (result.code, result.totals) == (0, {"passed": 1}), result
+    assert_left_clean(host)
+    assert not os.path.exists(seen.read_text())
 
 
 def test_each_gpu_is_a_worker(project, add_host):

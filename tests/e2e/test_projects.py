@@ -145,26 +145,96 @@ def test_a_package_in_a_monorepo(project, sim, cwd, args):
     assert_green(project.pytest(*SSH, *args, cwd=cwd))
 
 
-@pytest.mark.usefixtures("pytest_wheels")
-def test_a_uv_lock_with_a_source(project, sim, wheels):
+@pytest.fixture
+def uv_lock(project, wheels, pytest_wheels):
+    """Locks the project against `wheels`."""
+
+    def lock():
+        project.write({"uv.toml": f'no-index = true\nfind-links = ["{wheels}"]'})
+        command = [SCRIPTS / "uv", "lock", "-q", "--offline", "--python", sys.executable]
+        subprocess.run(command, cwd=project.path, env=project.environment, check=True)
+        locked = (project.path / "uv.lock").read_text()
+        # Locally its paths are relative to this checkout.
+        (project.path / "uv.lock").write_text(locked.replace('"../wheels"', f'"{wheels}"'))
+
+    return lock
+
+
+def test_a_uv_lock_with_a_source_that_is_out_of_date(project, sim, wheels, uv_lock):
     make_wheel(project.path / "vendor", "private")
-    sources = 'sources.private = {path = "vendor/private-1.0-py3-none-any.whl"}'
-    uv = f'[tool.uv]\nno-index = true\nfind-links = ["{wheels}"]\n{sources}'
-    groups = '[dependency-groups]\ntest = ["checker"]'
+    make_wheel(wheels, "six", "1.15")
+    rest = '[tool.uv.sources]\nprivate = {path = "vendor/private-1.0-py3-none-any.whl"}'
+    rest += '\n[dependency-groups]\ntest = ["checker"]'
+    config = 'requires-python = ">=3.10"\ndependencies = ["private", "six{}"]\n{}'
     project.write(
-        pyproject(f'requires-python = ">=3.10"\ndependencies = ["private"]\n{groups}\n{uv}'),
+        pyproject(config.format("", rest)),
         test_a="""
-        import checker, plotter, private, sys
-        def test_a(): assert (checker.version, sys.prefix[-6:]) == ("1.0", "/.venv")
+        import checker, plotter, private, six, sys
+        def test_a():
+            assert (checker.version, six.version, sys.prefix[-6:]) == ("1.0", "1.17", "/.venv")
         """,
     )
-    lock = [SCRIPTS / "uv", "lock", "-q", "--offline", "--python", sys.executable]
-    subprocess.run(lock, cwd=project.path, env=project.environment, check=True)
-    locked = (project.path / "uv.lock").read_text()
-    # Locally its paths are relative to this checkout.
-    (project.path / "uv.lock").write_text(locked.replace('"../wheels"', f'"{wheels}"'))
+    uv_lock()
     make_wheel(wheels, "checker", "2.0")
-    assert_green(project.pytest(*SSH, "--remote-gpu-with=plotter", "--remote-gpu-python=python3"))
+    make_wheel(wheels, "six", "1.17")
+    project.write(pyproject(config.format(">=1.17", rest)))
+    result = project.pytest(*SSH, "--remote-gpu-with=plotter", "--remote-gpu-python=python3")
+    assert_green(result)
+    assert "uv.lock is out of date" in result.output
+
+
+def test_a_virtual_workspace_with_groups_that_conflict(project, sim, uv_lock):
+    member = """
+        project = {name = "a", version = "1", requires-python = ">=3.10"}
+        dependency-groups = {cpu = ["ninja"], cuda = ["plotter"], test = ["checker"]}
+        [tool.uv]
+        default-groups = ["cpu"]
+        conflicts = [[{group = "cpu"}, {group = "cuda"}]]
+    """
+    project.write(
+        {
+            "pyproject.toml": 'tool.uv.workspace.members = ["libs/*"]',
+            "libs/a/pyproject.toml": member,
+        },
+        test_a="""
+        import checker, importlib.util, plotter
+        def test_a(): assert not importlib.util.find_spec("ninja")
+        """,
+    )
+    uv_lock()
+    assert_green(project.pytest(*SSH))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("locked", [True, False])
+def test_a_cpu_torch_is_swapped_as_the_refusal_says(project, sim, wheels, uv_lock, locked):
+    wheel = make_wheel(project.path / "vendor", "torch", "2.11+cpu").relative_to(project.path)
+    project.write(test_a="import torch\ndef test_a(): assert torch.version == '2.11'")
+    if locked:
+        source = f'[tool.uv.sources]\ntorch = {{path = "{wheel}"}}'
+        project.write(pyproject(f'requires-python = ">=3.10"\ndependencies = ["torch"]\n{source}'))
+        uv_lock()
+    else:
+        project.write({"requirements.txt": "--find-links vendor\ntorch==2.11+cpu"})
+    refused = project.pytest(*SSH)
+    assert (refused.code, sim.instances) == (4, []), refused
+    (remedy,) = re.findall(r'with = \["(.*)"\]', refused.output)
+    assert_green(project.pytest(*SSH, f"--remote-gpu-with={remedy}"))
+
+
+@pytest.mark.parametrize("link", [pytest.param(LOGS, marks=pytest.mark.slow), SSH])
+def test_the_build_and_the_tests_can_ask_git(project, sim, link):
+    ask = "import subprocess\ngit = lambda *a: subprocess.check_output(['git', *a], text=True)\n"
+    project.write(
+        setup=f"{ask}import setuptools\nversion = git('describe', '--tags').split('-')[:2]\n"
+        "setuptools.setup(name='library', version='.post'.join(version), py_modules=[])",
+        test_a=f"{ask}import importlib.metadata as m, os\ndef test_a():\n"
+        " assert m.version('library') == '1.2.post1'\n"
+        " assert git('rev-parse', 'HEAD').strip() == os.environ['COMMIT']",
+    )
+    project.commit()
+    project.git("tag", "v1.2")
+    assert_green(project.pytest(*link, f"--remote-gpu-env=COMMIT={project.push()}"))
 
 
 @pytest.mark.usefixtures("pytest_wheels")
@@ -233,7 +303,7 @@ def test_a_dry_run_explains_its_choices_and_names_gaps(project, sim):
     pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 1\n"
     project.write(
         pyproject('dependencies = ["jax"]\n[tool.remotegpu]\nexclude = ["docs"]')
-        | {"library.py": "", ".python-version": "3.11", "weights.pt": pointer, "poetry.lock": ""}
+        | {"library.py": "", ".python-version": "3.11", "weights.pt": pointer}
         | {".gitignore": "test_ignored.py", "test_ignored.py": ""}
     )
     sha = project.commit()
@@ -248,7 +318,6 @@ def test_a_dry_run_explains_its_choices_and_names_gaps(project, sim):
         "from: git's top level, exclude under [tool.remotegpu] in",
         "Empty submodules: cutlass",
         "Git LFS pointers, not content: weights.pt",
-        "does not honour poetry.lock",
         "will not run: test_ignored.py",
         "lead out of `root`, to nothing: elsewhere",
     ):

@@ -39,7 +39,7 @@ def test_the_working_tree_arrives(project, sim):
         from pathlib import Path
         def test_tree():
             found = {str(p) for p in Path().rglob("*") if not p.is_dir() and p.suffix != ".pyc"}
-            assert found == {
+            assert {name for name in found if ".git/" not in name} == {
                 ".gitignore", ".gitmodules", "edited", "link", "run.sh", "test_tree.py",
                 "vendor/kernel.cu", "wanted.pem", "weights.bin",
             }
@@ -221,7 +221,7 @@ def test_c(): pass
     assert (notes(), sim.billing()) == (["a", "a"], [])
 
 
-def test_a_version_from_git_tags(project, sim):
+def test_a_version_from_git_tags_without_a_repository(project, sim):
     backend = """
         import os, setuptools
         # Stands in for setuptools_scm, which reads this variable when there is no repository.
@@ -232,5 +232,5 @@ def test_a_version_from_git_tags(project, sim):
     project.write({"pyproject.toml": pyproject, "tests/test_a.py": check}, setup=backend, my_lib="")
     project.commit()
     project.git("tag", "v1.4.0")
-    result = project.pytest(*SSH)
+    result = project.pytest(*SSH, "--remote-gpu-exclude=.git/")
     assert result.code == 0, result

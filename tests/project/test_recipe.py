@@ -37,7 +37,7 @@ def detect(project, files, start=".", **settings):
 
 GROUPS = """[dependency-groups]
 base = ["x>=1"]
-test = ["y", {include-group = "base"}, {include-group = "test"}]"""
+test = ["y", {include-group = "base"}]"""
 CFG = "[options.extras_require]\ntest = x"
 
 
@@ -128,32 +128,92 @@ def test_an_extension_is_built_against_the_torch_that_runs_it(project):
     assert " ninja torch==2.6.0 && " in detect(project, pinned).install
 
 
-def test_a_uv_workspace(project):
-    lock = 'manifest.members = ["a"]\n[[package]]\nname = "torch"\nversion = "2.11.0+cu130"'
-    files = {f"libs/a/{name}": text for name, text in package(["torch"], GROUPS).items()}
-    recipe = detect(project, files | {"uv.lock": lock}, start="libs/a", with_="x")
+def test_a_group_that_includes_itself_is_refused(project):
+    with pytest.raises(UsageError, match=r"group test in .* is not valid.*includes itself"):
+        detect(project, package(more='[dependency-groups]\ntest = [{include-group = "test"}]'))
+
+
+TOX = """
+    [base]
+    deps = mock
+    [testenv]
+    extras = viz, absent
+    deps =
+        pytest>=8  # why
+        -r{toxinidir}/ci/needs.txt
+        {[base]deps}
+        py38: old
+        {env:MORE:}
+"""
+VIZ = with_extras("viz = ['x']")
+
+
+@pytest.mark.parametrize(
+    ("files", "arguments"),
+    [
+        (VIZ | {"tox.ini": TOX}, "-e '.[viz]' -r ./ci/needs.txt 'pytest>=8' mock"),
+        (VIZ | {"tox.toml": "env_run_base = {deps = ['y'], extras = ['viz']}"}, "-e '.[viz]' y"),
+        (package(more="[tool.tox.env_run_base]\ndeps = ['y']"), "-e . y"),
+        (package(more='[tool.tox]\nlegacy_tox_ini = "[testenv]\\ndeps=y"'), "-e . y"),
+        (with_extras("test = ['x']") | {"tox.ini": TOX}, "-e '.[test]'"),
+        (with_extras("dev = ['pytest']") | {"tox.ini": TOX}, "-e '.[dev]'"),
+        (with_extras("dev = ['ruff']") | {"setup.cfg": "[testenv]\ndeps=y"}, "-e '.[dev]' y"),
+        (with_extras("all = ['pytest', 'x'], ci = ['pytest'], docs = ['y']"), "-e '.[ci]'"),
+        ({"setup.py": "setup(tests_require=['y'])"}, "-e . y"),
+        (package(more="[tool.pdm.dev-dependencies]\ntest = ['y', '-e ./z']"), "-e . y"),
+        (package() | {"requirements/_tests.txt": ""}, "-e . -r requirements/_tests.txt"),
+        ({"requirements/base.txt": ""}, "-r requirements/base.txt"),
+    ],
+)
+def test_other_lists_of_test_dependencies(project, files, arguments):
+    assert detect(project, files).install == f"{PIP} {arguments}"
+
+
+READS_IN_CODE = """
+    FOLDER = os.path.join(HERE, "requirements")
+    def load(folder, name="base.txt"):
+        return (Path(folder) / name).read_text().splitlines()
+    NEEDS = load(FOLDER)
+    setup(install_requires=NEEDS, extras_require={"docs": load(FOLDER, "docs.txt")})
+"""
+
+
+def test_requirements_that_setup_py_reads_in_code(project):
+    files = {"requirements/base.txt": "torch >=2.0, <2.7", "requirements/docs.txt": "jax"}
+    recipe = detect(project, files | {"setup.py": READS_IN_CODE})
+    assert recipe.frameworks_used == ["torch"]
+    assert "needs torch<2.7,>=2.0" in recipe.workload.reason
+
+
+BACKEND = """
+    # Choose with -DCOMPUTE_CAPABILITY=89;90
+    set(COMPUTE_BACKEND "cpu" CACHE STRING "One of cpu, cuda, hip")
+"""
+SCIKIT_BUILD = package(more='[build-system]\nrequires = ["scikit-build-core"]')
+
+
+@pytest.mark.parametrize(
+    ("cmake", "options"),
+    [
+        (BACKEND, "-DCOMPUTE_BACKEND=cuda -DCOMPUTE_CAPABILITY=$CUDAARCHS"),
+        ('option(GGML_CUDA "Use CUDA" OFF)', "-DGGML_CUDA=ON"),
+        ('option(WITH_CUDA "Use CUDA")', "-DWITH_CUDA=ON"),
+        ('option(WITH_CUDA "Use CUDA" ON)\noption(DISABLE_CUDA "" OFF)', ""),
+        ('set(DEVICE "cpu" CACHE STRING "cpu or dsp")', ""),
+    ],
+)
+def test_a_cmake_project_is_built_for_cuda(project, cmake, options):
+    export = f'export CMAKE_ARGS="{options} $CMAKE_ARGS" && ' if options else ""
     assert (
-        recipe.install == "uv sync --frozen --group=test && uv pip install --python=../../.venv x"
+        detect(project, SCIKIT_BUILD | {"CMakeLists.txt": cmake}).install == f"{export}{PIP} -e ."
     )
-    assert (recipe.folder, recipe.notices) == (project.path / "libs/a", [])
-    assert "cuda-13" in recipe.image
 
 
-def test_a_uv_lock_that_cannot_be_used(project):
-    project.write({f"sub/{name}": text for name, text in package().items()})
-    outside = detect(project, {"uv.lock": ""}, start="sub")
-    project.git("init", "-q")
-    ignored = detect(project, package() | {".gitignore": "uv.lock"})
-    for recipe in (outside, ignored):
-        assert recipe.install == f"{PIP} -e ."
-        assert "does not honour uv.lock" in recipe.notices[0]
-
-
-def test_the_top_of_a_uv_workspace(project):
-    files = {"pyproject.toml": "[tool.uv.workspace]", "uv.lock": "", "requirements-test.txt": ""}
-    sync, more = detect(project, files).install.split(" && ")
-    assert sync == "uv sync --frozen --all-packages"
-    assert more == "uv pip install --python=.venv -r requirements-test.txt"
+def test_a_cmake_option_that_the_install_cannot_pass_is_named(project):
+    (notice,) = detect(project, package() | {"CMakeLists.txt": BACKEND}).notices
+    assert "build = 'cmake -B build -DCOMPUTE_BACKEND=cuda " in notice
+    chosen = detect(project, SCIKIT_BUILD, env="CMAKE_ARGS=-DCOMPUTE_BACKEND=cpu")
+    assert (chosen.install, chosen.notices) == (f"{PIP} -e .", [])
 
 
 DYNAMIC = '[tool.setuptools.dynamic]\ndependencies = {file = "base.txt"}'
@@ -166,6 +226,9 @@ DYNAMIC = '[tool.setuptools.dynamic]\ndependencies = {file = "base.txt"}'
         {"requirements.txt": "jax==1 --hash=sha256:00\n-r base.txt"},
         {"setup.py": "setup(install_requires=open('base.txt').readlines())"},
         {"setup.py": "NEEDS = ['jax', 'x']\nsetup(install_requires=NEEDS)"},
+        {"setup.py": "setup()", "setup.cfg": "[options]\ninstall_requires = file: base.txt"},
+        {"setup.py": "setup()", "setup.cfg": "[options.extras_require]\ntest = file: base.txt"},
+        {"setup.py": "with open('base.txt') as f: x = list(f)\nsetup(install_requires=x)"},
         package(more=DYNAMIC),
         with_extras("test = ['a[jax]'], jax = ['jax'], torch = ['torch']"),
     ],
@@ -187,11 +250,6 @@ def test_a_poetry_application(project):
     recipe = detect(project, {"pyproject.toml": config})
     assert recipe.install == f"{PIP} 'torch>=2.4,<2.5' einops 'mock>=0.5,<0.6'"
     assert (recipe.interpreter.versions, recipe.keep_torch) == (("3.11", "3.10"), False)
-
-
-def test_another_lock_file_is_named(project):
-    (notice,) = detect(project, package() | {"poetry.lock": ""}).notices
-    assert "does not honour poetry.lock" in notice
 
 
 @pytest.mark.parametrize(
@@ -219,7 +277,7 @@ def test_a_version_after_a_tag(project):
     project.commit()
     project.git("tag", "release/v2.1")
     sha = project.commit()
-    assert detect(project, {}).variables == {
+    assert detect(project, {}).version_variables == {
         "SETUPTOOLS_SCM_PRETEND_VERSION": f"2.2.dev1+g{sha[:7]}"
     }
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import shutil
 import signal
 import socket
 import sys
@@ -18,6 +17,7 @@ from typing import IO
 
 from ...protocol.journal import Journal, Record
 from ..setup.upload import archive_path
+from ..setup.venv import remove_home
 from .dispatch import Dispatcher
 from .lease import ask_watchdog, set_deadline
 from .process import kill_descendants
@@ -119,7 +119,7 @@ class Agent:
             self.boss.end_servers()
             kill_descendants(_OWNER_VARIABLE, self.home)
             if not self.disposable:
-                shutil.rmtree(self.home, ignore_errors=True)
+                remove_home(self.home)
         finally:
             # The group holds the install and check commands, where /proc is missing.
             os.killpg(0, signal.SIGKILL)
@@ -149,7 +149,7 @@ def main(home: str, start: Record) -> None:
         os.write(1, b"\n" + GONE + b"\n")
         if not start["disposable"]:
             kill_descendants(_OWNER_VARIABLE, home)
-            shutil.rmtree(home, ignore_errors=True)
+            remove_home(home)
         return
     _relay(connection)
 

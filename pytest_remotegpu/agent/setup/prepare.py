@@ -26,7 +26,7 @@ _TORCH = ("torch", "torchvision", "torchaudio")
 _FRAMEWORKS = re.compile("torch|triton|jax|cupy.*|warp-lang|numba")
 
 
-# Without `workers`, a card gets a process for each so much of its memory, and at most so many.
+# Without `workers`, each GPU gets one process for every so many MiB of its memory, up to a limit.
 _MIB_PER_WORKER = 5500
 _MOST_AUTO_WORKERS = 4
 
@@ -44,6 +44,7 @@ class Machine:
         self.shell = Shell(self.home, journal, job["setup_logs"])
         self.ask, self.environment = self.shell.ask, self.shell.environment
         self.environment.update(job["env"])
+        self.install_env = dict(job["install_env"])
         self.environment.pop("CONTAINER_API_KEY", None)
         self.health = Health(job, self.shell)
         # What each worker has in its environment beyond the machine's.
@@ -60,7 +61,7 @@ class Machine:
     def prepare(self) -> None:
         job, shell = self.job, self.shell
         os.makedirs(self.root, exist_ok=True)
-        # After a container restart, and on a kept machine, what was done stays done.
+        # A restarted container and a kept machine have this file, and skip the install.
         saved, uploaded = os.path.join(self.home, "prepared"), "deleted" in self.source
         if uploaded:
             from . import sync
@@ -73,19 +74,38 @@ class Machine:
         self.seat_workers()
         if not self.in_place:
             self.fit_to_hardware()
+        if job["install"] or job["pythons"] or not self.in_place:
+            path = self.environment.get("PATH", os.defpath)
+            self.environment["PATH"] = f"{path}:{self.home}/tools/bin"
         self.newly_installed = not os.path.exists(saved)
-        if self.newly_installed and "repo" in self.source:
-            self.clone()
-        shell.folder = self.project if os.path.isdir(self.project) else self.root
+        if self.newly_installed and "clone" in self.source:
+            self.journal.append("phase", name="cloning")
+            shell.folder = self.root
+            shell.run("clone", self.source["clone"], variables={"GIT_TERMINAL_PROMPT": "0"})
+        if job["own_environment"]:
+            from .venv import short_temp_folder
+
+            self.environment.setdefault("PYTEST_DEBUG_TEMPROOT", short_temp_folder(self.home))
+        shell.folder = self.home
         if self.newly_installed:
             self.choose_python()
+            self.fetch_tools()
+        if uploaded:
+            from .repository import restore_repositories
+
+            restore_repositories(self.home, self.root, self.environment)
+        shell.folder = self.project if os.path.isdir(self.project) else self.root
+        if job["version_env"] and not self.ask("git", "-C", shell.folder, "describe", "--tags"):
+            self.install_env.update(job["version_env"])
+        if self.newly_installed:
             self.install()
         else:
             with open(saved) as file:
                 self.use_python(file.read())
-        if job["build"] and (self.newly_installed or "repo" not in self.source):
+            self.activate()
+        if job["build"] and (self.newly_installed or "clone" not in self.source):
             self.journal.append("phase", name="building")
-            shell.run("build", job["build"], variables=job["install_env"])
+            shell.run("build", job["build"], variables=self.install_env)
         with open(saved, "w") as file:
             file.write(self.python)
         if uploaded and recipe and (self.newly_installed or job["build"]):
@@ -110,7 +130,7 @@ class Machine:
         self.seats, self.shared = (seats * per_card)[:64], per_card > 1
         if self.shared:
             self.environment.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-            # The other frameworks have a cache for each user already.
+            # Workers share compiled kernels. The other frameworks have such a cache by default.
             self.environment.setdefault("JAX_COMPILATION_CACHE_DIR", self.home + "/jax-cache")
 
     def fit_to_hardware(self) -> None:
@@ -118,6 +138,7 @@ class Machine:
         environment.update(limit_variables(len(self.seats)))
         if architectures := {str(card[2]) for card in self.health.cards.values() if card[2]}:
             environment["TORCH_CUDA_ARCH_LIST"] = ";".join(sorted(architectures))
+            environment["CUDAARCHS"] = environment["TORCH_CUDA_ARCH_LIST"].replace(".", "")
         environment["PATH"] = environment.get("PATH", os.defpath) + ":/usr/local/cuda/bin"
         environment.update(self.job["env"])
 
@@ -148,11 +169,11 @@ class Machine:
             text = f"This machine has no {job['python']}. Change the `python` or `image` setting."
             raise SetupError("python", text, False)
         self.use_python(os.path.abspath(python))
+        if job["python"] and not job["environment"]:
+            self.activate()
         if job["own_environment"]:
             from .venv import make_overlay
 
-            # So that the tests' `tmp_path` folders go when we do.
-            self.environment.setdefault("PYTEST_DEBUG_TEMPROOT", self.home)
             self.use_python(make_overlay(self.python, folder + "-on-host", self.ask))
         wanted = tuple(f"{version}." for version in job["pythons"])
         if wanted and not f"{self.describe(self.python)[0]}.".startswith(wanted):
@@ -174,35 +195,33 @@ class Machine:
         if not has_pip:
             self.need_uv()
         tool = "pip install" if has_pip else f"uv pip install -p {shlex.quote(self.python)}"
-        self.shell.run(
-            "install", f"{tool} {shlex.quote(requirement)}", variables=self.job["install_env"]
-        )
+        self.shell.run("install", f"{tool} {shlex.quote(requirement)}", variables=self.install_env)
 
     def need_uv(self) -> None:
         if not self.which("uv"):
             tools = os.path.join(self.home, "tools")
             self.shell.run("install", f"pip install -q --target {shlex.quote(tools)} uv")
-            self.environment["PATH"] += f":{tools}/bin"
 
-    def clone(self) -> None:
-        self.journal.append("phase", name="cloning")
-        repo, commit = shlex.quote(self.source["repo"]), self.source["commit"]
-        self.shell.folder = self.root
-        self.shell.run(
-            "clone",
-            "{ command -v git >/dev/null || { apt-get update && apt-get install -y git; }; }"
-            f" && git init -q && git config remote.origin.url {repo}"
-            f" && {{ git fetch -q --depth 1 origin {commit}"
-            " || git fetch -q origin '+refs/*:refs/remotes/origin/*'; }"
-            f" && git checkout -qf {commit} && git submodule update -q --init --recursive",
-            variables={"GIT_TERMINAL_PROMPT": "0"},
-        )
+    def fetch_tools(self) -> None:
+        job = self.job
+        if job["install"]:
+            self.journal.append("phase", name="installing")
+        if re.search(r"(^|[\s;&(])uv\s", f"{job['tools']} {job['install']}"):
+            self.need_uv()
+        if job["tools"]:
+            self.shell.run("install", job["tools"])
+
+    def activate(self) -> None:
+        if self.job["activate"] is not None:
+            from .activation import activate
+
+            activate(self.shell, self.python, self.job["activate"])
 
     def install(self) -> None:
         job = self.job
-        variables = dict(job["install_env"])
+        variables = dict(self.install_env)
         if job["keep_torch"]:
-            # Or the install might swap the image's build for gigabytes of another.
+            # Otherwise a dependency could swap the image's build for gigabytes of another.
             packages = self.describe(self.python)[1]
             with open(os.path.join(self.home, "constraints.txt"), "w") as file:
                 for name in packages.keys() & _TORCH:
@@ -211,18 +230,18 @@ class Machine:
                 f"{self.environment.get('PIP_CONSTRAINT', '')} {file.name}"
             )
         if job["install"]:
-            self.journal.append("phase", name="installing")
-            if re.search(r"(^|[\s;&(])uv\s", job["install"]):
-                self.need_uv()
-            locked = job["install"].startswith("uv sync")
-            if locked:
+            makes_environment = job["environment"] or job["install"].startswith("uv sync")
+            if makes_environment:
                 variables["UV_PYTHON"] = self.python
             if not self.install_with_uv(variables):
                 self.shell.run("install", job["install"], variables=variables)
+            # The user's own command may have made a `.venv`, here or at a workspace's root.
             folder = self.project
-            while folder.startswith(self.root) and (locked or not job["python"]):
-                if os.path.exists(folder + "/.venv/bin/python"):
-                    self.use_python(folder + "/.venv/bin/python")
+            while folder.startswith(self.root) and (makes_environment or not job["python"]):
+                python = os.path.join(folder, job["environment"] or ".venv", "bin/python")
+                if os.path.exists(python):
+                    self.use_python(os.path.normpath(python))
+                    self.activate()
                     break
                 folder = os.path.dirname(folder)
         if job["needs"]:
@@ -232,7 +251,7 @@ class Machine:
                     self.pip_install(f"{name}>={oldest}")
 
     def install_with_uv(self, variables: dict[str, str]) -> bool:
-        """Not if pip has been told of an index, which uv would pass over."""
+        """Whether that worked. It is not tried if pip has an index, which uv would ignore."""
         if not (self.job["uv_install"] and self.which("uv")):
             return False
         if re.search(

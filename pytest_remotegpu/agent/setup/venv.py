@@ -1,18 +1,43 @@
-"""An environment of our own on somebody's host: it sees the host's packages, and changes none."""
+"""For a host that outlives the run: a layered virtual environment, and a temporary folder."""
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import json
 import os
 import shlex
+import shutil
+import tempfile
 from collections.abc import Callable
 
 from .shell import SetupError
 
+_LONGEST_TEMP_FOLDER = 8
 _PACKAGE_FOLDERS = (
     "import json, sys; print(json.dumps([p for p in sys.path if p.endswith('-packages')]))"
 )
+
+
+def short_temp_folder(home: str) -> str:
+    """A private folder for `tmp_path`, whose path leaves room for a Unix socket's 108 bytes.
+
+    The agent's folder is too deep for that, and holds only a link to it.
+    """
+    link = os.path.join(home, "tmp")
+    if not os.path.isdir(link):
+        usual = tempfile.gettempdir()
+        is_short = len(usual) <= _LONGEST_TEMP_FOLDER or not os.access("/tmp", os.W_OK)
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(link)
+        os.symlink(tempfile.mkdtemp(prefix="", dir=usual if is_short else "/tmp"), link)
+    return os.readlink(link)
+
+
+def remove_home(home: str) -> None:
+    """Removes the agent's folder, and the folder that `short_temp_folder` has made."""
+    shutil.rmtree(os.path.realpath(os.path.join(home, "tmp")), ignore_errors=True)
+    shutil.rmtree(home, ignore_errors=True)
 
 
 def make_overlay(base_python: str, folder: str, ask: Callable[..., str]) -> str:

@@ -111,6 +111,8 @@ def main(folder: str, home: str, lease_s: float) -> None:
         cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
         scratch = tempfile.mkdtemp(prefix="remotegpu-", dir=os.environ.get("SLURM_TMPDIR"))
         cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+        # The agent's link to its folder for `tmp_path`, which lies outside its own.
+        cleanup.callback(lambda: shutil.rmtree(os.path.realpath(f"{home}/tmp"), True))
         cleanup.callback(kill_descendants)
         cleanup.callback(signal.signal, signal.SIGTERM, signal.SIG_IGN)
         os.symlink(scratch, os.path.dirname(home))
