@@ -102,7 +102,7 @@ def doctor(options: argparse.Namespace) -> int:
         choose_link(provider)
         prepare_for_project_here(provider)
     except RemoteGpuError as error:
-        findings = [("settings", _PROBLEM, str(error))]
+        findings = [("settings", _PROBLEM, line.strip()) for line in str(error).splitlines()]
     else:
         findings = [("settings", _OK, f"provider {provider.name}"), *_account(provider)]
         findings += _programs(provider)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import datetime
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
-from ..errors import KeyRefused, ProviderError
+from ..errors import KeyRefused, ProviderError, UsageError
 from .base import Provider
 from .http import Http
 
@@ -42,6 +42,12 @@ def destroy_each(ids: Sequence[str], destroy: Callable[[str], None]) -> None:
             failure = error
     if failure:
         raise failure
+
+
+def refuse_missing(provider: str, needs: Mapping[str, object]) -> None:
+    """Names all that is missing in one error. `needs` maps each description to its value."""
+    if missing := [f"\n  - {need}" for need, value in needs.items() if not value]:
+        raise UsageError(f"Provider {provider} needs:{''.join(missing)}")
 
 
 class _Api(Protocol):

@@ -17,13 +17,14 @@ from ..core.model import Instance, Offer, Status
 from ..errors import ProviderError, UsageError
 from ..settings import Settings
 
-# No machine is ever given these, whichever provider is in use.
+# No test is ever given these, whichever provider is in use.
 KEY_VARIABLES = (
     "VAST_API_KEY",
     "VASTAI_API_KEY",
     "VAST_AI_API_KEY",
     "RUNPOD_API_KEY",
     "NGC_API_KEY",
+    "NGC_RESULTS_KEY",
     "HF_PROXY_TOKEN",
 )
 # The agent's folder on a rented machine.

@@ -67,7 +67,7 @@ def image_login(settings: Settings) -> ImageLogin | None:
         raise UsageError(f"{origin} is set, but the default image is public. Set `image` too.")
     for pattern in _LOGINS:
         if found := re.fullmatch(pattern, settings.image_login.strip()):
-            registry = found.groupdict().get("registry") or _registry_of(settings.image)
+            registry = found.groupdict().get("registry") or registry_of(settings.image)
             return ImageLogin(found["user"], found["token"], registry)
     raise UsageError(
         f"{origin} must be USER:TOKEN, or `-u USER -p TOKEN REGISTRY`, with no space, quote or "
@@ -75,7 +75,7 @@ def image_login(settings: Settings) -> ImageLogin | None:
     )
 
 
-def _registry_of(image: str) -> str:
+def registry_of(image: str) -> str:
     first, slash, _ = image.partition("/")
     return first if slash and re.search(r"[.:]|^localhost$", first) else "docker.io"
 

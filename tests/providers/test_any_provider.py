@@ -125,3 +125,18 @@ def test_a_run_shows_and_stores_no_login(project, sim):
     assert sim.calls("create")[0].body["image_login"] == "-u me -p hush-hush docker.io"
     assert "image: me/***" in result.output
     assert "hush-hush" not in result.output + json.dumps(result.report)
+
+
+@pytest.mark.parametrize(
+    ("provider", "names"),
+    [
+        ("nvidia", ["instance-type", "NGC_API_KEY", "NGC_RESULTS_KEY", "NGC_CLI_ORG"]),
+        ("vast-serverless", ["VAST_API_KEY", "`endpoint`"]),
+    ],
+)
+def test_one_message_names_all_that_is_missing(project, provider, names):
+    project.write(test_a="def test(): pass")
+    result = project.pytest("--remote-gpu", f"--remote-gpu-provider={provider}")
+    assert (result.code, result.output.count("ERROR")) == (4, 1), result
+    for output in (result.output, project.remotegpu("doctor", f"--provider={provider}").output):
+        assert [name for name in names if name not in output] == []

@@ -1,8 +1,11 @@
 """Provider `nvidia` against its simulator."""
 
 import json
+import re
 import threading
+import uuid
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -60,13 +63,13 @@ class TestNvidia(ProviderContract):
     options_when_killed = ("--remote-gpu-lease=3s",)
 
 
-def test_the_request_has_limits_and_no_key(queued):
+def test_the_request_has_limits_and_no_account_key(queued):
     rent(load(filter=["backend=GFN", "Clusters = a, b"]), seconds=1200, loader=SLEEP)
     body = queued.calls("create")[0].body
     assert 1100 < duration(body["maxRuntimeDuration"]) <= 1200
     assert duration(body["maxQueuedDuration"]) == 600
     assert body["terminationGracePeriodDuration"] == "PT1S"
-    assert body["resultHandlingStrategy"] == "NONE"
+    assert body["secrets"] == [{"name": "NGC_API_KEY", "value": queued.results_key}]
     assert body["gpuSpecification"] == {
         "gpu": "H100",
         "instanceType": "GPU.H100_1x",
@@ -85,7 +88,7 @@ def test_any_time_limit_is_accepted(queued, seconds):
 @pytest.mark.parametrize(("account", "root"), [(None, "/v1"), ("acme", "/v2/orgs/acme")])
 def test_the_account_chooses_the_root(queued, account, root):
     load(account=account).check_access()
-    assert {request.path for request in queued.requests} == {f"{root}/nvct/tasks"}
+    assert {request.path.partition("/nvct/tasks")[0] for request in queued.requests} == {root}
 
 
 @pytest.mark.parametrize(
@@ -106,7 +109,7 @@ def test_offers(queued, settings, offer):
 @pytest.mark.parametrize(
     ("settings", "error", "words"),
     [
-        ({"instance_type": ","}, UsageError, "needs the kind of machine"),
+        ({"instance_type": ","}, UsageError, "the kind of machine"),
         ({"instance_type": "gl40_1.br20_2xlarge"}, UsageError, "Set `type`"),
         ({"budget": "5"}, UsageError, "--remote-gpu-budget cannot be kept. Set `rate`"),
         ({"max_price": "5"}, UsageError, "Set `rate`"),
@@ -151,7 +154,7 @@ def test_queued_until_the_limit_is_no_capacity(queued):
     provider = load()
     instance = rent(provider, loader=SLEEP)
     assert listed(provider, instance).status is Status.QUEUED
-    queued.jobs[0].created_at -= 601
+    queued.jobs[0].created_at -= 601 + 180
     assert "had no capacity for GPU.H100_1x" in failure(provider, instance).detail
     assert provider.instances() == []
     provider.destroy([instance.id])
@@ -162,13 +165,13 @@ def test_queued_until_the_limit_is_no_capacity(queued):
     ("fate", "status", "words"),
     [
         ("exit_at_once", Status.FAILED, "exited before it was complete; The task container has"),
-        ("never_reports", Status.FAILED, "lastUpdatedAt is stale; Missed its heartbeat"),
+        ("never_reports", Status.FAILED, "is not ready; No progress file"),
         ("bad_image", Status.BAD_IMAGE, "manifest unknown; Back-off pulling image"),
     ],
 )
 def test_an_errored_task_says_why(backend, fate, status, words):
     backend.fates, provider = [fate], load()
-    backend.stale_after = 0 if fate == "never_reports" else 300
+    backend.ready_within = 0 if fate == "never_reports" else 300
     found = failure(provider, rent(provider, loader=SLEEP))
     assert (found.status, words in found.detail) == (status, True), found
 
@@ -189,6 +192,113 @@ def test_a_silent_agent_has_a_heartbeat_and_completes_in_time(backend):
     (task.home / "remotegpu/lease").write_text("+0")
     wait_until(lambda: not backend.billing())
     assert (task.state, task.percent) == ("COMPLETED", 100)
+
+
+def test_the_registry_gets_no_output_and_loses_its_model_with_the_task(backend, monkeypatch):
+    monkeypatch.setenv("NGC_CLI_TEAM", "ci")
+    backend.models["acme/ci/llama"], provider = {}, load()
+    instance = rent(provider, loader=f"print('private words', flush=True); {SLEEP}")
+    wait_until(lambda: "private words" in provider.read_log(instance.id))
+    assert "private" not in str(backend.models[f"acme/ci/{instance.label}"])
+    provider.destroy([instance.id])
+    assert list(backend.models) == ["acme/ci/llama"]
+
+
+def test_only_a_model_named_after_its_task_is_deleted(queued):
+    provider = load()
+    instance = rent(provider, loader=SLEEP)
+    queued.jobs[0].body["resultsLocation"] = "acme/remotegpu-theirs"
+    provider.destroy([instance.id])
+    assert (queued.billing(), queued.calls("delete_model")) == ([], [])
+
+
+def test_apt_is_set_up_for_a_container_without_capabilities(backend):
+    provider = load()
+    show = "import os; print(open(os.environ['APT_CONFIG']).read(), flush=True)"
+    instance = rent(provider, loader=f"{show}; {SLEEP}")
+    config = wait_until(lambda: provider.read_log(instance.id))
+    assert 'APT::Sandbox::User "root";' in config
+    folders = re.findall(r'Dir::\S+ "(.*)";', config)
+    assert [Path(folder, "partial").is_dir() for folder in folders] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("image_name", "sent"),
+    [
+        ("pytorch/pytorch:2.10.0", "docker.io/pytorch/pytorch:2.10.0"),
+        ("python:3.12", "docker.io/library/python:3.12"),
+        ("docker.io/python", "docker.io/library/python"),
+        ("docker.io/me/ci", "docker.io/me/ci"),
+        ("nvcr.io/nvidia/pytorch:25.01-py3", "nvcr.io/nvidia/pytorch:25.01-py3"),
+    ],
+)
+def test_an_image_is_named_with_its_registry(queued, image_name, sent):
+    rent(load(image=image_name), loader=SLEEP)
+    assert queued.jobs[0].body["containerImage"] == sent
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [("credentials", (), "Store a credential"), ("is_self_hosted", True, "self-hosted server")],
+)
+def test_an_account_that_cannot_work_refuses_the_first_create(queued, name, value, words):
+    setattr(queued, name, value)
+    with pytest.raises(RentingRefused, match=words):
+        rent(load(), loader=SLEEP)
+    assert not queued.jobs
+
+
+def test_a_results_key_that_cannot_write_is_named(queued):
+    queued.scopes[queued.results_key] = set()
+    with pytest.raises(KeyRefused, match="NGC_RESULTS_KEY may not write acme/remotegpu-v1-"):
+        rent(load(), loader=SLEEP)
+    assert not queued.jobs
+
+
+@pytest.mark.parametrize("scope", ["list_tasks", "task_details", "list_results", "cancel_task"])
+def test_a_missing_scope_is_found_before_renting(queued, scope):
+    queued.scopes[queued.api_key].remove(scope)
+    with pytest.raises(KeyRefused, match=scope):
+        load().check_access()
+
+
+def test_the_machines_get_no_key_that_manages_tasks(queued, monkeypatch):
+    assert set(load().secrets) == {queued.api_key, queued.results_key}
+    queued.scopes[queued.results_key].add("list_tasks")
+    with pytest.raises(KeyRefused, match="NGC_RESULTS_KEY may manage tasks"):
+        load().check_access()
+    monkeypatch.setenv("NGC_RESULTS_KEY", queued.api_key)
+    with pytest.raises(UsageError, match="a second key"):
+        checked_offers()
+
+
+def test_a_dry_run_needs_no_key(queued, monkeypatch):
+    for name in ("NGC_API_KEY", "NGC_RESULTS_KEY", "NGC_CLI_ORG"):
+        monkeypatch.delenv(name)
+    assert checked_offers(dry_run=True)
+
+
+def test_a_server_that_drops_results_costs_one_task(project, backend):
+    backend.copies = lambda name: 0
+    project.write(passing(1))
+    project.push()
+    result = project.pytest("--remote-gpu", "--remote-gpu-shards=1")
+    assert (result.code, len(backend.jobs), backend.billing()) == (3, 1, []), result
+    assert "lists no results" in result.output
+
+
+def test_a_poll_does_not_read_the_accounts_history(queued):
+    provider = load()
+    labels = [rent(provider, attempt, loader=SLEEP).label for attempt in range(2)]
+    queued.fail("create", 400)
+    with pytest.raises(RentingRefused):
+        rent(provider, 2, loader=SLEEP)
+    refused = queued.calls("create")[-1].body["name"]
+    queued.add_foreign(2 * queued.page_size)
+    assert [each.label for each in provider.instances([*labels, refused])] == labels
+    assert (len(queued.calls("list")), len(queued.calls("get"))) == (0, 2)
+    assert len(load().instances()) == 2 * queued.page_size + 2
+    assert len(queued.calls("list")) == 3
 
 
 @pytest.mark.parametrize("ending", ["CANCELED", "EXCEEDED_MAX_RUNTIME_DURATION"])
@@ -216,7 +326,11 @@ def test_results_reordered_repeated_missing_and_paged(queued):
     instance = rent(provider, loader=SLEEP)
     numbers = [number for number in range(1, 26) if number not in (7, 9)]
     queued.jobs[0].results = [
-        {"resultId": f"{n * 7 % 26}-{copy}", "name": f"j{n:06}", "metadata": {"lines": f"line {n}"}}
+        {
+            "resultId": f"{n * 7 % 26}-{copy}",
+            "name": f"j{n:06}_{uuid.uuid4()}",
+            "metadata": {"lines": f"line {n}"},
+        }
         for n in numbers
         for copy in range(2)
     ] + [{"resultId": "x", "name": "checkpoint", "metadata": None}]

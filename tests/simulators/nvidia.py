@@ -1,5 +1,7 @@
 """NVIDIA Cloud Tasks on loopback. A task really runs its `containerArgs`.
 
+It follows NVIDIA/nvcf at fadc0f81: the server in `cloud-tasks`, and the sidecar in `worker-task`.
+
 A task's `fate` is one of: run, wait (in the queue), bad_image, exit_at_once, never_reports.
 """
 
@@ -23,7 +25,17 @@ CARDS = {
     "H100": Gpu("NVIDIA H100 80GB HBM3", 81559, compute_cap="9.0"),
     "L40": Gpu("NVIDIA L40", 46068),
 }
+SCOPES = {
+    "create": "launch_task",
+    "list": "list_tasks",
+    "get": "task_details",
+    "cancel": "cancel_task",
+    "events": "list_events",
+    "results": "list_results",
+    "delete_model": "registry",
+}
 _DEFAULTS = {"maxQueuedDuration": "PT72H", "terminationGracePeriodDuration": "PT1H"}
+_QUEUE_SLACK_S = 180
 
 
 def duration(text):
@@ -41,6 +53,7 @@ class Task(Job):
         super().__init__(service, str(uuid.uuid4()), {**_DEFAULTS, **body}, "QUEUED")
         self.results, self.events = [], []
         self.percent, self._name, self.updated_at = 0, None, None
+        self._upload_failed = False
 
     def seconds(self, field):
         return duration(self.body[field]) if field in self.body else float("inf")
@@ -51,7 +64,7 @@ class Task(Job):
 
     def run(self):
         for now in self.ticks():
-            if now > self.created_at + self.seconds("maxQueuedDuration"):
+            if now > self.created_at + self.seconds("maxQueuedDuration") + _QUEUE_SLACK_S:
                 self.end("EXCEEDED_MAX_QUEUED_DURATION")
             if self.fate != "wait":
                 break
@@ -72,9 +85,13 @@ class Task(Job):
             if not alive:
                 self.events.append("The task container has exited")
                 self.end("ERRORED", "exited before it was complete")
+            elif not self.started_at:
+                if now > self.created_at + self.service.ready_within:
+                    self.events.append("No progress file")
+                    self.end("ERRORED", "the task container is not ready")
             elif now > self.started_at + self.seconds("maxRuntimeDuration"):
                 self.end("EXCEEDED_MAX_RUNTIME_DURATION")
-            elif now > (self.updated_at or self.started_at) + self.service.stale_after:
+            elif now > self.updated_at + self.service.stale_after:
                 self.events.append("Missed its heartbeat")
                 self.end("ERRORED", "lastUpdatedAt is stale")
 
@@ -98,8 +115,6 @@ class Task(Job):
         with (folder / "log").open("wb") as log:
             argv = [shutil.which(name, path=variables["PATH"]), *arguments]
             self.container = ProcessTree(argv, variables, files.home, log)
-        self.started_at = time.time()
-        self.enter("RUNNING")
         return folder / "results" / "progress"
 
     def _read(self, path):
@@ -108,20 +123,46 @@ class Task(Job):
         progress = json.loads(path.read_text())
         stamp = progress["lastUpdatedAt"].replace("Z", "+00:00")
         self.updated_at = datetime.datetime.fromisoformat(stamp).timestamp()
+        if not self.started_at:
+            # The run timer starts only now.
+            self.started_at = time.time()
+            self.enter("RUNNING")
         name, percent = progress["name"], progress["percentComplete"]
+        if (name, percent) == (self._name, self.percent):
+            return
+        uploads = self.body.get("resultHandlingStrategy") != "NONE"
         if not (isinstance(percent, int) and max(1, self.percent) <= percent <= 100):
             self.end("ERRORED", f"invalid percentComplete {percent}")
-        elif (name, percent) != (self._name, self.percent):
+        elif uploads and (name == self._name or not re.fullmatch(r"[\w!.*'()-]{1,190}", name)):
+            self.end("ERRORED", f"result name: '{name}' is invalid")
+        else:
+            if uploads:
+                self._upload(
+                    path.parent, name, {**progress["metadata"], "percentComplete": percent}
+                )
             self._name, self.percent = name, percent
-            row = {"taskId": self.id, "name": name, "metadata": progress["metadata"]}
-            row["createdAt"] = timestamp(time.time())
-            for _ in range(self.service.copies(name)):
-                self.results.append({"resultId": str(uuid.uuid4()), **row})
-            if percent == 100:
+            if percent == 100 and self._upload_failed:
+                self.end("ERRORED", "failed to upload results")
+            elif percent == 100:
                 self.end("COMPLETED")
+
+    def _upload(self, results, name, metadata):
+        """Each name is a version of a model, and a row. Under NONE there is neither."""
+        version = f"{name}_{uuid.uuid4()}"
+        files = [file.read_text() for file in (results / name).glob("*")]
+        # A missing folder fails the upload. Whether the registry takes an empty one is unknown.
+        self._upload_failed |= not files
+        with self._lock:
+            if self.ended_at is None:
+                self.service.models.setdefault(self.body["resultsLocation"], {})[version] = files
+        row = {"taskId": self.id, "name": version, "metadata": metadata}
+        row["createdAt"] = timestamp(time.time())
+        for _ in range(self.service.copies(name)):
+            self.results.append({"resultId": str(uuid.uuid4()), **row})
 
     def shown(self):
         task = {**self.body, "id": self.id, "ncaId": "nca-1", "status": self.state}
+        task["secrets"] = [secret["name"] for secret in self.body.get("secrets", ())]
         task.update(percentComplete=self.percent, createdAt=timestamp(self.created_at))
         if self.state == "ERRORED":
             task["healthInfo"] = {**self.body["gpuSpecification"], "error": self.message}
@@ -137,14 +178,22 @@ class NvidiaSimulator(Service):
         ("cancel", "POST", ROOT + "/([^/]+)/cancel"),
         ("events", "GET", ROOT + "/([^/]+)/events"),
         ("results", "GET", ROOT + "/([^/]+)/results"),
+        ("delete_model", "DELETE", r"/v2/org/(\w+)(?:/team/(\w+))?/models/([^/]+)"),
     )
 
     def __init__(self, folder, image):
         super().__init__(folder, image)
-        self.api_key = "nvapi-" + secrets.token_hex(24)
-        self.most_live = 1000
-        # How often a progress file is read, and how old it may be.
-        self.looks_every, self.stale_after = 0, 300
+        self.api_key, self.results_key = (f"nvapi-{secrets.token_hex(24)}" for _ in range(2))
+        self.scopes = {self.api_key: set(SCOPES.values()), self.results_key: {"registry"}}
+        # The registries for which the account has stored a credential.
+        self.credentials = {"docker.io", "nvcr.io"}
+        # The private registry: by location, each version's files.
+        self.models = {}
+        self.is_self_hosted = False
+        # The published server has this cap switched off, and the hosted one may not.
+        self.most_live = float("inf")
+        # How often a progress file is read, how old it may be, and how long the first may take.
+        self.looks_every, self.stale_after, self.ready_within = 0, 300, 7200
         # How many rows are stored for the progress of this name.
         self.copies = lambda name: 1
 
@@ -152,6 +201,8 @@ class NvidiaSimulator(Service):
         return {
             "NGC_CLI_API_URL": self.url,
             "NGC_API_KEY": self.api_key,
+            "NGC_RESULTS_KEY": self.results_key,
+            "NGC_CLI_ORG": "acme",
             "REMOTE_GPU_INSTANCE_TYPE": "GPU.H100_1x",
         }
 
@@ -165,7 +216,8 @@ class NvidiaSimulator(Service):
         return Reply({"type": "about:blank", "status": status, "detail": message}, status)
 
     def authorize(self, request):
-        self.require(request.key == self.api_key, "Authentication failed", 401)
+        self.require(request.key in self.scopes, "Authentication failed", 401)
+        self.require(SCOPES[request.call] in self.scopes[request.key], "Access Denied", 403)
 
     def _validate(self, body):
         require, specification = self.require, body.get("gpuSpecification", {})
@@ -178,8 +230,29 @@ class NvidiaSimulator(Service):
             require(entry["value"].strip(), "An environment value is blank")
         gpu, _ = INSTANCE_TYPES.get(specification.get("instanceType"), (None, 0))
         require(gpu and gpu == specification.get("gpu"), "Invalid GPU or instance type")
-        require(body.get("containerImage"), "No image")
-        require(body.get("resultHandlingStrategy") == "NONE", "UPLOAD needs resultsLocation")
+        if body.get("resultHandlingStrategy") != "NONE":
+            self._validate_upload(body)
+        self._validate_image(body.get("containerImage", ""))
+
+    def _validate_upload(self, body):
+        require, location = self.require, body.get("resultsLocation", "")
+        require(not self.is_self_hosted, "Result upload is not supported")
+        key = {each["name"]: each["value"] for each in body.get("secrets", ())}.get("NGC_API_KEY")
+        require(key, "Invalid request: Missing 'NGC_API_KEY' secret key in the payload")
+        require(re.fullmatch(r"[^/]+/([^/]+/)?[^/]{1,64}", location), "Invalid 'resultsLocation'")
+        # The server creates and deletes a model with the key, and passes on the registry's status.
+        require(key in self.scopes, "NGC response with 4xx error 401", 401)
+        may_write = "registry" in self.scopes[key] and location.startswith("acme/")
+        require(may_write, "NGC response with 4xx error 403", 403)
+
+    def _validate_image(self, image):
+        host = re.split("[/:]", image)[0]
+        self.require(host in ("docker.io", "nvcr.io"), f"Unsupported registry hostname {host}")
+        missing = f"Missing CONTAINER registry credential for hostname '{host}'"
+        self.require(host in self.credentials, missing)
+        self.require(
+            host != "docker.io" or image.count("/") == 2, "Invalid Docker image url format"
+        )
 
     def create(self, request):
         self._validate(request.fields)
@@ -198,18 +271,18 @@ class NvidiaSimulator(Service):
         self.add(task)
         return Reply({"task": shown})
 
-    def _page(self, request, field, rows, key):
-        """In the order of their random ids, as the service's database keeps them."""
+    def _page(self, request, field, rows, key, wanted=lambda row: True):
+        """In the order of their random ids. Rows are filtered only after the page is cut."""
         limit = min(int(request.query.get("limit", 10)), self.page_size)
         after = request.query.get("cursor", "")
         rows = sorted((row for row in rows if row[key] > after), key=lambda row: row[key])
         more = {"cursor": rows[limit - 1][key]} if len(rows) > limit else {}
-        return Reply({field: rows[:limit], "limit": limit, **more})
+        return Reply({field: [*filter(wanted, rows[:limit])], "limit": limit, **more})
 
     def list(self, request):
         tasks = [task.shown() for task in (*self.jobs, *self.others)]
-        chosen = [t for t in tasks if request.query.get("status") in (None, t["status"])]
-        return self._page(request, "tasks", chosen, "id")
+        status = request.query.get("status")
+        return self._page(request, "tasks", tasks, "id", lambda t: status in (None, t["status"]))
 
     def get(self, request, id):
         return Reply({"task": self.find(id).shown()})
@@ -230,3 +303,8 @@ class NvidiaSimulator(Service):
 
     def results(self, request, id):
         return self._page(request, "results", list(self.find(id).results), "resultId")
+
+    def delete_model(self, request, *location):
+        found = self.models.pop("/".join(filter(None, location)), None)
+        self.require(found is not None, "Model not found", 404)
+        return Reply({})

@@ -11,7 +11,7 @@ import collections
 NEW_LINES = 72
 OLD_LINES = 8
 LONGEST_LINE = 400
-TURNS = 2
+FINAL_REPEATS = 2
 
 
 class Chunks:
@@ -23,11 +23,11 @@ class Chunks:
         self.sent: list[str] = []
         self.tail: list[str] = []
         self.position = 0
-        # The lines still to be repeated once the output is complete.
-        self.owed = 0
+        # How many lines are still to be sent again once the output is complete.
+        self.repeats_left = 0
 
     def add(self, line: str) -> None:
-        """Only once, although the agent shows its frames again and again."""
+        """Ignores a line that it has seen, since the agent prints each frame repeatedly."""
         line = line.strip()[:LONGEST_LINE]
         if line and line not in self.seen:
             self.seen.add(line)
@@ -37,16 +37,16 @@ class Chunks:
         return len(self.waiting) >= NEW_LINES
 
     def take(self, complete: bool) -> list[str]:
-        """The next chunk; empty if there is nothing to say."""
+        """The next chunk; empty if there is nothing to send."""
         new = [self.waiting.popleft() for _ in range(min(NEW_LINES, len(self.waiting)))]
         lines, self.tail = self.tail + new, new
         if lines:
             older = self.older(OLD_LINES)
             self.sent += new
-            self.owed = TURNS * len(self.sent)
+            self.repeats_left = FINAL_REPEATS * len(self.sent)
         else:
-            older = self.older(min(self.owed, 2 * NEW_LINES) if complete else 0)
-            self.owed -= len(older)
+            older = self.older(min(self.repeats_left, 2 * NEW_LINES) if complete else 0)
+            self.repeats_left -= len(older)
         return list(dict.fromkeys(older + lines))
 
     def older(self, count: int) -> list[str]:

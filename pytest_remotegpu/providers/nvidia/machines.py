@@ -1,4 +1,4 @@
-"""The kinds of machine that the settings name. NVIDIA lists neither them nor their prices."""
+"""The instance types that the settings name. NVIDIA's tasks API lists no types or prices."""
 
 from __future__ import annotations
 
@@ -6,24 +6,29 @@ import re
 
 from ...errors import UsageError
 from ...settings import Settings
+from ..api import refuse_missing
 from ..gpus import Flavor
 
+NEEDS_INSTANCE_TYPE = (
+    "the kind of machine: --remote-gpu-instance-type=GPU.H100_1x. "
+    "`ngc cf gpu ls` shows the account's"
+)
 # Such as GPU.H100_1x, or OCI.GPU.A100_80GB_8x.
-_TELLS_ITS_GPU = re.compile(r"(?:.*\.)?GPU\.(.+)_([1-9][0-9]?)x")
+_NAMES_ITS_GPU = re.compile(r"(?:.*\.)?GPU\.(.+)_([1-9][0-9]?)x")
+
+
+def instance_types(settings: Settings) -> list[str]:
+    return list(dict.fromkeys((settings.instance_type or "").replace(",", " ").split()))
 
 
 def flavors(settings: Settings) -> list[Flavor]:
-    names = (settings.instance_type or "").replace(",", " ").split()
-    if not names:
-        raise UsageError(
-            "Provider nvidia needs the kind of machine: --remote-gpu-instance-type=GPU.H100_1x. "
-            "`ngc cf gpu ls` shows the account's."
-        )
-    return [flavor(name, settings) for name in dict.fromkeys(names)]
+    names = instance_types(settings)
+    refuse_missing("nvidia", {NEEDS_INSTANCE_TYPE: names})
+    return [flavor(name, settings) for name in names]
 
 
 def flavor(name: str, settings: Settings) -> Flavor:
-    if found := _TELLS_ITS_GPU.fullmatch(name):
+    if found := _NAMES_ITS_GPU.fullmatch(name):
         return Flavor(name, found[1], settings.rate or 0.0, int(found[2]))
     if len(settings.type) != 1:
         raise UsageError(

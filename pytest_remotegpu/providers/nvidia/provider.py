@@ -8,29 +8,54 @@ import math
 import re
 import shlex
 import threading
+import time
 from collections.abc import Collection, Sequence
 from typing import ClassVar
 
 from ...core.model import Instance, Offer, Status
-from ...errors import KeyRefused, OfferTaken, ProviderError, UsageError
+from ...errors import KeyRefused, OfferTaken, ProviderError, RentingRefused, UsageError
 from ...options import DEFAULT_VRAM_GB
 from ...protocol.frames import FRAME_TAG
 from ...settings import Settings
 from ...text import abbreviate, one_line
-from ..api import ApiProvider, Row, destroy_each, seconds_of
+from ..api import ApiProvider, Row, destroy_each, refuse_missing, seconds_of
 from ..base import Launch
 from ..container import ContainerProvider
 from ..gpus import offers_from
-from ..images import BAD_IMAGE
+from ..http import real_keys
+from ..images import BAD_IMAGE, registry_of
 from ..tags import label_of, tags_of
 from . import machines
-from .api import TasksApi, TooManyTasks, has_ended
+from .api import SCOPES, TasksApi, TooManyTasks, has_ended
+from .registry import KEY_VARIABLE, Registry
 from .relay import Relay
 
 # A task that has just been cancelled may count against the account's cap a little longer.
 _TRIES_AT_THE_CAP = 3
-_TAKEN_AWAY = ("CANCELED", "EXCEEDED_MAX_RUNTIME_DURATION")
+_REVOKED = ("CANCELED", "EXCEEDED_MAX_RUNTIME_DURATION")
 _LONGEST_ON_GFN_S = 8 * 3600
+# How long a task's first result may take to be listed, once the server has accepted its progress.
+_POLLS_FOR_A_RESULT = 12
+_NO_RESULTS = "NVIDIA accepts a task's progress but lists no results, so no test could report"
+_NEEDS_KEY = f"a key with the scopes {SCOPES}, in NGC_API_KEY"
+_NEEDS_RESULTS_KEY = (
+    f"a second key, with only the Private Registry service, in {KEY_VARIABLE}. NVIDIA returns "
+    "results only for tasks that upload to a registry, and the machines can read that key"
+)
+_NEEDS_ORGANISATION = "the NGC organisation that owns that registry, in `account` or NGC_CLI_ORG"
+# A task's container has no capabilities, so apt can neither become its own user nor enter that
+# user's folders. It must still install Python and git where the image lacks them.
+_APT_WITHOUT_CAPABILITIES = """\
+apt="${TMPDIR:-/tmp}/remotegpu-apt"
+mkdir -p "$apt/partial" "$apt/lists/partial"
+export APT_CONFIG="$apt/conf"
+cat >"$apt/conf" <<END
+APT::Sandbox::User "root";
+APT::Install-Recommends "false";
+Dir::State::Lists "$apt/lists";
+Dir::Cache::Archives "$apt";
+END
+"""
 
 
 def _label(task: Row) -> str:
@@ -41,6 +66,14 @@ def _label(task: Row) -> str:
 def _field(task: Row, table: str, name: str) -> str:
     fields = task.get(table)
     return str(fields.get(name) or "") if isinstance(fields, dict) else ""
+
+
+def _with_registry(image: str) -> str:
+    """NVIDIA takes all before the first slash for the registry's host."""
+    if registry_of(image) == image.partition("/")[0] != "docker.io":
+        return image
+    path = image.removeprefix("docker.io/")
+    return f"docker.io/{path}" if "/" in path else f"docker.io/library/{path}"
 
 
 class NvidiaProvider(ApiProvider, ContainerProvider):
@@ -60,23 +93,51 @@ class NvidiaProvider(ApiProvider, ContainerProvider):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self.api = TasksApi(settings.account, lambda line: self.debug(line))
+        self._registry = Registry(settings.account, lambda line: self.debug(line))
         self._creating = threading.Lock()
-        # By id: the label of each task that we have launched or looked for.
-        self._watched: dict[str, str] = {}
+        # By id: each task that we have created or listed, as last seen.
+        self._tasks: dict[str, Row] = {}
+        self._launched: set[str] = set()
         self._destroyed: set[str] = set()
         self._endings: dict[str, tuple[Status, str]] = {}
-        self._results_refused: KeyRefused | None = None
+        # The labels of creates that certainly made no task.
+        self._refused: set[str] = set()
+        # By id: when a task with progress was first seen to have no result.
+        self._silent_since: dict[str, float] = {}
+        self._has_seen_a_result = False
+        # Set once it is known that no task's results could be read.
+        self._no_channel: ProviderError | None = None
+
+    @property
+    def secrets(self) -> tuple[str, ...]:
+        return real_keys(self.api.key, self._registry.key)
 
     @property
     def priced(self) -> bool:
         return self.settings.rate is not None
 
     def check_access(self) -> None:
-        self.api.live_tasks()
+        self.api.check_scopes()
+        if self._registry.key and self.api.accepts(self._registry.key):
+            raise KeyRefused(
+                f"The key in {KEY_VARIABLE} may manage tasks, and the machines could read it. "
+                "Make one with only the Private Registry service"
+            )
 
     def refuse_unsupported(self) -> None:
         super().refuse_unsupported()
-        settings = self.settings
+        settings, registry = self.settings, self._registry
+        types = machines.instance_types(settings)
+        needs = {
+            machines.NEEDS_INSTANCE_TYPE: types,
+            _NEEDS_KEY: self.api.key,
+            _NEEDS_RESULTS_KEY: registry.key and registry.key != self.api.key,
+            _NEEDS_ORGANISATION: registry.organisation,
+        }
+        # A dry run makes no request, so it needs no keys.
+        if not (settings.dry_run and types):
+            refuse_missing(self.name, needs)
+        registry.check_names()
         for name in ("budget", "max-price"):
             if name in settings.origins and not self.priced:
                 raise UsageError(
@@ -93,13 +154,21 @@ class NvidiaProvider(ApiProvider, ContainerProvider):
         return offers_from(machines.flavors(settings), settings, self.cuda)
 
     def launch(self, offer: Offer, launch: Launch) -> Instance:
+        try:
+            task = self._create(offer, launch)
+        except (OfferTaken, RentingRefused, KeyRefused):
+            self._refused.add(launch.label)
+            raise
+        return Instance(task["id"], launch.label, Status.QUEUED)
+
+    def _create(self, offer: Offer, launch: Launch) -> Row:
         """At the account's cap on live tasks, it waits for one of the run's own to end."""
         tries = _TRIES_AT_THE_CAP
         while True:
             with self._creating:
-                if self._results_refused:
-                    raise self._results_refused
-                others = self._watched.keys() - self._destroyed
+                if self._no_channel:
+                    raise self._no_channel
+                others = self._launched - self._destroyed
                 try:
                     task = self.api.create(self._request(offer, launch), self.renting_stopped)
                 except TooManyTasks:
@@ -107,8 +176,9 @@ class NvidiaProvider(ApiProvider, ContainerProvider):
                     if not tries:
                         raise
                 else:
-                    self._watched[task["id"]] = launch.label
-                    return Instance(task["id"], launch.label, Status.QUEUED)
+                    self._tasks[task["id"]] = task
+                    self._launched.add(task["id"])
+                    return task
             self.renting_stopped.wait(self.settings.poll)
 
     def _request(self, offer: Offer, launch: Launch) -> Row:
@@ -121,29 +191,36 @@ class NvidiaProvider(ApiProvider, ContainerProvider):
             seconds = min(seconds, _LONGEST_ON_GFN_S)
         kind = {"gpu": offer.gpu, "instanceType": offer.flavor}
         command = self.boot_command(launch, Relay, clock=self.api.http.base, poll=settings.poll)
+        command[-1] = _APT_WITHOUT_CAPABILITIES + command[-1]
+        task_name = launch.label.partition(" ")[0]
         return {
-            "name": launch.label.partition(" ")[0],
+            "name": task_name,
             "tags": [f"{name}={text}" for name, text in tags_of(launch.label).items()],
             "gpuSpecification": {**kind, **placement},
-            "containerImage": self.image,
+            "containerImage": _with_registry(self.image),
             "containerArgs": shlex.join(command),
             "containerEnvironment": [{"key": k, "value": v} for k, v in launch.variables.items()],
             "maxRuntimeDuration": f"PT{seconds}S",
             "maxQueuedDuration": f"PT{min(seconds, math.ceil(settings.boot_timeout))}S",
-            # The defaults are an hour, and an upload that needs the account key on the machine.
+            # The default is an hour, and it may not exceed `maxRuntimeDuration`.
             "terminationGracePeriodDuration": "PT1S",
-            "resultHandlingStrategy": "NONE",
+            **self._registry.upload_fields(task_name),
         }
 
     def instances(self, labels: Collection[str] | None = None) -> list[Instance]:
-        """A task that has ended is listed only by its label, to say why, until it is destroyed."""
-        tasks = {task["id"]: task for task in self.api.live_tasks()}
-        if labels:
-            self._watched.update({i: _label(t) for i, t in tasks.items() if _label(t) in labels})
-            for task_id, label in list(self._watched.items()):
-                known = task_id in tasks or task_id in self._destroyed
-                if label in labels and not known and (task := self.api.task(task_id)):
-                    tasks[task_id] = task
+        """An ended task is listed, with the reason, if `labels` names it and until `destroy`."""
+        known = {
+            i: task for i, task in self._tasks.copy().items() if _label(task) in (labels or ())
+        }
+        # A listing reads the account's whole history, so it serves only to find unknown tasks.
+        unknown = set(labels or ()) - set(map(_label, known.values())) - self._refused
+        tasks = {t["id"]: t for t in self.api.live_tasks()} if unknown or not labels else {}
+        for task_id, last in known.items():
+            if task_id not in tasks and (
+                task := last if has_ended(last) else self.api.task(task_id)
+            ):
+                tasks[task_id] = task
+        self._tasks.update({i: task for i, task in tasks.items() if _label(task)})
         return [
             Instance(
                 task["id"],
@@ -154,6 +231,7 @@ class NvidiaProvider(ApiProvider, ContainerProvider):
                 created_at=seconds_of(task.get("createdAt")),
             )
             for task in tasks.values()
+            if not (has_ended(task) and task["id"] in self._destroyed)
         ]
 
     def _status(self, task: Row) -> tuple[Status, str]:
@@ -162,19 +240,35 @@ class NvidiaProvider(ApiProvider, ContainerProvider):
             return Status.QUEUED, f"waiting for capacity for {kind}"
         if status == "EXCEEDED_MAX_QUEUED_DURATION":
             return Status.FAILED, f"NVIDIA had no capacity for {kind} within the `boot-timeout`"
+        if status == "RUNNING" and self._drops_results(task):
+            return Status.FAILED, _NO_RESULTS
         if not has_ended(task):
             return (Status.RUNNING, "") if status == "RUNNING" else (Status.STARTING, str(status))
         if task["id"] not in self._endings:
             self._endings[task["id"]] = self._ending(task)
         return self._endings[task["id"]]
 
+    def _drops_results(self, task: Row) -> bool:
+        """The hosted server may differ from the published one, and must not waste more tasks."""
+        if self._has_seen_a_result or not task.get("percentComplete"):
+            return False
+        now = time.monotonic()
+        waited = now - self._silent_since.setdefault(task["id"], now)
+        if waited < _POLLS_FOR_A_RESULT * self.settings.poll:
+            return False
+        with contextlib.suppress(ProviderError):
+            if not self._results(task["id"]):
+                self._no_channel = RentingRefused(_NO_RESULTS)
+                return True
+        return False
+
     def _ending(self, task: Row) -> tuple[Status, str]:
         words = [f"its task is {task['status']}", _field(task, "healthInfo", "error")]
         with contextlib.suppress(ProviderError):
             words += self.api.events(task["id"])[-1:]
-        # The machine's own output has no say in whether the whole run ends.
+        # Decided before the machine's output is added, since BAD_IMAGE ends the whole run.
         status = Status.BAD_IMAGE if BAD_IMAGE.search(" ".join(words)) else Status.FAILED
-        if task["status"] in _TAKEN_AWAY:
+        if task["status"] in _REVOKED:
             status = Status.REVOKED
         with contextlib.suppress(ProviderError):
             lines = self.read_log(task["id"]).splitlines()
@@ -182,22 +276,33 @@ class NvidiaProvider(ApiProvider, ContainerProvider):
         return status, "; ".join(one_line(each, 120) for each in words if each)
 
     def destroy(self, ids: Sequence[str]) -> None:
-        destroy_each(ids, self._cancel)
+        ended: list[Row | None] = []
 
-    def _cancel(self, task_id: str) -> None:
-        self.api.cancel(task_id)
-        self._destroyed.add(task_id)
+        def cancel(task_id: str) -> None:
+            ended.append(self.api.cancel(task_id))
+            self._destroyed.add(task_id)
+
+        try:
+            destroy_each(ids, cancel)
+        finally:
+            for task in filter(None, ended):
+                self._registry.delete_model(task)
+
+    def _results(self, task_id: str) -> list[Row]:
+        try:
+            rows = self.api.results(task_id)
+        except KeyRefused as refusal:
+            self._no_channel = refusal
+            raise
+        self._has_seen_a_result |= bool(rows)
+        return rows
 
     def read_log(self, instance_id: str) -> str:
-        try:
-            rows = self.api.results(instance_id)
-        except KeyRefused as refusal:
-            self._results_refused = refusal
-            raise
+        # The sidecar appends a UUID to the name in the progress file.
         chunks = {
             int(found[1]): _field(row, "metadata", "lines")
-            for row in rows
-            if (found := re.fullmatch(r"j([0-9]{6})", str(row.get("name"))))
+            for row in self._results(instance_id)
+            if (found := re.match(r"j([0-9]{6})(_|$)", str(row.get("name"))))
         }
         lines = [line for number in sorted(chunks) for line in chunks[number].splitlines()]
         if gaps := [str(n) for n in range(max(chunks, default=0)) if n and n not in chunks]:

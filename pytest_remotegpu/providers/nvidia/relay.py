@@ -19,7 +19,7 @@ from .chunks import Chunks
 
 _MOST_STARTS = 6
 _LONGEST_PAUSE_S = 60
-# Each reading fetches all chunks, so small ones get rarer after every so many.
+# The controller fetches all chunks at each poll, so the pause grows after every so many.
 _SLOWER_AFTER = 50
 
 
@@ -27,7 +27,8 @@ class Relay(Watchdog):
     def __init__(self, orders: dict[str, Any]) -> None:
         super().__init__(orders)
         self.path = self.environment.pop("NVCT_PROGRESS_FILE_PATH")
-        # A little longer than NVIDIA may take to look at the file, when `poll` is the default.
+        self.results = self.environment.pop("NVCT_RESULTS_DIR")
+        # With the default `poll`, a little more than the 5 s at which NVIDIA may read the file.
         self.pace = min(1.25 * orders["poll"], _LONGEST_PAUSE_S)
         self.chunks = Chunks()
         self.lock = threading.Lock()
@@ -36,8 +37,8 @@ class Relay(Watchdog):
         self.written_at = self.taken_at = float("-inf")
 
     def deadline(self, offset: float) -> float:
-        """The agent starts the lease once it has printed all, which is not yet sent."""
-        if self.chunks.waiting or self.chunks.owed:
+        """The agent starts its lease countdown when it is done; we may still have lines to send."""
+        if self.chunks.waiting or self.chunks.repeats_left:
             return float(self.orders["paid_until"])
         return super().deadline(offset)
 
@@ -48,7 +49,8 @@ class Relay(Watchdog):
 
     def leave(self, percent: int, code: int) -> None:
         with contextlib.suppress(OSError):
-            self.take(True)
+            if not self.take(True):
+                self.number += 1  # NVIDIA fails a task whose percentage changes under one name.
             self.report(percent)
         os._exit(code)
 
@@ -63,18 +65,26 @@ class Relay(Watchdog):
         if not self.agent or self.agent.poll() is not None:
             self.start_agent()
 
-    def take(self, complete: bool) -> None:
+    def take(self, complete: bool) -> bool:
+        """Moves on to the next chunk, if there is one."""
         with self.lock:
             lines = self.chunks.take(complete)
         if lines:
             self.lines, self.taken_at = lines, time.monotonic()
             self.number += 1
+        return bool(lines)
 
     def report(self, percent: int) -> None:
-        """Under a name that NVIDIA has seen, this is only a heartbeat."""
+        """NVIDIA stores a result row for each new name. A repeated one is only a heartbeat."""
+        name = f"j{self.number:06}"
+        # It also uploads the folder of that name to the registry, which need not hold our output.
+        folder = os.path.join(self.results, name)
+        if not os.path.exists(folder):
+            os.mkdir(folder)
+            write(folder + "/chunk", name, 0o644)
         progress = {
             "percentComplete": percent,
-            "name": f"j{self.number:06}",
+            "name": name,
             "metadata": {"lines": "\n".join(self.lines)},
             "lastUpdatedAt": time.strftime("%Y-%m-%dT%H:%M:%S.000Z", time.gmtime()),
         }

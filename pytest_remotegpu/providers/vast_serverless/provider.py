@@ -15,7 +15,7 @@ from ...core.model import Instance, Offer, Status
 from ...errors import KeyRefused, MachineGone, NoOffers, ProviderError, RentingRefused
 from ...settings import Settings
 from ...text import format_duration, one_line
-from ..api import ApiProvider, Row
+from ..api import ApiProvider, Row, refuse_missing
 from ..base import Launch, Tunnel, Workload
 from ..container import ContainerProvider
 from ..vast.search import number
@@ -78,6 +78,15 @@ class VastServerlessProvider(ApiProvider, ContainerProvider):
     def when_released(self) -> str:
         idle = format_duration(self._plan.idle_s)
         return f"all sessions ended; their workers bill for at least {idle} more"
+
+    def refuse_unsupported(self) -> None:
+        super().refuse_unsupported()
+        needs = {
+            "a key: set VAST_API_KEY, or run `vastai set api-key`": self.api.key,
+            "the name of an endpoint: make one with `remotegpu endpoint create NAME`, and set "
+            "`endpoint` to that name": self.settings.endpoint,
+        }
+        refuse_missing(self.name, needs)
 
     def prepare(self, workload: Workload) -> None:
         self.workload = workload
