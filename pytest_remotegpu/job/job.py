@@ -65,7 +65,7 @@ class Job:
             if os.path.isabs(pattern) or ".." in pattern.split("/"):
                 raise UsageError(f"`artifacts` must lie inside the current folder: {pattern}")
         if not settings.ref and not settings.repo:
-            refuse_missing_paths(config, arguments)
+            refuse_missing_paths(config, arguments, provider.in_place)
         self.variables = {**named_variables(settings.env, "env", provider.secrets), **secrets}
         self.layout = layout = Layout(config, settings, arguments, provider.in_place)
         self.source = Source(provider, layout)

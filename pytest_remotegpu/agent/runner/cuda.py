@@ -35,6 +35,8 @@ def driver() -> Any:
 
 def may_fork() -> bool:
     """Neither threads nor CUDA survive it."""
+    if sys.platform == "darwin":
+        return False  # Nor do macOS's system frameworks, which any import may have started.
     return threading.active_count() == 1 and not driver() and not _torch_cuda()
 
 
