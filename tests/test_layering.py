@@ -25,7 +25,17 @@ MAY_IMPORT = {
     "job": {"state", "engine", "results", "project", "links", "providers", "core", "agent"}
     | {*BASICS, "pytest", "_pytest"},
     "engine": {"frontend", "job", "state", "project", "links", "providers", "core", *BASICS},
-    "frontend": {"engine", "job", "state", "results", "github", "providers", "core", "agent"}
+    "frontend": {
+        "engine",
+        "job",
+        "project",
+        "state",
+        "results",
+        "github",
+        "providers",
+        "core",
+        "agent",
+    }
     | {*BASICS, "pytest", "_pytest", "rich", "junitparser", "coverage", "packaging"},
     "cli": {"frontend", "engine", "job", "state", "results", "github", "project", "links"}
     | {"providers", "core", *BASICS, "pytest", "_pytest", "rich"},

@@ -22,7 +22,7 @@ from . import reports as rebuild
 from .coverage import Coverage
 from .gpu_hints import Health
 from .lastfailed import LastFailed
-from .missing import MissingModules
+from .missing import Missing
 from .runreport import entry_for_result, entry_for_test, explanation, outcome_of
 from .terminal import Console
 
@@ -82,7 +82,7 @@ class Replay:
         self._last_failed = LastFailed(session.config)
         self._coverage: Coverage | None = None
         # Only where the environment is of our making.
-        self.missing: MissingModules | None = None
+        self.missing: Missing | None = None
         self._artifacts: Artifacts | None = None
         self._seen: Counter[Hashable] = Counter()
         self._order: dict[str, int] = {}
@@ -169,6 +169,8 @@ class Replay:
     def _fold_if_module_is_missing(self, report: pytest.CollectReport | pytest.TestReport) -> None:
         if self.missing and report.failed and self.missing.is_repeat(str(report.longrepr)):
             self._unlisted.add(id(report))
+        elif self.missing and report.skipped and isinstance(report.longrepr, tuple):
+            self.missing.note(report.longrepr[2])
 
     def _collect_file(self, file: File, model: str) -> None:
         session, listing = self.session, file.listing

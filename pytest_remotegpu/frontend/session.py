@@ -31,7 +31,7 @@ from ..text import Masker, make_safe
 from .closing import Closing
 from .command import CommandReplay
 from .coverage import silence_local_coverage
-from .missing import MissingModules
+from .missing import Missing
 from .replay import Replay
 from .runreport import refusal_report, write_report
 from .terminal import Console
@@ -114,7 +114,7 @@ class RemoteSession:
         self.replay.health.expects_gpu = job.checks_gpu and not self.arguments.command
         console.quiet_about_machines = job.provider.in_place
         if not job.provider.in_place:
-            self.replay.missing = MissingModules(job.project.folder, job.project.names_in_extras())
+            self.replay.missing = Missing(job)
         for line in opening_lines(job):
             console.show(Notice(line))
         for line in job.notices:

@@ -76,7 +76,8 @@ def _walk(config: pytest.Config, top: Path) -> Iterator[Path]:
             path = Path(entry.path)
             if entry.path in ignored or any(fnmatch.fnmatch(entry.path, g) for g in ignored_globs):
                 continue
-            if entry.is_dir(follow_symlinks=False):
+            # pytest follows links too. One that leads back up would never end.
+            if entry.is_dir() and not folder.resolve().is_relative_to(path.resolve()):
                 skipped = ("__pycache__", *config.getini("norecursedirs"))
                 if not is_environment(path) and not any(fnmatch_ex(p, path) for p in skipped):
                     yield from visit(path)

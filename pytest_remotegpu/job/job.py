@@ -16,6 +16,7 @@ from ..core.shards.plan import Plan, PlannedFile, make_plan
 from ..errors import UsageError
 from ..project.metadata import nearest_project
 from ..project.recipe import make_recipe
+from ..project.tox import read_tox
 from ..providers.base import KEY_VARIABLES, Provider
 from ..results.baseline import Baseline
 from ..state.durations import load_history
@@ -26,6 +27,8 @@ from .files import list_test_files, refuse_missing_paths
 from .layout import Layout
 from .preloading import modules_to_preload
 from .source import Source
+from .unsent import sources_of_tests
+from .variables import UnsentVariables
 
 _MOST_MODELS = 16
 # The most machines for `shards=auto` where no budget bounds the bill.
@@ -81,7 +84,12 @@ class Job:
         self.preload = modules_to_preload(
             settings, config.rootpath, files, self.recipe.frameworks_used
         )
-        self.notices = [*provider.cautions, *self.source.notices(files), *self.recipe.notices]
+        sources = [] if arguments.command else sources_of_tests(config, files, layout)
+        self.notices = [*provider.cautions, *self.source.notices(sources), *self.recipe.notices]
+        tox = read_tox(self.project).variables
+        self.unsent_variables = UnsentVariables(self.variables, tox, provider.secrets)
+        if not provider.in_place:
+            self.notices += self.unsent_variables.notices(sources, self.recipe.uses_tox)
         self.last_gpu = load_history(getattr(config, "cache", None), provider.name).gpu
         self.baseline = Baseline(Path(settings.baseline)) if settings.baseline else None
         if self.baseline:

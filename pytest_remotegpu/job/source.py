@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -14,8 +14,8 @@ from ..project.git import git
 from ..project.worktree import WorkTree, find_work_tree
 from ..providers.base import Provider
 from ..text import abbreviate
-from .arguments import relative
 from .layout import Layout
+from .unsent import Unsent, read_source
 
 _NO_SSH = "The live link needs ssh and ssh-keygen, which are not installed."
 
@@ -37,9 +37,9 @@ def choose_link(provider: Provider) -> str:
 
 class Source:
     def __init__(self, provider: Provider, layout: Layout) -> None:
-        self._layout = layout
+        self._layout, self._keys = layout, provider.secrets
         self._settings = settings = provider.settings
-        # One of the two; both once the link may fall back; neither where tests run in place.
+        # A live link has a tree, and the logs link a commit. Tests that run in place have neither.
         self.tree: WorkTree | None = None
         self.commit: Commit | None = None
         self._lacks_ssh = False
@@ -92,8 +92,22 @@ class Source:
             raise UsageError("The logs link clones the whole repository. Leave out `root`.")
         return find_commit(settings, layout.root, layout.is_output)
 
-    def notices(self, test_files: Iterable[str]) -> Iterator[str]:
-        """What the user has here and the machines will not."""
+    @cached_property
+    def unsent(self) -> Unsent | None:
+        """None where the tests run in place, or on another commit than the one that is here."""
+        if self.tree:
+            return Unsent(self._layout, self._settings, self.tree.files, live=True)
+        if self.commit and not self._settings.ref:
+            tracked = git(self._layout.root, "ls-files", "-z", "--recurse-submodules")
+            return (
+                Unsent(self._layout, self._settings, tracked.split("\0"), False)
+                if tracked
+                else None
+            )
+        return None
+
+    def notices(self, test_sources: Sequence[Path]) -> Iterator[str]:
+        """What the user has here and the machines will not. Raises if that includes tests."""
         root, tree = self._layout.root, self.tree
         if self._lacks_ssh:
             yield f"{_NO_SSH} Using the logs link."
@@ -107,13 +121,11 @@ class Source:
                 links = abbreviate(tree.links_to_outside)
                 yield f"These links lead out of `root`, to nothing: {links}."
             yield from gaps_in_upload(root, tree.lfs_pointers)
-            sent = set(tree.files)
-        elif self.commit and not self._settings.ref:
+            for path in test_sources:
+                if any(key.encode() in read_source(path) for key in self._keys):
+                    raise UsageError(
+                        f"{path} holds the account key, so it cannot be sent. Take the key out."
+                    )
+        elif self.unsent:
             yield from gaps_in_clone(root)
-            sent = set((git(root, "ls-files", "-z", "--recurse-submodules") or "").split("\0"))
-        else:
-            return
-        paths = (relative(self._layout.rootdir / name, root) for name in test_files)
-        if staying := [path for path in paths if path not in sent and "test" in path]:
-            names = abbreviate(staying)
-            yield f"These test files are ignored or excluded, and will not run: {names}."
+        yield from self.unsent.check(test_sources) if self.unsent else ()

@@ -231,9 +231,6 @@ class Project:
             found.update({key: texts(lines) for key, lines in table(entries).items()})
         return {canonicalize_name(name): requirements for name, requirements in found.items()}
 
-    def names_in_extras(self) -> dict[str, list[str]]:
-        return {name: names_in(lines) for name, lines in self.extras.items()}
-
     @property
     def lists_its_extras(self) -> bool:
         dynamic = texts(self.described.get("dynamic"))

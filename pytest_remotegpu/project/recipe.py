@@ -50,6 +50,8 @@ class Recipe:
     environment: Environment | None = None
     # The version for the build backend, in case git cannot tell it on the machine.
     version_variables: dict[str, str] = field(default_factory=dict)
+    # Whether only tox's settings name the test dependencies.
+    uses_tox: bool = False
     notices: list[str] = field(default_factory=list)
 
     @property
@@ -72,6 +74,7 @@ def make_recipe(project: Project, root: Path, settings: Settings, provider: Prov
     checkable = ("torch", "jax", "cupy", "warp")
     recipe.frameworks = [name for name in checkable if name in used or not used]
     recipe.workload = detection.workload(used)
+    recipe.uses_tox = detection.selection.uses_tox
     recipe.version_variables = version_variables(project)
     if settings.install is None:
         detection.add_install(recipe)

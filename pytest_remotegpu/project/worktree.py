@@ -8,7 +8,7 @@ import os
 import re
 import stat
 import tarfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
@@ -70,7 +70,7 @@ def _walk(root: Path, heed_ignore_files: bool) -> Iterator[str]:
         folder = root / prefix
         if heed_ignore_files and (folder / ".gitignore").is_file():
             lines = read_text(folder / ".gitignore").splitlines()
-            rules = [(prefix, _patterns(lines, str(folder / ".gitignore"))), *rules]
+            rules = [(prefix, patterns(lines, str(folder / ".gitignore"))), *rules]
         for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
             name = prefix + entry.name + ("/" if entry.is_dir(follow_symlinks=False) else "")
             verdicts = (spec.check_file(name[len(base) :]).include for base, spec in rules)
@@ -84,7 +84,7 @@ def _walk(root: Path, heed_ignore_files: bool) -> Iterator[str]:
     return visit("", [])
 
 
-def _patterns(lines: Sequence[str], origin: str) -> pathspec.GitIgnoreSpec:
+def patterns(lines: Sequence[str], origin: str) -> pathspec.GitIgnoreSpec:
     try:
         return pathspec.GitIgnoreSpec.from_lines(line.removeprefix("./") for line in lines)
     except ValueError as error:
@@ -94,9 +94,9 @@ def _patterns(lines: Sequence[str], origin: str) -> pathspec.GitIgnoreSpec:
 def is_uploaded(path: Path, root: Path, settings: Settings) -> bool:
     """Whether git's ignore rules, `include` and `exclude` let a file or folder in `root` go."""
     name = path.relative_to(root).as_posix() + ("/" if path.is_dir() else "")
-    if _patterns(settings.exclude, "`exclude`").match_file(name):
+    if patterns(settings.exclude, "`exclude`").match_file(name):
         return False
-    if _patterns(settings.include, "`include`").match_file(name):
+    if patterns(settings.include, "`include`").match_file(name):
         return True
     is_ignored = git(path.parent, "check-ignore", "-q", "--", path.name) is not None
     return not is_ignored or git(root, "check-ignore", "-q", ".") is not None
@@ -111,8 +111,8 @@ def _is_credential(root: Path, name: str, status: os.stat_result) -> bool:
 
 
 def find_work_tree(settings: Settings, root: Path, is_output: Callable[[Path], bool]) -> WorkTree:
-    include = _patterns(settings.include, "`include`")
-    exclude = _patterns(settings.exclude, "`exclude`")
+    include = patterns(settings.include, "`include`")
+    exclude = patterns(settings.exclude, "`exclude`")
     # git lists nothing in a folder that an outer repository ignores.
     in_git = git(root, "rev-parse", "--git-dir") and git(root, "check-ignore", "-q", ".") is None
     tree, limit = WorkTree(root), settings.max_upload * 1e9
@@ -163,13 +163,17 @@ def find_work_tree(settings: Settings, root: Path, is_output: Callable[[Path], b
     return tree
 
 
+def folders_of(files: Iterable[str]) -> set[str]:
+    """Every folder on the way to these files. The root is the empty string."""
+    parents = {name.rpartition("/")[0] for name in files}
+    return {"", *(each[: part.end()] for each in parents for part in re.finditer("[^/]+", each))}
+
+
 def _add_repositories(
     tree: WorkTree, include: pathspec.GitIgnoreSpec, exclude: pathspec.GitIgnoreSpec
 ) -> None:
-    folders = {""}
-    for folder in {name.rpartition("/")[0] for name in tree.files}:
-        folders.update(folder[: found.end()] + "/" for found in re.finditer(r"[^/]+", folder))
-    for prefix in sorted(folders):
+    for folder in sorted(folders_of(tree.files)):
+        prefix = f"{folder}/".lstrip("/")
         name = f"{prefix}.git/HEAD"
         if os.path.exists(tree.root / prefix / ".git") and not exclude.match_file(name):
             tree.repositories.append(prefix)
@@ -227,15 +231,15 @@ def _snapshot(
     def may_send(name: str) -> bool:
         return tree.may_send(prefix + name)
 
-    folder, patterns = tree.root / prefix, [re.escape(key) for key in keys]
+    folder, needles = tree.root / prefix, [re.escape(key) for key in keys]
     if prefix in tree.with_history:
-        secret = re.compile(b"|".join(patterns) or b"(?!)")
+        secret = re.compile(b"|".join(needles) or b"(?!)")
         if snapshot := write_snapshot(folder, target, may_send, secret, whole_history=True):
             return snapshot
         warn(
             f"The history in {prefix}.git is incomplete or holds the account key, and was not sent."
         )
-    secret = re.compile(b"|".join([*patterns, _PRIVATE_KEY.pattern]), re.MULTILINE)
+    secret = re.compile(b"|".join([*needles, _PRIVATE_KEY.pattern]), re.MULTILINE)
     return write_snapshot(folder, target, may_send, secret, whole_history=False)
 
 

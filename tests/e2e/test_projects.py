@@ -299,12 +299,58 @@ def test_a_conftest_that_lacks_the_projects_own_module(project, sim):
     assert (result.code, 'pythonpath = ["src"]' in result.output) == (4, True), result
 
 
+def test_an_ignored_test_folder_is_refused_until_it_is_included(project, sim):
+    project.write({".gitignore": "private/\n*.pyc", "tests/test_a.py": "def test_a(): pass"})
+    project.write({"tests/private/test_b.py": "def test_b(): assert 0"})
+    project.push()
+    for link in (LOGS, SSH):
+        refused = project.pytest(*link)
+        assert (refused.code, sim.instances) == (4, []), refused
+        assert 'include = ["tests/private/"]' in refused.output
+    result = project.pytest(*SSH, "--remote-gpu-include=tests/private/")
+    assert (result.code, result.totals) == (1, {"passed": 1, "failed": 1}), result
+
+
+def test_every_miss_names_its_remedy_once(project, sim):
+    project.write(
+        {".gitignore": "*.pt\n*.pyc\n_version.py", "model.pt": "", "library/_version.py": ""}
+        | {"tox.ini": "[testenv]\nset_env = OF_TOX = 1", "../elsewhere/helper.py": ""}
+        | {"library/__init__.py": "import os\nneed = os.environ.__getitem__\nFILE = 'model.pt'"},
+        test_a="""
+        import library, pytest
+        @pytest.mark.parametrize("name", ["MY_BACKEND", "MY_TOKEN", "OF_TOX", "MY_BACKEND"])
+        def test_variable(name): library.need(name)
+        def test_file(): open(library.FILE)
+        def test_generated(): import library._version
+        def test_helper(): import helper
+        def test_installed_here(): import yaml
+        def test_skip(): pytest.skip("Set RUN_SLOW to run it")
+        def test_disk(): open("/dev/full", "wb", 0).write(b"x")
+        """,
+    )
+    here = dict.fromkeys(("MY_BACKEND", "MY_TOKEN", "RUN_SLOW"), "hidden-value")
+    result = project.pytest(*SSH, env=here | {"PYTHONPATH": str(project.base / "elsewhere")})
+    advice = result.output.partition("missing on the machines")[2].partition("\n=")[0]
+    for words in (
+        'env = ["MY_BACKEND", "RUN_SLOW"]',
+        'secret = ["MY_TOKEN"]',
+        'env = ["OF_TOX=1"]',
+        'include = ["model.pt"]',
+        'include = ["library/_version.py"]',
+        "elsewhere/helper.py, which is not from a package index",
+        'Add to [tool.remotegpu]: with = ["pyyaml"]',
+        "Raise `disk`",
+    ):
+        assert advice.count(words) == 1, result.output
+    assert "hidden-value" not in result.output
+
+
 def test_a_dry_run_explains_its_choices_and_names_gaps(project, sim):
     pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 1\n"
     project.write(
         pyproject('dependencies = ["jax"]\n[tool.remotegpu]\nexclude = ["docs"]')
         | {"library.py": "", ".python-version": "3.11", "weights.pt": pointer}
-        | {".gitignore": "test_ignored.py", "test_ignored.py": ""}
+        | {"docs/test_excluded.py": ""}
     )
     sha = project.commit()
     project.git("update-index", "--add", "--cacheinfo", f"160000,{sha},cutlass")
@@ -318,7 +364,7 @@ def test_a_dry_run_explains_its_choices_and_names_gaps(project, sim):
         "from: git's top level, exclude under [tool.remotegpu] in",
         "Empty submodules: cutlass",
         "Git LFS pointers, not content: weights.pt",
-        "will not run: test_ignored.py",
+        "will not run: docs/test_excluded.py",
         "lead out of `root`, to nothing: elsewhere",
     ):
         assert words in output

@@ -155,7 +155,7 @@ class Machine:
             os.chmod(shim.name, 0o755)
         environment["PATH"] = ":".join([shims, scripts, environment.get("PATH", os.defpath)])
         # Slim images have nvcc, and the libraries' headers only in torch's own packages.
-        headers = glob.glob(f"{scripts}/../lib/*/site-packages/nvidia/cu[bfrs]*/include")
+        headers = glob.glob(f"{scripts}/../lib/*/site-packages/nvidia/cu[bfrs1]*/include")
         if headers and not os.path.exists("/usr/local/cuda/include/cusparse.h"):
             environment.setdefault("CPATH", ":".join(headers))
 

@@ -12,8 +12,32 @@ from .machine import BOOT_PHASES, Machine, Phase
 # If this many hosts fail a check in the same way, and none has passed it, the job is at fault.
 _HOSTS_TO_BLAME_THE_IMAGE = 3
 _BEFORE_ANY_CHECK = {*BOOT_PHASES, Phase.UPLOADING, Phase.ENDING}
+DISK_IS_FULL = re.compile("No space left on device|Disk quota exceeded")
+MORE_DISK = "Raise `disk` for rented machines, or free some space on your own hosts."
+_DOWNLOADING_STEPS = ("install", "clone", "python", "build")
+# In the words of pip, uv, git, curl, apt and conda.
+_NETWORK_FAULT = re.compile(
+    "Could not resolve|name resolution|Name or service not known|dns error|Network is unreachable"
+    "|No route to host|Connection (reset|refused|aborted|broken|closed)|timed out|early EOF"
+    "|Timeout(Error| was)|Failed to (connect|fetch|establish)|error sending request|RPC failed"
+    "|SSLError|CERTIFICATE_VERIFY_FAILED|invalid peer certificate|ProxyError|Download error"
+    "|IncompleteRead|(HTTP|error:?|status:?) (429|50[234])|made no progress",
+    re.IGNORECASE,
+)
+# What would happen on any host.
+_PROJECT_FAULT = re.compile(
+    "ResolutionImpossible|No solution found|No matching distribution|Could not solve"
+    "|Invalid requirement|subprocess-exited-with-error|Failed to build|build backend|not found"
+)
+# Other hosts are tried until this many have failed, unless one has got through.
+_HOSTS_FOR_A_NETWORK_FAULT = 3
+_HOSTS_FOR_AN_UNKNOWN_FAULT = 2
 _TORCH_IS_PINNED = (
     "That constraint keeps the image's torch. To have another, name its version in `with`."
+)
+_FOR_THE_NETWORK = (
+    "Check that the package index and the other servers are up and public. "
+    "`boot-timeout` is how long a step may make no progress."
 )
 _REMEDIES = {
     "check": "If no host passes it, change `check`, or choose hosts with `cuda` or `type`.",
@@ -29,7 +53,12 @@ _SUBJECTS = {"framework": "the check of the project's framework", "gpu": "its GP
 
 
 def details_of(record: Failed) -> str:
-    details = f"{record.text}\n{_REMEDIES.get(record.step, '')}".strip()
+    remedy = _REMEDIES.get(record.step, "")
+    if DISK_IS_FULL.search(record.text):
+        remedy = MORE_DISK
+    elif record.step in _DOWNLOADING_STEPS and _NETWORK_FAULT.search(record.text):
+        remedy = _FOR_THE_NETWORK
+    details = f"{record.text}\n{remedy}".strip()
     return f"{details}\n{_TORCH_IS_PINNED}" if "(constraint) torch" in record.text else details
 
 
@@ -54,21 +83,33 @@ class FailureClassifier:
         is_check = record.step in ("check", "framework")
         key = (record.step, re.sub(r"0x\w+|\d{4,}", "", summary_of(record)) if is_check else "")
         self._failures[key] += 1
+        # A peer has passed this step if it has reached a phase that this machine has not.
+        reached = _BEFORE_ANY_CHECK | set(machine.phases)
+        passed = any(set(peer.phases) - reached for peer in peers)
+        if DISK_IS_FULL.search(record.text):
+            return "" if passed else f"the disk of {machine.name} is full: raise `disk`"
         if is_check and record.blames_host:
-            # A peer has passed this check if it has reached a phase that this machine has not.
-            reached = _BEFORE_ANY_CHECK | set(machine.phases)
-            passed = any(set(peer.phases) - reached for peer in peers)
             if passed or self._failures[key] < _HOSTS_TO_BLAME_THE_IMAGE:
                 return ""
             return (
                 f"{what_failed(record)} in the same way on {self._failures[key]} hosts, so the "
                 f"image or the install is at fault: {summary_of(record)}"
             )
-        # A network error in these steps may be the host's, but not if it happens on two hosts.
-        repeated = (
-            record.step in ("install", "clone", "python", "build") and self._failures[key] > 1
-        )
-        if record.blames_host and not repeated:
+        if record.step in _DOWNLOADING_STEPS:
+            if passed or self._failures[key] < _hosts_to_try(record):
+                return ""
+        elif record.blames_host:
             return ""
         summary = f": {summary_of(record)}" if is_check else ""
         return f"{what_failed(record)} on {machine.name}{summary}"
+
+
+def _hosts_to_try(record: Failed) -> int:
+    output = record.text.partition("\n")[2]
+    if _NETWORK_FAULT.search(output):
+        return _HOSTS_FOR_A_NETWORK_FAULT
+    # A bad network shows in more ways than can be listed, such as a download that is cut short.
+    may_be_the_network = re.search("://|download", output, re.IGNORECASE)
+    if record.blames_host or (may_be_the_network and not _PROJECT_FAULT.search(output)):
+        return _HOSTS_FOR_AN_UNKNOWN_FAULT
+    return 1
