@@ -95,10 +95,10 @@ class Answer:
     def message(self) -> str:
         """The status and the server's error text. Other fields may hold secrets."""
         words = (self.data.get(key) for key in ("error", "msg", "message", "detail"))
-        told = ": ".join(str(each) for each in words if each)
+        reason = ": ".join(str(each) for each in words if each)
         plain = "" if self.text.lstrip().startswith(("{", "<", "[")) else self.text.strip()
-        told = told or self.headers.get("X-Error-Message") or plain
-        return f"HTTP {self.status} {told}"[:400].strip()
+        reason = reason or self.headers.get("X-Error-Message") or plain
+        return f"HTTP {self.status} {reason}"[:400].strip()
 
 
 def _parse(response: requests.Response) -> Answer:

@@ -70,7 +70,7 @@ def _field(task: Row, table: str, name: str) -> str:
 
 def _with_registry(image: str) -> str:
     """NVIDIA takes all before the first slash for the registry's host."""
-    if registry_of(image) == image.partition("/")[0] != "docker.io":
+    if registry_of(image) != "docker.io":
         return image
     path = image.removeprefix("docker.io/")
     return f"docker.io/{path}" if "/" in path else f"docker.io/library/{path}"

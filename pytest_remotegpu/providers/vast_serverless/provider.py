@@ -82,8 +82,8 @@ class VastServerlessProvider(ApiProvider, ContainerProvider):
     def refuse_unsupported(self) -> None:
         super().refuse_unsupported()
         needs = {
-            "a key: set VAST_API_KEY, or run `vastai set api-key`": self.api.key,
-            "the name of an endpoint: make one with `remotegpu endpoint create NAME`, and set "
+            "a key. Set VAST_API_KEY, or run `vastai set api-key`": self.api.key,
+            "the name of an endpoint. Make one with `remotegpu endpoint create NAME`, and set "
             "`endpoint` to that name": self.settings.endpoint,
         }
         refuse_missing(self.name, needs)
