@@ -22,7 +22,10 @@ _COMMANDS = {
     "pdm": _FROM_THE_PACKAGE_INDEX.format("'pdm[locked]'"),
     **dict.fromkeys(("pixi", "micromamba"), _FROM_CONDA_FORGE),
 }
-GET_GIT = "{ command -v git >/dev/null || { apt-get update && apt-get install -y git; }; }"
+GET_GIT = (
+    "{ command -v git >/dev/null || "
+    "{ apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y git; }; }"
+)
 
 
 def _runs(command: str, tool: str) -> bool:
