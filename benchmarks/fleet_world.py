@@ -19,6 +19,8 @@ from pytest_remotegpu.core.records import Discovered, Record
 from pytest_remotegpu.core.run import Run
 from pytest_remotegpu.core.shards.base import Policy
 from pytest_remotegpu.core.shards.plan import PlannedFile, make_plan
+from pytest_remotegpu.providers.cuda import CudaNeeds
+from pytest_remotegpu.providers.images import Image, Platform
 from pytest_remotegpu.providers.vast.api import VastApi, make_limiters
 from pytest_remotegpu.providers.vast.provider import VastProvider
 from pytest_remotegpu.providers.vast.search import OfferSearch
@@ -26,11 +28,12 @@ from pytest_remotegpu.settings import load_settings
 
 from . import fleet_market
 from .fleet_agent import Agent
-from .fleet_market import DESTROY_S, GAPS, LOGIN_S, REQUEST_S, Bucket, File, Host
+from .fleet_market import DESTROY_S, GAPS, IMAGE_GB, LOGIN_S, REQUEST_S, Bucket, File, Host
 
 START = 1_800_000_000.0
 IMAGE = "image"
 _SETTINGS = load_settings(argparse.Namespace(), {}, None)
+_PLATFORM = Platform(Image(IMAGE, 12.8, gb=IMAGE_GB), CudaNeeds(12.8), IMAGE_GB)
 # The sweep and the look at the credit, before the search.
 _PREFLIGHT_S = 2 * REQUEST_S
 _LINK_S = 0.05
@@ -155,7 +158,7 @@ class World:
 
     def _search(self) -> None:
         self._pages = 0
-        offers = OfferSearch(cast(VastApi, self), _SETTINGS, 12.8).offers()
+        offers = OfferSearch(cast(VastApi, self), _SETTINGS, _PLATFORM).offers()
         offers = apply_history(offers, self.history, IMAGE, self.now)
         self._call("search", lambda: self._post(model.Searched(offers)), self._pages)
 

@@ -10,7 +10,16 @@ _NUMBER = r"(\d+\.?\d*|\.\d+)(e-?\d+)?"
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _GIGABYTES = {"": 1, "k": 1e-6, "m": 1e-3, "g": 1, "t": 1e3}
 _GPU_VENDORS = ("nvidia", "geforce", "tesla", "quadro")
-_GPU_FORM_FACTOR = r"(sxm\d?|pcie|nvl|hbm\d\w?|\d\dgb)*"
+_GPU_FORM_FACTOR = r"(sxm\d?|pcie|nvl|hbm\d\w?)*"
+# NVIDIA's words, and the short forms in which Vast lists them.
+_GPU_WORDS = {
+    "tisuper": "sti",
+    "super": "s",
+    "qrtx": "rtx",
+    "workstation": "ws",
+    "server": "s",
+    **dict.fromkeys(("blackwell", "generation", "edition"), ""),
+}
 
 
 def _scalar(value: object) -> str:
@@ -133,10 +142,26 @@ def gpu_key(name: str) -> str:
     key = re.sub(r"[\s_-]", "", name.lower())
     for vendor in _GPU_VENDORS:
         key = key.removeprefix(vendor)
+    for long, short in _GPU_WORDS.items():
+        key = key.replace(long, short)
     return key
 
 
-def gpu_matches(wanted: str, offered: str) -> bool:
-    """`A100` matches `A100 SXM4`, and `4090` matches `RTX 4090`, but not `RTX 4090D`."""
-    pattern = f"(rtx|gtx)?{re.escape(gpu_key(wanted))}{_GPU_FORM_FACTOR}"
+def without_memory(name: str) -> tuple[str, float | None]:
+    """Splits `A100-80GB` into the model and its memory in GB."""
+    found = re.search(r"(?i)[\s_-]*(\d\d|(?<!\d)\d{1,3})\s?gb", name)
+    return (name.replace(found[0], ""), float(found[1])) if found else (name, None)
+
+
+def gpu_matches(wanted: str, offered: str, vram_gb: float = 0) -> bool:
+    """`A100` matches `A100 SXM4`, and `4090` matches `RTX 4090`, but not `RTX 4090D`.
+
+    `A100-80GB` matches only if the offered name, or else `vram_gb`, shows about that memory.
+    """
+    (model, memory), (offered, stated) = without_memory(wanted), without_memory(offered)
+    if memory and not math.isclose(memory, stated or vram_gb, rel_tol=0.12):
+        return False
+    key = gpu_key(model)
+    edition = "(ws|s|maxq)*" if "pro" in key else ""
+    pattern = f"(rtx|gtx)?{re.escape(key)}{edition}{_GPU_FORM_FACTOR}"
     return bool(re.fullmatch(pattern, gpu_key(offered)))

@@ -14,7 +14,7 @@ import yaml
 from pytest_remotegpu.providers import Launch
 from pytest_remotegpu.providers.boot import python_script
 from pytest_remotegpu.providers.runpod.script import END_POD, preamble
-from pytest_remotegpu.providers.vast.onstart import onstart_script
+from pytest_remotegpu.providers.vast.onstart import onstart_script, self_destroy_command
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -22,6 +22,7 @@ ROOT = Path(__file__).resolve().parents[1]
 def embedded():
     """Yields the name and text of each script."""
     yield "onstart", onstart_script(Launch("label", 0, 0), "https://example.invalid", 180)
+    yield "onstart-decoded", "#!/bin/sh\n" + python_script("", "pass", self_destroy_command("api"))
     yield "boot", "#!/bin/sh\n" + python_script("", "pass")
     pod = preamble("https://example.invalid") + python_script("", "pass", END_POD)
     yield "runpod", "#!/bin/sh\n" + pod

@@ -24,7 +24,7 @@ jobs:
     env:
       IMAGE: ${{ vars.IMAGE }}
       # The driver that a host needs is read from the tag, so it must match the base.
-      TAG: cuda12.8-${{ github.sha }}
+      TAG: cuda12.9-${{ github.sha }}
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:

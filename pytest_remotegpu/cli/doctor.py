@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import shutil
 import subprocess
@@ -11,15 +12,18 @@ from pathlib import Path
 
 from ..core.model import Instance, Status
 from ..engine.reap import find_machines, reap_command
-from ..errors import USAGE, RemoteGpuError
+from ..errors import USAGE, ProviderError, RemoteGpuError
 from ..job.source import choose_link
 from ..project.git import git
 from ..project.recipe import prepare_for_project_here
 from ..providers import load_provider
 from ..providers.base import Provider
 from ..providers.ssh import SshProvider
+from ..providers.vast import VastProvider
+from ..providers.vast.api import VastApi
+from ..providers.vast_serverless import VastServerlessProvider
 from ..settings import load_settings
-from ..text import Masker, count, dollars
+from ..text import Masker, abbreviate, count, dollars, make_safe
 from .listing import print_listing
 
 Finding = tuple[str, str, str]
@@ -57,6 +61,8 @@ def _account(provider: Provider) -> Iterator[Finding]:
         yield "key", _OK, "accepted" if provider.rents else f"{provider.name} needs none"
         if isinstance(provider, SshProvider):
             yield from _hosts(provider)
+        if isinstance(provider, VastProvider | VastServerlessProvider):
+            yield from _saved_variables(provider.api)
         yield from (("caution", _WARNING, text) for text in provider.cautions)
         budget = provider.settings.budget
         if credit is not None and credit < budget:
@@ -77,6 +83,16 @@ def _account(provider: Provider) -> Iterator[Finding]:
             price = f"from ${cheapest:.3f}/h" if provider.priced else "without prices"
             found = count(len({offer.flavor for offer in offers}), "offer")
             yield "offers", _OK, f"{found}, {price}" if provider.rents else found
+
+
+def _saved_variables(api: VastApi) -> Iterator[Finding]:
+    with contextlib.suppress(ProviderError):  # The key may lack the right to see them.
+        if names := api.saved_variables():
+            advice = (
+                f"Vast gives the account's saved {abbreviate(names)} to every machine, where the "
+                "host and the tests can read them. Remove any secret among them in Vast's settings"
+            )
+            yield "variables", _WARNING, make_safe(advice)
 
 
 def _hosts(provider: Provider) -> Iterator[Finding]:

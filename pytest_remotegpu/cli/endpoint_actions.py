@@ -14,7 +14,6 @@ from typing import Any
 from ..engine.reap import destroy_confirmed, find_machines
 from ..errors import INCOMPLETE, ProviderError, UsageError
 from ..project.recipe import prepare_for_project_here
-from ..providers.images import needed_cuda
 from ..providers.vast import VastProvider
 from ..providers.vast.conditions import price_condition
 from ..providers.vast.search import number
@@ -61,7 +60,7 @@ def run(options: argparse.Namespace) -> int:
         return _delete(provider, market, name, options.force)
 
 
-def _make_plan(market: VastProvider, cuda: float | None, options: argparse.Namespace) -> Plan:
+def _make_plan(market: VastProvider, options: argparse.Namespace) -> Plan:
     settings = market.settings
     workers = options.max_workers or settings.shards or _DEFAULT_WORKERS
     cheapest = sorted(market.offers(), key=lambda offer: offer.price_per_hour)[:workers]
@@ -75,7 +74,7 @@ def _make_plan(market: VastProvider, cuda: float | None, options: argparse.Names
         max_workers=workers,
         types=list(settings.type),
         count=settings.count,
-        least=least_of(settings, cuda),
+        least=least_of(settings, market.platform.needs.driver),
         filters=list(settings.filter),
     )
 
@@ -90,13 +89,11 @@ def _create(
             f"Endpoint {name} exists already. To change it, run "
             f"`remotegpu endpoint delete {name}` first."
         )
-    for each in (provider, market):
-        prepare_for_project_here(each)
-    api, cuda = provider.api, needed_cuda(market.image, provider.workload)
-    plan = _make_plan(market, cuda, options)
+    prepare_for_project_here(market)
+    plan = _make_plan(market, options)
     if not options.dry_run:
-        search = search_text(market.settings, cuda, plan.max_price)
-        endpoints.create_endpoint(api, name, plan, search)
+        search = search_text(market.settings, market.platform.needs, plan.max_price)
+        endpoints.create_endpoint(provider.api, name, plan, search)
     most = plan.max_workers * plan.max_price
     lines = [
         f"{'Would create' if options.dry_run else 'Created'} endpoint {name}: up to "

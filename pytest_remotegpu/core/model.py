@@ -80,6 +80,7 @@ class Status(enum.Enum):
     REVOKED = "revoked"  # The provider took it away, so no test is to blame.
     UNREACHABLE = "unreachable"  # It may come back.
     FAILED = "failed"  # It will not come back; another host may do better.
+    PULL_REFUSED = "pull refused"  # The registry refused this host; the image may be wrong.
     BAD_IMAGE = "bad image"  # The image cannot be pulled, on any host.
 
 

@@ -257,6 +257,8 @@ class Run:
         self, leg: MatrixEntry, machine: Machine, record: records.Failed, now: float
     ) -> None:
         self.details = failures.details_of(record)
+        if failures.lacks_kernels(machine, record):
+            self.fleet.offers.lacks_kernels(machine.offer)
         peers = (each for each in self.fleet.machines if each.kind.model == leg.model)
         cause = leg.failures.cause_to_stop(machine, record, peers)
         # A machine for some tests' markers may be unable to do what the others can.

@@ -14,13 +14,16 @@ from .reap import destroy_confirmed, find_machines, reap_command
 def preflight(provider: Provider, show: Callable[[Notice], None]) -> float:
     """Returns the dollars that the run may spend."""
     budget = provider.settings.budget
-    credit = None
+    credit, known_cautions = None, provider.cautions
     try:
         credit = provider.check_access()
     except KeyRefused:
         raise
     except ProviderError as error:
         show(Notice(f"The {provider.name} account could not be checked: {error}.", warning=True))
+    for caution in provider.cautions:
+        if caution not in known_cautions:
+            show(Notice(caution, warning=True))
     if provider.needs_sweeping:
         # A run must be able to list what it rents, so a failure here ends it.
         _sweep(provider, show)

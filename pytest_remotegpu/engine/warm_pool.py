@@ -76,7 +76,7 @@ class Keeping:
         for model in job.plans if fits else ():
             wanted = (model,) if model else settings.type
             # A card that was asked for by name may be too dear for a run that names none.
-            if any(gpu_matches(w, offer.gpu) for w in wanted) or not (
+            if any(gpu_matches(w, offer.gpu, offer.vram_gb) for w in wanted) or not (
                 wanted or kept.terms["named"]
             ):
                 return MachineSpec(model, kept.needs)

@@ -15,8 +15,6 @@ _FRAMEWORKS = {
     "warp": "warp-lang",
     "numba": "numba|numba-cuda",
 }
-# From this release on, the torch on the package index is built for CUDA 13.
-_FIRST_CUDA_13_TORCH = Version("2.11")
 # Released together. For each: its major version, and how far its minor one is ahead of torch's.
 TORCH_FAMILY = {"torch": (2, 0), "torchaudio": (2, 0), "torchvision": (0, 15)}
 
@@ -35,29 +33,19 @@ def asks_for_cuda_13(requirements: Sequence[Requirement]) -> bool:
 
 
 def torch_conflict(requirements: Sequence[Requirement], torch: str) -> Requirement | None:
-    """A requirement that the image's torch, torchvision or torchaudio does not meet."""
-    release = Version(torch)
+    """A requirement that this torch, or its torchvision or torchaudio, does not meet."""
     unmet = (
         each
         for each in requirements
         if each.name in TORCH_FAMILY
-        and not each.specifier.contains(_release_of(each.name, release.minor, release.micro))
+        and not each.specifier.contains(_released_with(each.name, Version(torch)))
     )
     return next(unmet, None)
 
 
-def _release_of(name: str, torch_minor: int, patch: int) -> str:
+def _released_with(name: str, torch: Version) -> str:
     major, offset = TORCH_FAMILY[name]
-    return f"{major}.{torch_minor + offset}.{patch}"
-
-
-def needs_cuda_13_torch(requirement: Requirement) -> bool:
-    """Whether the newest torch that satisfies it is a CUDA 13 build."""
-    minors = range(_FIRST_CUDA_13_TORCH.minor, 60)
-    releases = (
-        _release_of(requirement.name, minor, patch) for minor in minors for patch in range(3)
-    )
-    return any(map(requirement.specifier.contains, releases))
+    return f"{major}.{torch.minor + offset}.{torch.micro}{f'+{torch.local}' if torch.local else ''}"
 
 
 def cuda_builds(

@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from packaging.requirements import Requirement
-
 from ..providers.base import Provider, Workload
 from ..settings import Settings
 from . import checks, cmake, frameworks, install
@@ -17,11 +15,11 @@ from .conda import Pixi, conda_environment, unused_conda_files
 from .environments import Environment, find_workspace, locked_environment
 from .git import git
 from .interpreter import Interpreter, choose_interpreter
-from .locks import locked_cuda
 from .metadata import Project, names_in, nearest_project, parse_requirements
 from .selection import Selection, select
 from .tools import tools_command
 from .versions import needs_git, version_variables
+from .workload import ImageChoice
 from .worktree import is_uploaded
 
 _LOCK_FILES = (
@@ -69,12 +67,12 @@ def make_recipe(project: Project, root: Path, settings: Settings, provider: Prov
         recipe.interpreter = interpreter if settings.python else Interpreter(None, (), "this one")
         return recipe
 
-    detection = _Detection(project, root, settings, provider)
+    detection = _Detection(project, root, settings, provider, interpreter.versions)
     used = recipe.frameworks_used = detection.frameworks_used()
     checkable = ("torch", "jax", "cupy", "warp")
     recipe.frameworks = [name for name in checkable if name in used or not used]
-    recipe.workload = detection.workload(used)
     recipe.uses_tox = detection.selection.uses_tox
+    recipe.workload = detection.image.workload(used, detection.environment, detection.replacements)
     recipe.version_variables = version_variables(project)
     if settings.install is None:
         detection.add_install(recipe)
@@ -87,7 +85,12 @@ def make_recipe(project: Project, root: Path, settings: Settings, provider: Prov
 
 class _Detection:
     def __init__(
-        self, project: Project, root: Path, settings: Settings, provider: Provider
+        self,
+        project: Project,
+        root: Path,
+        settings: Settings,
+        provider: Provider,
+        pythons: tuple[str, ...],
     ) -> None:
         self.project, self.root, self.settings, self.provider = project, root, settings, provider
         pixi = Pixi.find(self._find)
@@ -100,10 +103,10 @@ class _Detection:
 
         self.declared = [*self.selection.requirements(), *parse_requirements(settings.with_)]
         self.packages = self.environment.packages if self.environment else []
-        self.conflict: Requirement | None = None
-        if provider.image_torch and not settings.image and not self.packages:
-            self.conflict = frameworks.torch_conflict(self.declared, provider.image_torch)
-        self.cpu_builds = checks.cpu_builds(self.selection, self.environment, bool(self.conflict))
+        lines = [*self.selection.lines(), *settings.with_]
+        self.image = ImageChoice(lines, pythons, settings, provider)
+        downloads = self.image.downloads_torch and not self.packages
+        self.cpu_builds = checks.cpu_builds(self.selection, self.environment, downloads)
         # The requirements in `with` that take the place of those builds.
         self.replacements = [
             line
@@ -139,23 +142,6 @@ class _Detection:
         # Many projects use Numba on the CPU only, so it does not count beside another framework.
         return [name for name in used if name != "numba" or len(used) == 1]
 
-    def workload(self, used: list[str]) -> Workload:
-        cuda = 13.0 if frameworks.asks_for_cuda_13(self.declared) else None
-        other_torch = next(parse_requirements(self.replacements), self.conflict)
-        if other_torch and frameworks.needs_cuda_13_torch(other_torch):
-            cuda = 13.0
-        # A new environment sees none of the image's packages, so the smaller image will do.
-        if self.environment:
-            name = self.environment.file.name
-            if locked := locked_cuda(self.packages):
-                return Workload(False, locked, f"{name} has packages for CUDA {locked:g}")
-            return Workload(False, cuda, f"{name} makes an environment of its own")
-        if other_torch:
-            reason = f"the project needs {other_torch}, which the PyTorch image lacks"
-            return Workload(False, cuda, reason)
-        reason = f"uses {' and '.join(used)}" if used else "names no framework"
-        return Workload("torch" in used or not used, cuda, f"the project {reason}")
-
     def add_install(self, recipe: Recipe) -> None:
         selection, environment, provider = self.selection, self.environment, self.provider
         if self.cpu_builds and not self.replacements and self.settings.check is None:
@@ -178,7 +164,9 @@ class _Detection:
                 recipe.interpreter = Interpreter(None, (), f"that of {environment.file.name}")
         else:
             commands = install.pip_commands(selection, added)
-            recipe.keep_torch = provider.rents and not self.conflict and not self.cpu_builds
+            recipe.keep_torch = (
+                provider.rents and self.image.is_sure_of_torch and not self.cpu_builds
+            )
             # On a reused machine, uv would not see the packages that our environment inherits.
             if commands and provider.rents and not provider.reuses_machines:
                 with_uv = install.pip_commands(selection, added, install.UV_PIP)

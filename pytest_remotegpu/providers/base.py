@@ -9,13 +9,17 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import tenacity
 
 from ..core.model import Instance, Offer, Status
 from ..errors import ProviderError, UsageError
 from ..settings import Settings
+from .cuda import TorchBuild
+
+if TYPE_CHECKING:
+    from .images import Images
 
 # No test is ever given these, whichever provider is in use.
 KEY_VARIABLES = (
@@ -58,6 +62,10 @@ class Workload:
     # The CUDA version that its packages are built for, if they say.
     cuda: float | None = None
     reason: str = "the default"
+    # The image that suits it, out of the provider's `images`.
+    image: str | None = None
+    # The torch that it installs, if it does not use the image's.
+    torch: TorchBuild | None = None
 
 
 @dataclass(frozen=True)
@@ -119,7 +127,8 @@ class Provider(abc.ABC):
     mirrors_journal: ClassVar[bool] = False
     # Seconds from renting to the first test.
     typical_boot: ClassVar[float] = 180.0
-    # The version of torch in its default PyTorch image.
+    # Its default images. One that has no such table may name the version of its image's torch.
+    images: ClassVar[Images | None] = None
     image_torch: ClassVar[str | None] = None
     # For the logs link: the characters that fit in `Launch.variables` and `Launch.loader`.
     variables_room: ClassVar[int] = 0

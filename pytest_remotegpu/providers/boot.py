@@ -70,7 +70,8 @@ def literal(orders: dict[str, Any]) -> str:
 
 
 def _constant(value: object) -> str:
-    return json.dumps(value) if isinstance(value, str) and value.isascii() else ascii(value)
+    text = json.dumps(value) if isinstance(value, str) and value.isascii() else ascii(value)
+    return text.replace("$", r"\x24")
 
 
 def python_script(source: str, call: str, last_resort: str | None = None) -> str:
@@ -81,10 +82,28 @@ def python_script(source: str, call: str, last_resort: str | None = None) -> str
     Where an exit does not end the bill, `last_resort` is a command that does. It runs if Python
     cannot or has stopped, and then the script starts over.
     """
+    return _launcher(shlex.quote(_program(source, call)), last_resort)
+
+
+def python_script_without_dollars(source: str, call: str, last_resort: str) -> str:
+    """The same, for Vast, where one report says that `$` does not survive in a start script.
+
+    The shell's part is sent as base64. The program is its argument, and so is not encoded twice.
+    """
+    # The braces make the shell read all of its input before a command such as apt-get can.
+    launcher = "{\n" + _launcher('"$1"', last_resort) + "} </dev/null\n"
+    encoded = base64.b64encode(launcher.encode()).decode()
+    return f"echo {encoded} | base64 -d | sh -s {shlex.quote(_program(source, call))}\n"
+
+
+def _program(source: str, call: str) -> str:
     packed = base64.b64encode(zlib.compress(source.encode(), 9)).decode()
-    program = f'import base64,zlib;exec(zlib.decompress(base64.b64decode("{packed}")))\n{call}'
+    return f'import base64,zlib;exec(zlib.decompress(base64.b64decode("{packed}")))\n{call}'
+
+
+def _launcher(program: str, last_resort: str | None) -> str:
     # Not `exec`: as the first process, the shell collects the orphans that tests leave.
-    run = f'need_python && "$python" -I -c {shlex.quote(program)}'
+    run = f'need_python && "$python" -I -c {program}'
     if last_resort is None:
         return f"{_FIND_PYTHON}\n{run} && exit\n{_NO_PYTHON}\nexit 1\n"
     return f"{_FIND_PYTHON}\nwhile :; do\n{run}\n{_NO_PYTHON}\n{last_resort}\nsleep 5\ndone\n"

@@ -13,7 +13,7 @@ from ..agent.boot.watchdog import Watchdog
 from ..settings import Settings
 from .base import Launch, Provider, Workload
 from .boot import literal, python_script, standalone, watchdog_orders
-from .images import PUBLIC_IMAGES, needed_cuda
+from .images import PUBLIC_IMAGES, Images, platform_for
 
 # The gateway's port. It is an unusual one, to stay clear of servers that tests start.
 PORT = 17878
@@ -23,22 +23,23 @@ WRITERS = 8
 
 class ContainerProvider(Provider):
     links: ClassVar[tuple[str, ...]] = ("http",)
+    images: ClassVar[Images] = PUBLIC_IMAGES
     image_torch = "2.10.0"
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._seed = os.urandom(32)
-        self._image = PUBLIC_IMAGES.choose(settings, Workload())
+        self.platform = platform_for(self.images, settings, Workload())
         # The version that the host's driver must have.
-        self.cuda = needed_cuda(self._image, Workload())
+        self.cuda = self.platform.needs.driver
 
     @property
     def image(self) -> str:
-        return self._image
+        return self.platform.image.name
 
     def prepare(self, workload: Workload) -> None:
-        self._image = PUBLIC_IMAGES.choose(self.settings, workload)
-        self.cuda = needed_cuda(self._image, workload)
+        self.platform = platform_for(self.images, self.settings, workload)
+        self.cuda = self.platform.needs.driver
 
     def token(self, label: str) -> str:
         """The gateway's token. It differs by machine, so one host cannot command another."""

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from ..core.model import Offer
-from ..errors import NoOffers, UsageError
+from ..errors import NoOffers
 from ..settings import Settings
 from ..values import gpu_key, gpu_matches
+from .cuda import CudaNeeds
 
 DEFAULT_CAPABILITY = 7.5
 # By compute capability: each model, and the memory in GB of its smallest variant.
@@ -47,16 +48,23 @@ def facts_of(name: str) -> tuple[float, float] | None:
     return (float(stated[1]), facts[1]) if facts and stated else facts
 
 
-def capability_range(settings: Settings, cuda: float | None) -> tuple[float, float | None]:
-    """The least that is wanted, and the most that code built for `cuda` runs on."""
-    least = settings.capability or DEFAULT_CAPABILITY
-    if cuda and cuda >= 13 and least < 7.5:
-        raise UsageError(
-            "CUDA 13 runs on no GPU below capability 7.5. Raise `capability`, or use an `image` "
-            "and packages for CUDA 12."
-        )
-    # Hopper needs CUDA 11.8, and Blackwell 12.8.
-    return least, None if not cuda or cuda >= 12.8 else 9.0 if cuda >= 11.8 else 8.9
+@dataclass(frozen=True)
+class Bound:
+    capability: float
+    # How the user would say it.
+    label: str
+
+
+def capability_range(settings: Settings, needs: CudaNeeds) -> tuple[Bound, Bound | None]:
+    """The oldest and the newest GPU that both the settings and the code allow."""
+    wanted = settings.capability or DEFAULT_CAPABILITY
+    least, most = Bound(wanted, f"capability={wanted:g}"), None
+    label = f"image ({needs.limited_by} runs on no GPU {{}} capability {{:g}})"
+    if needs.oldest_gpu and needs.oldest_gpu > wanted:
+        least = Bound(needs.oldest_gpu, label.format("below", needs.oldest_gpu))
+    if needs.newest_gpu:
+        most = Bound(needs.newest_gpu, label.format("above", needs.newest_gpu))
+    return least, most
 
 
 @dataclass(frozen=True)
@@ -82,20 +90,19 @@ class Flavor:
         return (facts_of(self.gpu) or (0.0, 0.0))[1]
 
 
-def _conditions(settings: Settings, cuda: float | None) -> dict[str, Callable[[Flavor], bool]]:
+def _conditions(settings: Settings, needs: CudaNeeds) -> dict[str, Callable[[Flavor], bool]]:
     """By how the user would say them, the likeliest to empty the list first."""
     found: dict[str, Callable[[Flavor], bool]] = {}
     if price := settings.max_price:
         found[f"max-price={price:g}"] = lambda flavor: flavor.price_per_hour <= price + 1e-4
     if settings.type:
         found[f"type={','.join(settings.type)}"] = lambda flavor: any(
-            gpu_matches(wanted, flavor.gpu) or gpu_key(wanted) == gpu_key(flavor.id)
+            gpu_matches(wanted, flavor.gpu, flavor.memory) or gpu_key(wanted) == gpu_key(flavor.id)
             for wanted in settings.type
         )
-    least, most = capability_range(settings, cuda)
+    least, most = capability_range(settings, needs)
     if most:
-        label = f"image (CUDA {cuda:g} runs on no GPU above capability {most:g})"
-        found[label] = lambda flavor: flavor.capability <= most
+        found[most.label] = lambda flavor: flavor.capability <= most.capability
 
     def at_least(field: str, amount: float) -> Callable[[Flavor], bool]:
         return lambda flavor: getattr(flavor, field) is None or getattr(flavor, field) >= amount
@@ -109,20 +116,26 @@ def _conditions(settings: Settings, cuda: float | None) -> dict[str, Callable[[F
     ]
     found.update({f"{name}={n:g}": at_least(field, n) for name, field, n in amounts if n})
     # A model that the table lacks is new enough for the default, and proves nothing more.
-    found[f"capability={least:g}"] = lambda flavor: (
-        (flavor.capability or DEFAULT_CAPABILITY) >= least
+    found[least.label] = lambda flavor: (
+        (flavor.capability or DEFAULT_CAPABILITY) >= least.capability
     )
     return found
 
 
-def offers_from(flavors: Iterable[Flavor], settings: Settings, cuda: float | None) -> list[Offer]:
-    """The flavors that fit, cheapest first, each on as many made-up hosts as a run can use."""
+def offers_from(
+    flavors: Iterable[Flavor], settings: Settings, cuda: CudaNeeds | float | None
+) -> list[Offer]:
+    """The flavors that fit, cheapest first, each on as many made-up hosts as a run can use.
+
+    `cuda` is what the image and the project need, or only the version that they are built for.
+    """
+    needs = cuda if isinstance(cuda, CudaNeeds) else CudaNeeds.of_toolkit(cuda)
     ranked = sorted(flavors, key=lambda flavor: flavor.price_per_hour)
-    conditions = _conditions(settings, cuda)
+    conditions = _conditions(settings, needs)
     fitting = [each for each in ranked if all(holds(each) for holds in conditions.values())]
     if not fitting:
         raise NoOffers(_why_none(ranked, conditions))
-    # A spare must not be the same GPU eight times over, at eight times the price.
+    # A replacement must not be the same GPU eight times over, at eight times the price.
     fewest = {each.gpu: min(f.count for f in fitting if f.gpu == each.gpu) for each in fitting}
     hosts = (settings.shards or 64) * (settings.retries + 1)
     return [

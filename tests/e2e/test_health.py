@@ -4,6 +4,7 @@ import pytest
 
 from tests.e2e.suites import TORCH
 from tests.harness import LOCAL, SSH, gate, reached
+from tests.simulators.vast import make_offer
 
 USES_THE_GPU = "import torch\ndef test_it(): torch.ones(1)\n"
 
@@ -24,12 +25,21 @@ def test_a_cpu_build_stops_the_run_with_the_remedy(project, sim):
 
 def test_the_same_failure_on_several_hosts_blames_the_image(project, sim):
     project.write(test_it=USES_THE_GPU)
-    options = ("--remote-gpu-env=STANDIN_TORCH=no kernels", "--remote-gpu-retries=9")
+    options = ("--remote-gpu-env=STANDIN_TORCH=broken", "--remote-gpu-retries=9")
     result = project.pytest(*SSH, *options)
     assert (result.code, len(sim.instances)) == (3, 3), result
     assert "on 3 hosts, so the image or the install is at fault" in result.output
-    assert "no kernel image" in result.output
+    assert "CUBLAS_STATUS_NOT_INITIALIZED" in result.output
     assert not sim.billing()
+
+
+def test_a_gpu_without_kernels_costs_one_machine_of_its_generation(project, sim):
+    project.write(test_it=USES_THE_GPU)
+    sim.offers[:] = [make_offer(n, gpu_name="RTX 5060 Ti", dph_base=0.05) for n in range(5)]
+    sim.offers.append(make_offer(9, gpu_name="RTX 3060", dph_base=0.08))
+    result = project.pytest(*SSH, "--remote-gpu-env=STANDIN_TORCH=cu126")
+    assert (result.code, [each.offer["compute_cap"] for each in sim.instances]) == (0, [1200, 860])
+    assert "no kernel image" in result.report["machines"][0]["fate"]
 
 
 @pytest.mark.parametrize("symptom", ["torch.ones(1)", "pytest.skip('no card')"])

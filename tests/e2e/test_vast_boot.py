@@ -81,6 +81,9 @@ def test_fewer_offers_than_shards(project, sim, link):
         ("destroy_fails", {"variant": "404_alive"}, 1),
         ("destroy_fails", {"variant": "still_listed"}, 1),
         ("watchdog_blocked", {}, 1),
+        ("never_starts", {"variant": "stopped_at_first"}, 1),
+        ("boot_error", {"variant": "manifest_unknown"}, 2),
+        ("boot_error", {"variant": "unauthorized", "times": 2}, 3),
     ],
     ids=lambda value: value.get("variant", "") if isinstance(value, dict) else None,
 )
@@ -106,15 +109,37 @@ def test_boot_errors_are_shown_and_bounded(project, sim):
 
 def test_the_search_is_repeated_only_when_the_spares_run_out(project, sim):
     sim.inject("offer_taken", times=4)
-    assert_green(project.pytest(*LOGS, "--remote-gpu-retries=5"), sim, 1)
+    assert_green(project.pytest(*LOGS, "--remote-gpu-retries=0"), sim, 1)
     assert len(sim.calls("search")) == 2
     assert len({call.path for call in sim.calls("create")}) == 5
 
 
-def test_a_bad_image_burns_no_spares(project, sim):
-    sim.inject("boot_error", variant="manifest_unknown", times=None)
-    assert_incomplete(project.pytest(*LOGS), sim, "`image` setting")
-    assert len(sim.instances) == 1
+def test_an_image_is_blamed_once_two_hosts_agree_and_the_hosts_are_not(project, sim):
+    sim.inject("boot_error", variant="access_denied", times=None)
+    assert_incomplete(project.pytest(*LOGS, "--remote-gpu-image=misspelt"), sim, "`image` setting")
+    assert len(sim.instances) == 2
+    assert not list(project.base.glob("home/**/hosts.jsonl"))
+
+
+def test_a_debian_image_on_a_host_whose_driver_is_older_than_its_libcuda(project, sim):
+    sim.inject("bad_gpu", variant="compat_driver")
+    sim.inject("early_start", variant="ports_first", seconds=600)
+    result = project.pytest(*SSH, "--remote-gpu-image=python:3.12", "--remote-gpu-lease=20s")
+    assert_green(result, sim, 1)
+
+
+def test_the_logs_link_if_long_variables_are_refused_and_dollars_are_lost(project, sim):
+    sim.inject("create_refused", variant="short_env", times=None)
+    sim.inject("mangled_onstart")
+    assert_green(project.pytest(*LOGS), sim, 1)
+
+
+def test_doctor_names_the_variables_that_every_machine_gets(project, sim):
+    sim.account_variables["HF_TOKEN"] = "hush-hush"
+    result = project.remotegpu("doctor", "--json")
+    (finding,) = [row for row in json.loads(result.output) if row["check"] == "variables"]
+    assert (finding["result"], "HF_TOKEN" in finding["detail"]) == ("warning", True)
+    assert "hush" not in result.output
 
 
 def test_a_bad_gpu_blames_no_test(project, sim):
@@ -154,8 +179,9 @@ def test_no_credit_for_the_second_machine(project, sim):
 
 def test_an_empty_account_rents_nothing(project, sim):
     sim.run_out_of_credit()
-    assert_incomplete(project.pytest(*LOGS), sim, "has no credit")
-    assert not sim.calls("create")
+    result = project.pytest(*LOGS)
+    assert_incomplete(result, sim, "insufficient_credit")
+    assert ("shows no credit" in result.output, sim.instances) == (True, [])
 
 
 @pytest.mark.parametrize("on", ["any", "create"])

@@ -5,7 +5,7 @@ import re
 import pytest
 import yaml
 
-from pytest_remotegpu.providers.images import image_cuda
+from pytest_remotegpu.providers.images import cuda_versions
 from tests.simulators.github.runner import ACTION, ROOT
 
 WORKFLOWS = [*ROOT.glob(".github/workflows/*.yml"), *ROOT.glob("examples/workflows/*.yml")]
@@ -39,4 +39,4 @@ def test_every_input_reaches_a_step_and_is_documented():
 def test_the_published_tag_names_the_cuda_of_the_base():
     base = re.search("ARG BASE=(.*)", (ROOT / "Dockerfile.ci").read_text())[1]
     tag = re.search("TAG: (.*)", (ROOT / ".github/workflows/image.yml").read_text())[1]
-    assert image_cuda(tag) == image_cuda(base) is not None
+    assert cuda_versions(tag) == [max(cuda_versions(base))]

@@ -6,7 +6,7 @@ from pytest_remotegpu.errors import UsageError
 from pytest_remotegpu.links.bundle import logs_bundle
 from pytest_remotegpu.providers.base import Launch
 from pytest_remotegpu.providers.vast import VastProvider
-from pytest_remotegpu.providers.vast.onstart import onstart_script
+from pytest_remotegpu.providers.vast.onstart import onstart_script, split_variables
 
 ROOMS = (VastProvider.variables_room, VastProvider.loader_room)
 
@@ -22,10 +22,13 @@ def test_the_largest_job_fits_in_a_request():
     with pytest.raises(UsageError, match="too long for the logs link"):  # noqa: PT012
         for size in range(4_000, 20_000, 100):
             loader, variables = logs_bundle(Job(args=os.urandom(size).hex()), {}, *ROOMS)
-            script = onstart_script(Launch("label", 1e9, 1e9, None, loader), "https://host", 180)
+            variables, pieces = split_variables(variables)  # The longer of the two forms.
+            launch = Launch("label", 2e9 / 3, 2e9 / 3, None, loader)
+            script = onstart_script(launch, "https://console.example", 360.0, pieces)
+            assert "$" not in script
             assert len(script) < 16_000
             assert script.isascii()
-            assert sum(len(name) + len(value) for name, value in variables.items()) < 32_000
+            assert sum(len(f"{name}={value}") for name, value in variables.items()) < 32_000
     assert size > 4_000
 
 

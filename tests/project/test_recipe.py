@@ -9,7 +9,6 @@ from pytest_remotegpu.errors import UsageError
 from pytest_remotegpu.project.metadata import nearest_project
 from pytest_remotegpu.project.recipe import make_recipe
 from pytest_remotegpu.providers import load_provider
-from pytest_remotegpu.providers.vast.conditions import conditions_for
 from pytest_remotegpu.settings import load_settings
 
 PIP = "python -m pip install"
@@ -83,9 +82,9 @@ def test_extras_and_packages_add_to_it(project):
     [
         ([], "pytorch:", ""),
         (["torch>=2", "numba"], "pytorch:", ""),
-        (["torch==2.4.0"], "cuda-12.8", ""),
-        (["torch>=2.12"], "cuda-13.0", ""),
-        (["torchvision==0.21.0"], "cuda-12.8", ""),
+        (["torch==2.4.0"], "base-image:cuda-12.9", ""),
+        (["torch>=2.12"], "pytorch:2.13.0-cu130", ""),
+        (["torchvision==0.21.0"], "base-image:cuda-12.9", ""),
         (["torch==2.2; python_version < '3.12'"], "pytorch:", ""),
         (["flax"], "cuda-12.8", " 'jax[cuda12]'"),
         (["jax", "torch"], "pytorch:", " 'jax[cuda12]'"),
@@ -105,18 +104,6 @@ def test_the_image_follows_the_framework(project, dependencies, image, added):
 def test_a_framework_in_a_requirements_file_as_windows_saves_it(project):
     (project.path / "requirements.txt").write_bytes("JAX>=0.4 # why\r\n\r\n".encode("utf-16"))
     assert detect(project, {}).install == f"{PIP} -r requirements.txt 'jax[cuda12]'"
-
-
-def test_offers_suit_the_cuda_version(tmp_path):
-    def capabilities(cuda, **environ):
-        settings = load_settings(argparse.Namespace(), environ, tmp_path)
-        found = conditions_for(settings, cuda)
-        return {(each.operator, each.value) for each in found if each.field == "compute_cap"}
-
-    assert capabilities(12.4) == {("gte", 750), ("lte", 900)}
-    assert capabilities(12.8, REMOTE_GPU_CAPABILITY="7.0") == {("gte", 700)}
-    with pytest.raises(UsageError, match="CUDA 13"):
-        capabilities(13.0, REMOTE_GPU_CAPABILITY="7.0")
 
 
 def test_an_extension_is_built_against_the_torch_that_runs_it(project):
@@ -182,7 +169,7 @@ def test_requirements_that_setup_py_reads_in_code(project):
     files = {"requirements/base.txt": "torch >=2.0, <2.7", "requirements/docs.txt": "jax"}
     recipe = detect(project, files | {"setup.py": READS_IN_CODE})
     assert recipe.frameworks_used == ["torch"]
-    assert "needs torch<2.7,>=2.0" in recipe.workload.reason
+    assert "no default image has torch<2.7,>=2.0" in recipe.workload.reason
 
 
 BACKEND = """
@@ -297,3 +284,4 @@ def test_jobs_and_threads_follow_the_container(project, monkeypatch, files, jobs
     monkeypatch.setattr("os.sysconf", lambda _: 1 << 20)
     variables = limit_variables(2, str(project.path))
     assert (variables["MAX_JOBS"], variables["OMP_NUM_THREADS"]) == (jobs, threads)
+    assert variables["RAYON_NUM_THREADS"] == variables["TOKIO_WORKER_THREADS"] == threads

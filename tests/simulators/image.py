@@ -90,10 +90,26 @@ class Image:
             "LD_PRELOAD": preload.name if " " in str(preload) else str(preload),
             "SIMULATED_PID1": str(pid1),
             "SIMULATED_GPU_COUNT": str(len(gpus)),
+            "SIMULATED_CAPABILITY": gpus[0].compute_cap if gpus else "",
             "SIMULATED_BAD_GPU": str(int(bad_gpu)),
         }
         env = {**login_env, "PATH": f"{python.parent}:{login_env['PATH']}"}
         return Container(home, python, pid1, env, login_env)
+
+    def put_compat_driver_first(self, container):
+        """As NVIDIA's container toolkit does for an old host: a libcuda that its card refuses."""
+        compat, host = self._compat_library / "compat", self._libraries
+        cache = "".join(
+            f"\tlibcuda.so.1 (libc6,x86-64) => {p}/libcuda.so.1\n" for p in (compat, host)
+        )
+        tools = container.home.parent / "bin"
+        write_script(tools / "ldconfig", f"#!/bin/sh\nprintf %s {shlex.quote(cache)}\n")
+        for env in (container.env, container.login_env):
+            env["LD_LIBRARY_PATH"] = f"{compat}:{env['LD_LIBRARY_PATH']}"
+
+    @property
+    def _compat_library(self):
+        return _build_once(self.folder / "lib-compat", _compile_compat_library)
 
     def _pip_settings(self):
         if self.offline:
@@ -161,6 +177,13 @@ def _compile_libraries(into):
     for source, library in (("libcuda.c", "libcuda.so.1"), ("pid1.c", "libpid1.so")):
         command = ["cc", "-shared", "-fPIC", "-o", into / library, STANDINS / source, "-ldl"]
         subprocess.run(command, check=True)
+
+
+def _compile_compat_library(into):
+    (into / "compat").mkdir()
+    library = into / "compat" / "libcuda.so.1"
+    command = ["cc", "-shared", "-fPIC", "-DCOMPAT", "-o", library, STANDINS / "libcuda.c", "-ldl"]
+    subprocess.run(command, check=True)
 
 
 def _build_once(target, build):

@@ -21,7 +21,7 @@ _STICKY = re.compile(
 )
 _OUT_OF_MEMORY = re.compile("(?i)out[ _]?of[ _]?memory|RESOURCE_EXHAUSTED|_ALLOC_FAILED")
 # The driver's codes for those errors. A context that was destroyed, say, is not among them.
-_STICKY_CODES = (214, 700, 702, 710, 714, 715, 716, 717, 718, 719, 999)
+_STICKY_CODES = (214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 999)
 
 
 def driver() -> Any:

@@ -50,8 +50,28 @@ class Health:
 
     def check_driver(self) -> None:
         if self.job["check"] is None:
-            self.first_answer = self.probe("check", "first")
+            try:
+                self.first_answer = self.probe("check", "first")
+            except SetupError as error:
+                if not re.search("CUDA error 80[34]", error.args[1]):
+                    raise
+                self.prefer_host_driver()
+                self.first_answer = self.probe("check", "first")
             self.cuda = self.first_answer.split()[-1]
+
+    def prefer_host_driver(self) -> None:
+        """The container may put the image's newer libcuda first, which GeForce cards refuse.
+
+        Only the driver's libraries are moved ahead, or the system's NCCL would replace torch's.
+        """
+        folder, environment = self.shell.home + "/driver", self.shell.environment
+        os.makedirs(folder, exist_ok=True)
+        libraries = self.shell.ask("ldconfig", "-p")
+        for name, path in re.findall(r"(lib(?:cuda\.|nvidia-)\S+) .*64.* => (.*)", libraries):
+            if "/compat/" not in path and not os.path.lexists(f"{folder}/{name}"):
+                os.symlink(path, f"{folder}/{name}")
+        others = environment.get("LD_LIBRARY_PATH")
+        environment["LD_LIBRARY_PATH"] = f"{folder}:{others}" if others else folder
 
     def check_project(self, python: str) -> None:
         job, passed = self.job, os.path.join(self.shell.home, "checked")

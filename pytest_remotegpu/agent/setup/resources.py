@@ -8,7 +8,14 @@ import os
 
 _CGROUP = "/sys/fs/cgroup"
 _BYTES_PER_COMPILER = 4 << 30
-_THREAD_VARIABLES = ("OMP", "MKL", "OPENBLAS", "NUMEXPR")
+_THREAD_VARIABLES = (
+    "OMP_NUM",
+    "MKL_NUM",
+    "OPENBLAS_NUM",
+    "NUMEXPR_NUM",
+    "RAYON_NUM",
+    "TOKIO_WORKER",
+)
 
 
 def _numbers(folder: str, *names: str) -> list[int]:
@@ -44,5 +51,5 @@ def usable_memory(cgroup: str = _CGROUP) -> int:
 def limit_variables(workers: int, cgroup: str = _CGROUP) -> dict[str, str]:
     cores = usable_cores(cgroup)
     jobs = str(max(1, min(cores, usable_memory(cgroup) // _BYTES_PER_COMPILER)))
-    threads = {f"{name}_NUM_THREADS": str(max(1, cores // workers)) for name in _THREAD_VARIABLES}
+    threads = {f"{name}_THREADS": str(max(1, cores // workers)) for name in _THREAD_VARIABLES}
     return {"MAX_JOBS": jobs, "CMAKE_BUILD_PARALLEL_LEVEL": jobs, **threads}

@@ -32,6 +32,10 @@ _PROJECT_FAULT = re.compile(
 # Other hosts are tried until this many have failed, unless one has got through.
 _HOSTS_FOR_A_NETWORK_FAULT = 3
 _HOSTS_FOR_AN_UNKNOWN_FAULT = 2
+# In the words of CUDA's runtime, of its driver, and of nvcc.
+_NO_KERNEL = re.compile(
+    "^.*(no kernel image is available|NO_BINARY_FOR_GPU|Unsupported gpu architecture).*", re.M
+)
 _TORCH_IS_PINNED = (
     "That constraint keeps the image's torch. To have another, name its version in `with`."
 )
@@ -66,8 +70,15 @@ def what_failed(record: Failed) -> str:
     return f"{_SUBJECTS.get(record.step, f'`{record.step}`')} failed"
 
 
+def lacks_kernels(machine: Machine, record: Failed) -> bool:
+    """Whether the code was not built for this GPU, whose generation other offers can avoid."""
+    return bool(machine.offer.capability and _NO_KERNEL.search(record.text))
+
+
 def summary_of(record: Failed) -> str:
     """The last line of a command's output, which stands above its exit status."""
+    if found := _NO_KERNEL.search(record.text):
+        return found[0][:200]  # torch prints several lines of general advice after this one.
     lines = record.text.splitlines()
     return lines[-2] if len(lines) > 2 and lines[0].startswith("$ ") else record.text[-200:]
 
@@ -80,6 +91,8 @@ class FailureClassifier:
 
     def cause_to_stop(self, machine: Machine, record: Failed, peers: Iterable[Machine]) -> str:
         """Why no other host is worth trying; empty if one is. `peers` run the same job."""
+        if lacks_kernels(machine, record):
+            return ""
         is_check = record.step in ("check", "framework")
         key = (record.step, re.sub(r"0x\w+|\d{4,}", "", summary_of(record)) if is_check else "")
         self._failures[key] += 1

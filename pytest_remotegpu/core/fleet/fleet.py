@@ -35,6 +35,8 @@ _ADOPTION_WAIT_S = 15.0
 # More would only queue at the provider's rate limit, using up their paid time.
 _CREATES_AT_ONCE = 4
 _SHORTEST_RENTAL_S = 3.0
+# A taken offer costs nothing, so it does not count towards `retries`. Vast's own QA allows 12.
+_MOST_OFFERS_MISSED = 12
 _LABEL_GRACE_S = 60
 # For how long later runs may go on taking a machine that was rented to be kept.
 _REUSE_S = 8 * 3600
@@ -133,7 +135,7 @@ class Fleet:
         slot = self._slot_of[machine]
         if slot.machine is machine:
             slot.machine, slot.last_end = slot.hedge, end
-            slot.failures += 1
+            slot.failures += end.reason is not EndReason.NOT_RENTED
         slot.hedge = None
         self.inventory.release(machine, end, now)
 
@@ -179,6 +181,7 @@ class Fleet:
     def created(self, event: Created, now: float) -> None:
         machine = self.machines[event.machine]
         if event.instance:
+            self._slot_of[machine].offers_missed = 0
             self.inventory.adopt(machine, event.instance, now)
             if machine.is_wanted:
                 self._actions.append(Connect(machine.number, event.instance))
@@ -206,9 +209,9 @@ class Fleet:
         elif isinstance(error, RentingRefused):
             self.offers.of(machine.kind).refusal = str(error)
         if isinstance(error, SoldOut):
-            self.offers.sold_out(machine.offer)
-            # There are only so many flavors to try, so this uses up no retry.
-            slot.failures -= machine is slot.machine
+            self.offers.sold_out(machine.offer)  # Flavors are few, so these need no limit.
+        elif isinstance(error, OfferTaken):
+            slot.offers_missed += 1
         if machine.is_wanted:
             end = End(EndReason.NOT_RENTED, one_line(machine.detail))
             self._release_from_slot(machine, end, now)
@@ -216,15 +219,20 @@ class Fleet:
 
     def _trouble(self, machine: Machine, cause: str, status: Status) -> None:
         """A listing shows the machine as failed, or no longer shows it."""
-        if status is Status.BAD_IMAGE:
+        if status is Status.BAD_IMAGE or self._no_host_can_pull():
             text = f"the image cannot be pulled ({one_line(cause)}). Check the `image` setting"
             self.events.fatal = RemoteGpuError(text)
         # Near its paid-until time it has ended itself, which `_watch` reports as out of budget.
         elif machine.is_wanted and self._now < machine.paid_until - 2:
             needs_login = self._slot_of[machine].lease.renewable
             if machine.heard_at is None and machine.running_at and needs_login:
-                cause += " (a machine ends itself unless we log in within the lease)"
+                cause += " (a machine ends itself unless we log in soon after it starts)"
             self.lose(machine, cause, self._now, suspect_test=status is not Status.REVOKED)
+
+    def _no_host_can_pull(self) -> bool:
+        """One host may have a bad mirror, so it takes two, and none that has started the image."""
+        refused = {m.offer.host for m in self.machines if m.status is Status.PULL_REFUSED}
+        return len(refused) > 1 and not any(machine.running_at for machine in self.machines)
 
     def heard(self, machine: Machine, now: float) -> None:
         """A record has arrived from the machine. If it was in a race, it has won."""
@@ -350,6 +358,8 @@ class Fleet:
             return one_line(offers.refusal)
         if slot.failures > limits.retries:
             return f"{slot.failures} machines in a row failed (`retries` is {limits.retries})"
+        if slot.offers_missed >= _MOST_OFFERS_MISSED:
+            return f"{slot.offers_missed} offers in a row could not be rented"
         if offers.searching or not self._may_create():
             return None
         # A machine that ends gives back its offer, and the money that it has not used.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..model import Limits
+from ..model import Limits, Status
 from .machine import Machine, State
 from .slots import LeasePolicy
 
@@ -21,7 +21,8 @@ def patience(expected_boot: float) -> float:
 
 def is_slow(machine: Machine, limits: Limits, lease: LeasePolicy, now: float) -> bool:
     """A queued machine is not slow: its hedge would wait in the same queue."""
-    if machine.state is not State.UP or machine.heard_at or machine.is_queued or machine.was_warm:
+    is_queued = machine.status is Status.QUEUED
+    if machine.state is not State.UP or machine.heard_at or is_queued or machine.was_warm:
         return False
     if machine.running_at:
         # On a one-way link silence proves nothing, since the provider's log can lag by minutes.

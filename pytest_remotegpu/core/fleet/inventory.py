@@ -30,6 +30,8 @@ LISTING_LAG_S = 60.0
 DESTROY_PATIENCE_S = 60.0
 # How long a machine gets to confirm that it will end itself.
 _KEEP_PATIENCE_S = 15.0
+# An unreachable host may come back, and a new machine may read as stopped for a moment.
+_POLLS_TO_RECOVER = {Status.UNREACHABLE: 6, Status.REVOKED: 1}
 _FIRST_PHASES = {Status.RUNNING: Phase.CONNECTING, Status.QUEUED: Phase.QUEUED}
 
 
@@ -116,7 +118,7 @@ class Inventory:
             self.teardown.begin(machine)
         else:
             machine.enter(_FIRST_PHASES.get(instance.status, Phase.PULLING), now)
-            machine.is_queued = instance.status is Status.QUEUED
+            machine.status = instance.status
             self._list_now = True
 
     def destroy_answered(self, event: DestroyAnswered, now: float) -> None:
@@ -164,8 +166,8 @@ class Inventory:
         if instance.status is Status.QUEUED and instance.detail != machine.detail:
             text = f"{machine.name} is queued: {one_line(instance.detail)}"
             self._actions.append(Notice(text, warning=True))
-        machine.detail, machine.is_queued = instance.detail, instance.status is Status.QUEUED
-        machine.queued_at = now if machine.is_queued else machine.queued_at
+        machine.detail, machine.status = instance.detail, instance.status
+        machine.queued_at = now if machine.status is Status.QUEUED else machine.queued_at
         if instance.status in (Status.QUEUED, Status.STARTING):
             machine.starting_at = now
         if instance.status is Status.RUNNING:
@@ -175,8 +177,8 @@ class Inventory:
             self._actions.append(Connect(machine.number, instance))
             return
         machine.trouble_at = machine.trouble_at or now
-        # An unreachable host gets time to come back, and a failed one to deliver its last results.
-        polls = 6 if instance.status is Status.UNREACHABLE else 2 if machine.heard_at else 0
+        # A machine that has been working gets time to deliver its last results.
+        polls = max(_POLLS_TO_RECOVER.get(instance.status, 0), 2 if machine.heard_at else 0)
         if now >= machine.trouble_at + polls * self.limits.poll:
             self._on_trouble(machine, instance.detail or instance.status.value, instance.status)
 

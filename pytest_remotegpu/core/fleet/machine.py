@@ -64,7 +64,7 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass, field
 
-from ..model import MachineSpec, Offer
+from ..model import MachineSpec, Offer, Status
 from ..records import Gpu
 
 
@@ -177,10 +177,10 @@ class Machine:
     # When each phase began.
     phases: dict[Phase, float] = field(default_factory=dict)
 
-    # What the provider has said: its id for the machine, and its latest status text.
+    # What the provider has said: its id for the machine, and its latest status.
     id: str | None = None
+    status: Status | None = None
     detail: str = ""
-    is_queued: bool = False
     # When the create request was answered.
     answered_at: float | None = None
     # The latest listing that showed it: at all, as queued, and as not yet running.

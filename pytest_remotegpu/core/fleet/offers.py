@@ -121,6 +121,7 @@ class OfferPool:
         self._refused_offers: set[str] = set()
         self._failed_hosts: set[str] = set()
         self._sold_out: set[str] = set()
+        self._lacking_kernels: set[float] = set()
 
     def of(self, kind: MachineSpec) -> OfferList:
         return self._lists[kind]
@@ -135,6 +136,7 @@ class OfferPool:
             and offer.flavor not in self._sold_out
             and offer.host not in self._failed_hosts
             and offer.host not in busy_hosts
+            and self._may_have_kernels(offer)
         ]
         offers = self._lists[kind]
         offers.available = shortlist(usable, offers.demand, offers.gpu)
@@ -154,6 +156,15 @@ class OfferPool:
 
     def failed(self, offer: Offer) -> None:
         self._failed_hosts.add(offer.host)
+
+    def lacks_kernels(self, offer: Offer) -> None:
+        """The project's code has no kernels for this offer's GPU, so leave its generation."""
+        self._lacking_kernels.add(offer.capability)
+        self._drop(lambda other: not self._may_have_kernels(other))
+
+    def _may_have_kernels(self, offer: Offer) -> bool:
+        # Kernels also run on later minor versions, so the earlier ones cannot have any either.
+        return not any(int(bad) <= offer.capability <= bad for bad in self._lacking_kernels)
 
     def _drop(self, is_unusable: Callable[[Offer], bool]) -> None:
         for offers in self._lists.values():

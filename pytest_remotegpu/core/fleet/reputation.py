@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ..model import Offer
+from ..model import Offer, Status
 from .hedging import patience
 from .machine import EndReason, Machine, Phase
 
@@ -30,7 +30,7 @@ class HostOutcome(NamedTuple):
 
 
 def host_outcomes(machines: Sequence[Machine], image: str) -> Iterator[HostOutcome]:
-    # If no machine was reached, this computer's network may be at fault, and not the hosts.
+    # If no machine was reached, the fault may be ours: this computer's network, or the image.
     reached_any = any(machine.heard_at for machine in machines)
     for machine in machines:
         offer, ended = machine.offer, machine.phases.get(Phase.ENDING)
@@ -38,7 +38,8 @@ def host_outcomes(machines: Sequence[Machine], image: str) -> Iterator[HostOutco
             continue
         is_late = ended > (machine.answered_at or ended) + patience(offer.boot_s)
         if machine.end_reason is EndReason.LOST:
-            if (reached_any or not machine.running_at) and not machine.was_warm:
+            may_be_ours = machine.running_at or machine.status is Status.PULL_REFUSED
+            if (reached_any or not may_be_ours) and not machine.was_warm:
                 yield HostOutcome(offer.host, ended, FAILED)
         elif machine.heard_at:
             yield HostOutcome(offer.host, ended, WORKED, image)

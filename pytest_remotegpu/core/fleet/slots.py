@@ -65,8 +65,11 @@ class Slot:
     # Whether the fleet has given up on it. It cannot be opened again.
     failed: bool = False
     machine: Machine | None = None
-    # How many of its machines have failed, and how the latest ended.
+    # How many of its machines have failed.
     failures: int = 0
+    # How many offers in a row were taken by someone else before we could rent them.
+    offers_missed: int = 0
+    # How its latest machine ended.
     last_end: End | None = None
     # A second machine, rented while the first is slow to boot, and how many there have been.
     hedge: Machine | None = None

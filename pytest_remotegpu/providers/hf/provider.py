@@ -98,7 +98,7 @@ class HuggingFaceProvider(ApiProvider, ContainerProvider):
     def offers(self) -> list[Offer]:
         def among(rows: list[Row]) -> list[Offer]:
             flavors = [self._flavors[row["name"]] for row in rows]
-            offers = offers_from(flavors, self.settings, self.cuda)
+            offers = offers_from(flavors, self.settings, self.platform.needs)
             return [dataclasses.replace(offer, billing_step_s=60) for offer in offers]
 
         rows = [row for row in self._hardware() if row["name"] not in self._sold_out]

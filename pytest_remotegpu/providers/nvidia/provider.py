@@ -151,7 +151,7 @@ class NvidiaProvider(ApiProvider, ContainerProvider):
         # Every GPU here has the default amount of memory, even one that our table lacks.
         vram = self.settings.vram if self.settings.vram > DEFAULT_VRAM_GB else 0
         settings = dataclasses.replace(self.settings, vram=vram)
-        return offers_from(machines.flavors(settings), settings, self.cuda)
+        return offers_from(machines.flavors(settings), settings, self.platform.needs)
 
     def launch(self, offer: Offer, launch: Launch) -> Instance:
         try:

@@ -76,7 +76,7 @@ class RunpodProvider(ApiProvider, ContainerProvider):
 
     def offers(self) -> list[Offer]:
         found = flavors(self.api, self.settings, self._least_cuda)
-        return offers_from(found, self.settings, self.cuda)
+        return offers_from(found, self.settings, self.platform.needs)
 
     def launch(self, offer: Offer, launch: Launch) -> Instance:
         if overpriced := self._overpriced(offer, self._costs.get(offer.flavor, 0.0)):

@@ -2,46 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
-import os
 import re
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
-from pathlib import Path
 from typing import Any
 
 from ...errors import KeyRefused, OfferTaken, ProviderError, RentingRefused, UsageError
-from ...settings import read_text
 from ...text import format_duration
-from ..api import MOST_PAGES, Row
-from ..http import Answer, Http, Limiter, base_url, checked_key, download
+from ..api import MOST_PAGES, Row, destroy_each
+from ..http import Answer, Http, Limiter, base_url, download, real_keys
+from .keys import Key, find_keys, lacks_session, raise_if_refused, succeeded
 
-__all__ = ["Row", "VastApi", "find_key"]
+__all__ = ["Row", "VastApi"]
 
 _DEFAULT_URL = "https://console.vast.ai"
+_USER = "/api/v0/users/current/"
 # Seconds between calls. Vast lets five through at once; one is left for network jitter.
 _GAPS = {"search": 6, "create": 4.5, "destroy": 3, "bulk": 3, "list": 1, "charges": 1}
 _OTHER_GAP = 2
 _BURST = 4
-_BAD_KEY = re.compile("auth_error|invalid user key|two factor|session expired|requires login", re.I)
 _LOG_UPLOAD_S = 20
 
 
-def find_key() -> tuple[str | None, str]:
-    """The account key, and where it was found."""
-    config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "vastai")
-    files = (config / "vast_tfa_key", config / "vast_api_key", Path.home() / ".vast_api_key")
-    variables = ("VAST_API_KEY", "VASTAI_API_KEY", "VAST_AI_API_KEY")
-    places: list[str | Path] = [*variables, *filter(Path.is_file, files)]
-    for place in places:
-        try:
-            text = os.environ.get(place, "") if isinstance(place, str) else read_text(place)
-        except OSError as error:
-            raise UsageError(f"The Vast key cannot be read: {error}") from None
-        if key := checked_key(text, str(place)):
-            return key, str(place)
-    return None, ""
+class VariablesRefused(RentingRefused):
+    """Vast objects to the `env` of a create request."""
 
 
 def make_limiters() -> dict[str, Limiter]:
@@ -51,9 +38,26 @@ def make_limiters() -> dict[str, Limiter]:
 
 class VastApi:
     def __init__(self, debug: Callable[[str], None]) -> None:
-        self.key, self._key_place = find_key()
+        self.keys = find_keys()
+        # The one in use. It changes if Vast wants a two-factor session, and another key has one.
+        self._key = self.keys[0] if self.keys else None
         self.http = Http(base_url("VAST_URL", _DEFAULT_URL), self.key, debug)
         self._limiters = make_limiters()
+        self._debug = debug
+        self._changing_key = threading.Lock()
+        self._without_session: set[Key] = set()
+        # Whether a key has worked on the account yet, and that account's id, if we have seen it.
+        self._is_logged_in = False
+        self._user: object = None
+        self._may_destroy_in_bulk = True
+
+    @property
+    def key(self) -> str | None:
+        return self._key.text if self._key else None
+
+    @property
+    def secrets(self) -> tuple[str, ...]:
+        return real_keys(*(key.text for key in self.keys))
 
     def _call(self, endpoint: str, method: str, path: str, **options: Any) -> Answer:
         if not self.key and endpoint != "search":
@@ -61,14 +65,46 @@ class VastApi:
                 "No Vast key was found. Set VAST_API_KEY, or run `vastai set api-key`. "
                 "To try the plugin without one, use --remote-gpu-provider=local"
             )
-        answer = self.http.call(method, path, self._limiters[endpoint], **options)
-        # A bad key can be a 404, which must never be read as "gone" or "taken".
-        if answer.status == 401 or (not _succeeded(answer) and _BAD_KEY.search(answer.message)):
-            raise KeyRefused(
-                f"Vast refused the key from {self._key_place} ({answer.message}). "
-                "Make a new key, with the rights listed in docs/security.md"
-            )
+        while True:
+            key = self._key
+            answer = self.http.call(method, path, self._limiters[endpoint], **options)
+            if not (key and lacks_session(answer) and self._replace(key)):
+                break
+        raise_if_refused(answer, key)
+        self._is_logged_in |= endpoint != "search" and succeeded(answer)
         return answer
+
+    def _replace(self, refused: Key) -> bool:
+        """Go on with another key, if there is one. A new `vastai tfa login` is found too."""
+        with self._changing_key:
+            if self._key is not refused:
+                return True  # Another thread has just done it.
+            self._without_session.add(refused)
+            with contextlib.suppress(UsageError):
+                for key in find_keys():
+                    if key not in self._without_session and self._is_for_this_account(key):
+                        self.keys.append(key)
+                        self.http.key, self._key = key.text, key
+                        return True
+            return False
+
+    def _is_for_this_account(self, key: Key) -> bool:
+        """Another account's listing would lack our machines, and we would take them to be gone."""
+        if not self._is_logged_in:
+            return True
+        http = Http(self.http.base, key.text, self._debug)
+        answer = http.call("GET", _USER, self._limiters["user"])
+        return self._user is not None and succeeded(answer) and answer.data.get("id") == self._user
+
+    @property
+    def key_change(self) -> str | None:
+        """Tells the user that the key in use is not the first one."""
+        if not self._key or self._key is self.keys[0]:
+            return None
+        return (
+            f"The Vast key from {self.keys[0].place} has no two-factor session, so the one from "
+            f"{self._key.place} is used."
+        )
 
     def search(self, query: Row) -> list[Row]:
         answer = self._call("search", "POST", "/api/v0/bundles/", body=query)
@@ -97,6 +133,11 @@ class VastApi:
                 raise RentingRefused(f"Vast will rent no more ({message}). See its billing page")
             if answer.status in (409, 410, 429) or re.search("no_such_ask|GPU conflict", message):
                 raise OfferTaken(f"the offer is taken ({message})")
+            if answer.is_refusal and re.search(r"\benv\b", message):
+                raise VariablesRefused(
+                    f"Vast refused the request's variables ({message}). Those saved on the account "
+                    "may count towards its limit: remove some, or use link=ssh"
+                )
             if answer.is_refusal:
                 raise RentingRefused(f"Vast refused to rent ({message})")
         raise ProviderError(message)
@@ -122,15 +163,26 @@ class VastApi:
         raise ProviderError(f"listing {field} does not come to an end")
 
     def destroy(self, ids: Sequence[str]) -> None:
-        if len(ids) == 1:
-            answer = self._call("destroy", "DELETE", f"/api/v0/instances/{ids[0]}/", timeout=10)
-            if answer.status == 404 and answer.data.get("error") in (
-                "no_such_instance",
-                "not_found",
-            ):
+        if len(ids) > 1 and self._may_destroy_in_bulk:
+            try:
+                self._destroy_in_bulk(ids)
+            except KeyRefused:
+                # Nothing says that a key with narrow rights may use that call.
+                self._may_destroy_in_bulk = False
+            else:
                 return
+        destroy_each(ids, self._destroy_one)
+
+    def _destroy_one(self, instance_id: str) -> None:
+        path = f"/api/v0/instances/{instance_id}/"
+        answer = self._call("destroy", "DELETE", path, body={}, timeout=10)
+        if answer.status != 404 or answer.data.get("error") not in (
+            "no_such_instance",
+            "not_found",
+        ):
             _require_success(answer, "destroying")
-            return
+
+    def _destroy_in_bulk(self, ids: Sequence[str]) -> None:
         for start in range(0, len(ids), 64):
             body = {"instance_ids": [int(each) for each in ids[start : start + 64]]}
             answer = self._call("bulk", "DELETE", "/api/v0/instances/", body=body, timeout=10)
@@ -157,13 +209,21 @@ class VastApi:
             _require_success(answer, "attaching the SSH key")
 
     def credit(self) -> float | None:
-        answer = self._call("user", "GET", "/api/v0/users/current/")
+        answer = self._call("user", "GET", _USER)
         _require_success(answer, "reading the account")
+        self._user = answer.data.get("id")
         credit, balance = answer.data.get("credit"), answer.data.get("balance")
         # `balance` stays 0 on prepaid accounts, so alone it proves nothing.
         if not isinstance(credit, (int, float)):
             return None
         return float(credit + (max(balance, 0) if isinstance(balance, (int, float)) else 0))
+
+    def saved_variables(self) -> list[str]:
+        """The names of the variables that Vast puts into every container of the account."""
+        answer = self._call("user", "GET", "/api/v0/secrets/")
+        _require_success(answer, "reading the account's variables")
+        found = answer.data.get("secrets")
+        return sorted(found) if isinstance(found, dict) else []
 
     def charges(self, since: float, until: float) -> list[Row]:
         days = {"day": {"gte": int(since // 86400 * 86400), "lte": int(until) + 1}}
@@ -171,12 +231,8 @@ class VastApi:
         return self._pages("charges", "/api/v0/charges/", query, "results")
 
 
-def _succeeded(answer: Answer) -> bool:
-    return answer.status == 200 and answer.data.get("success") is not False
-
-
 def _require_success(answer: Answer, doing: str) -> None:
-    if not _succeeded(answer):
+    if not succeeded(answer):
         raise ProviderError(f"{doing} failed ({answer.message})")
 
 

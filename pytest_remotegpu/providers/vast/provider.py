@@ -7,8 +7,9 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import ClassVar
 
 from ...core.model import Instance, Offer, Status
 from ...errors import KeyRefused, ProviderError, RentingRefused, UsageError
@@ -16,21 +17,13 @@ from ...settings import Settings
 from ...text import one_line
 from ..api import ApiProvider, Row
 from ..base import MACHINE_HOME, Launch, Route, Workload
-from ..images import Images, image_login, needed_cuda
+from ..images import BAD_IMAGE, VAST_IMAGES, Images, image_login, platform_for
 from ..ssh import SSH, path_option
-from .api import VastApi
-from .onstart import onstart_script
+from .api import VariablesRefused, VastApi
+from .onstart import Pieces, onstart_script, split_variables
 from .search import OfferSearch, number
 
-# Each has Python 3.12, git, g++ and nvcc. Hosts often hold Vast's own images already.
-_CUDA_IMAGE = "vastai/base-image:cuda-{}-cudnn-devel-ubuntu24.04-py312-2026-09-07"
-_IMAGES = Images(
-    "vastai/pytorch:2.10.0-cu128-cuda-12.9-mini-py312-2026-08-21",
-    _CUDA_IMAGE.format("12.8.1"),
-    _CUDA_IMAGE.format("13.0.3"),
-)
 _LEAST_DISK_GB = 8
-_BAD_IMAGE = re.compile("manifest unknown|unauthorized", re.IGNORECASE)
 _BAD_HOST = re.compile(
     r"error response from daemon|failed to pull image|no space left on device|unexpected eof"
     r"|oci runtime create failed|failed to inject cdi devices|gpu error|docker_build\(\)"
@@ -43,18 +36,24 @@ def _text(row: Row, field: str) -> str:
     return str(row.get(field) or "").strip()
 
 
-def _status(row: Row) -> tuple[Status, str]:
+def _status(row: Row, is_public: bool) -> tuple[Status, str]:
+    """`is_public` says that the image needs no login, so a refusal to pull it is the host's."""
     actual, message = _text(row, "actual_status"), one_line(_text(row, "status_msg"))
-    if actual != "running" and _BAD_IMAGE.search(message):
-        return Status.BAD_IMAGE, message
-    if actual != "running" and _BAD_HOST.search(message):
-        return Status.FAILED, message
+    if actual != "running":
+        unauthorized = "unauthorized" in message.lower()
+        if BAD_IMAGE.search(message) or (unauthorized and not is_public):
+            return Status.PULL_REFUSED, message
+        if unauthorized or _BAD_HOST.search(message):
+            return Status.FAILED, message
     if _text(row, "intended_status") == "stopped" or actual == "stopped":
         return Status.REVOKED, "Vast has stopped it"
     # `exited` is also what a container reads between two restarts.
     if actual in ("exited", "offline", "unknown"):
         return Status.UNREACHABLE, f"its status is {actual}"
-    return (Status.RUNNING, "") if actual == "running" else (Status.STARTING, message or actual)
+    # The status can lag behind the container, which has ports only once it runs.
+    if actual == "running" or row.get("ports"):
+        return Status.RUNNING, ""
+    return Status.STARTING, message or actual
 
 
 def _addresses(row: Row) -> tuple[tuple[str, int], ...]:
@@ -69,13 +68,13 @@ def _addresses(row: Row) -> tuple[tuple[str, int], ...]:
     )
 
 
-def _instance(row: Row) -> Instance:
+def _instance(row: Row, is_public: bool) -> Instance:
     if not isinstance(row.get("id"), int):
         raise ProviderError("listing instances gave a row without an id")
     return Instance(
         str(row["id"]),
         _text(row, "label"),
-        *_status(row),
+        *_status(row, is_public),
         gpu=_text(row, "gpu_name"),
         price_per_hour=number(row, "dph_total") or 0.0,
         created_at=number(row, "start_date"),
@@ -87,20 +86,25 @@ class VastProvider(ApiProvider):
     api: VastApi
     name = "vast"
     links = ("ssh", "logs")
+    images: ClassVar[Images] = VAST_IMAGES
     image_torch = "2.10.0"
     takes_image_login = True
     keeps = True
     variables_room = 31_500
-    loader_room = 12_600
+    loader_room = 12_400
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         if settings.disk < _LEAST_DISK_GB:
             raise UsageError(f"Vast rents no disk under {_LEAST_DISK_GB} GB. Raise `disk`.")
-        self._workload = Workload()
         self.api = VastApi(lambda line: self.debug(line))
-        self.prepare(self._workload)
+        self.prepare(Workload())
+        self._shows_no_credit = False
         self._attached: set[str] = set()
+
+    @property
+    def secrets(self) -> tuple[str, ...]:
+        return self.api.secrets
 
     @property
     def masked(self) -> tuple[str, ...]:
@@ -110,8 +114,20 @@ class VastProvider(ApiProvider):
         return self.secrets
 
     @property
+    def cautions(self) -> tuple[str, ...]:
+        no_credit = "The Vast account shows no credit, so Vast will probably refuse to rent."
+        return tuple(
+            filter(None, [self.api.key_change, no_credit if self._shows_no_credit else ""])
+        )
+
+    @property
     def image(self) -> str:
-        return _IMAGES.choose(self.settings, self._workload)
+        return self.platform.image.name
+
+    @property
+    def login_patience(self) -> float:
+        """The machine counts from its own start, a minute or so before it is listed as running."""
+        return 2 * self.settings.lease
 
     def refuse_unsupported(self) -> None:
         super().refuse_unsupported()
@@ -120,8 +136,8 @@ class VastProvider(ApiProvider):
         image_login(self.settings)
 
     def prepare(self, workload: Workload) -> None:
-        self._workload = workload
-        self._search = OfferSearch(self.api, self.settings, needed_cuda(self.image, workload))
+        self.platform = platform_for(self.images, self.settings, workload)
+        self._search = OfferSearch(self.api, self.settings, self.platform)
 
     def log_interval(self, machines: int) -> float:
         # Requests are 2 s apart, and a host takes a poll or two to upload its log.
@@ -129,16 +145,29 @@ class VastProvider(ApiProvider):
 
     def check_access(self) -> float | None:
         try:
-            return self.api.credit()
+            credit = self.api.credit()
         except KeyRefused:
             self.api.instances(["remotegpu"])  # The key may lack only the right to see the credit.
             return None
+        # No source says that an account without credit can never rent, so Vast gets to decide.
+        self._shows_no_credit = credit is not None and credit <= 0
+        return None if self._shows_no_credit else credit
 
     def offers(self) -> list[Offer]:
         return self._search.offers()
 
     def launch(self, offer: Offer, launch: Launch) -> Instance:
-        script = onstart_script(launch, self.api.http.base, self.settings.lease)
+        try:
+            created = self._create(offer, launch, launch.variables)
+        except VariablesRefused:
+            # Nothing was rented. Users send long values, but the specification may forbid them.
+            created = self._create(offer, launch, *split_variables(launch.variables))
+        return Instance(created, launch.label, Status.STARTING)
+
+    def _create(
+        self, offer: Offer, launch: Launch, variables: Mapping[str, str], pieces: Pieces = ()
+    ) -> str:
+        script = onstart_script(launch, self.api.http.base, self.login_patience, pieces)
         if len(script) >= 16_000:
             raise RentingRefused("the onstart script is past Vast's size limit")
         request: Row = {
@@ -146,7 +175,7 @@ class VastProvider(ApiProvider):
             "image": self.image,
             "disk": math.ceil(self.settings.disk),
             "label": launch.label,
-            "env": dict(launch.variables),
+            "env": dict(variables),
             "user": "root",
             "cancel_unavail": True,
         }
@@ -156,11 +185,10 @@ class VastProvider(ApiProvider):
             request.update(runtype="args", onstart="/bin/sh", args=["-c", script])
         else:
             request.update(runtype="ssh_direc ssh_proxy", onstart=script)
-        created = self.api.create(offer.id, request, self.renting_stopped)
-        return Instance(created, launch.label, Status.STARTING)
+        return self.api.create(offer.id, request, self.renting_stopped)
 
     def instances(self, labels: Collection[str] | None = None) -> list[Instance]:
-        return [_instance(row) for row in self.api.instances(labels)]
+        return [_instance(row, not self.settings.image) for row in self.api.instances(labels)]
 
     def destroy(self, ids: Sequence[str]) -> None:
         self.api.destroy(ids)

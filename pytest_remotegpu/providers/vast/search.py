@@ -10,19 +10,20 @@ from ...core.fleet.offers import expected_costs
 from ...core.model import Offer
 from ...errors import NoOffers, ProviderError
 from ...settings import Settings
+from ..images import Platform
 from .api import Row, VastApi
 from .conditions import Condition, conditions_for, price_condition
 
 # The account may see only so many rows a day.
 _ROWS = 64
 _QUICK_ROWS = 32
-# What a machine is assumed to download: the image, and the project's packages.
-_TRANSFER_GB = 8.0
-# With the image there already.
+# Seconds to start a container whose image the host has already.
 _START_S = 25.0
 # Hosts deliver from a tenth to all of the bandwidth that they list. Mbit/s, if they list none.
 _REAL_BANDWIDTH = 0.4
 _POOR_BANDWIDTH = 100.0
+# Vast's own QA finds that hosts with fewer open ports pull very slowly, whatever they list.
+_FEW_PORTS = 8
 # `offers` come in the order of their cost for so many seconds of tests.
 _TYPICAL_S = 900.0
 _MOST_PROBES = 4
@@ -35,12 +36,15 @@ def number(row: Row, field: str) -> float | None:
     return None
 
 
-def _offer(row: Row) -> Offer | None:
+def _offer(row: Row, platform: Platform) -> Offer | None:
     price, base = number(row, "dph_total"), number(row, "dph_base")
     if not isinstance(row.get("id"), int) or price is None:
         return None
     per_gb = number(row, "inet_down_cost")
-    bandwidth = max(1.0, number(row, "inet_down") or _POOR_BANDWIDTH) * _REAL_BANDWIDTH
+    listed, ports = number(row, "inet_down") or _POOR_BANDWIDTH, number(row, "direct_port_count")
+    if ports is not None and ports < _FEW_PORTS:
+        listed = min(listed, _POOR_BANDWIDTH)
+    bandwidth = max(1.0, listed) * _REAL_BANDWIDTH
     count = int(number(row, "num_gpus") or 1)
     return Offer(
         id=str(row["id"]),
@@ -49,12 +53,12 @@ def _offer(row: Row) -> Offer | None:
         price_per_hour=price,
         boot_price_per_hour=max(0.0, price - (base or price)),
         # Without a figure, nine hosts in ten charge less than this.
-        transfer_usd=_TRANSFER_GB * (0.039 if per_gb is None else per_gb),
+        transfer_usd=platform.download_gb * (0.039 if per_gb is None else per_gb),
         vram_gb=(number(row, "gpu_ram") or 0) / 1024,
         capability=(number(row, "compute_cap") or 0) / 100,
         count=count,
         start_s=_START_S,
-        pull_s=_TRANSFER_GB * 8000 / bandwidth,
+        pull_s=platform.image.gb * 8000 / bandwidth,
         reliability=min(1.0, number(row, "reliability") or number(row, "reliability2") or 0.9),
         gpu_speed=(number(row, "dlperf") or 0) / max(1, count),
         cpu_speed=number(row, "cpu_ghz") or 0,
@@ -62,10 +66,11 @@ def _offer(row: Row) -> Offer | None:
 
 
 class OfferSearch:
-    def __init__(self, api: VastApi, settings: Settings, cuda: float | None) -> None:
+    def __init__(self, api: VastApi, settings: Settings, platform: Platform) -> None:
         self._api = api
+        self._platform = platform
         self._disk = settings.disk
-        self._conditions = conditions_for(settings, cuda)
+        self._conditions = conditions_for(settings, platform.needs)
         self._price = price_condition(settings)
 
     def _ask(self, conditions: list[Condition], rows: int = _ROWS) -> list[Row]:
@@ -80,10 +85,9 @@ class OfferSearch:
         )
         return self._api.search(query)
 
-    @staticmethod
-    def _fitting(rows: list[Row], conditions: list[Condition]) -> list[Offer]:
+    def _fitting(self, rows: list[Row], conditions: list[Condition]) -> list[Offer]:
         fitting = (row for row in rows if all(each.holds(row) for each in conditions))
-        offers = list(filter(None, map(_offer, fitting)))
+        offers = [offer for row in fitting if (offer := _offer(row, self._platform))]
         return sorted(offers, key=expected_costs(offers, _TYPICAL_S))
 
     def _quick_to_start(self, cheapest: list[Row], conditions: list[Condition]) -> list[Row]:
@@ -128,7 +132,7 @@ class OfferSearch:
 
     @staticmethod
     def _by_suspicion(conditions: list[Condition]) -> list[Condition]:
-        usual = ("vram=8", "disk=32", "count=1", "capability=7.5")
+        usual = ("vram=8", "disk=32", "count=1", "capability=7.5", "filter direct_port_count>=1")
         return sorted(conditions, key=lambda condition: condition.label in usual)
 
     @staticmethod

@@ -6,12 +6,9 @@ It must run on Python 3.9 with the standard library alone.
 
 from __future__ import annotations
 
-import json
 import os
-import shlex
-import sys
 
-from ...agent.boot.watchdog import Watchdog, read, write
+from ...agent.boot.watchdog import Watchdog, read
 
 
 class VastWatchdog(Watchdog):
@@ -20,30 +17,15 @@ class VastWatchdog(Watchdog):
 
     def variables(self) -> dict[str, str]:
         pairs = (entry.partition("=") for entry in read("/proc/1/environ").split("\0"))
-        return {**{name: value for name, _, value in pairs if name}, **os.environ}
+        found = {**{name: value for name, _, value in pairs if name}, **os.environ}
+        # Long values may have been sent in pieces; see `split_variables`.
+        for name, pieces in self.orders.get("pieces", ()):
+            found[name] = "".join(found.pop(f"_{piece:x}", "") for piece in range(*pieces))
+        return found
 
     def clock_url(self) -> str:
         return f"{self.orders['api']}/api/v0/instances/{self.environment.get('CONTAINER_ID')}/"
 
     def end(self) -> str:
-        return f"asked to be destroyed: HTTP {self.call('DELETE', self.clock_url())}"
-
-    def tend(self) -> None:
-        if self.orders["live"]:
-            self.keep_login_open()
-        super().tend()
-
-    def keep_login_open(self) -> None:
-        """Vast may rewrite the authorized keys at any time, with an owner that sshd refuses."""
-        if not os.path.exists(self.home + "/python"):
-            write(self.home + "/environment", json.dumps(self.environment))
-            script = f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n'
-            write(self.home + "/python", script, 0o700)
-        folder = os.path.expanduser("~/.ssh")
-        os.makedirs(folder, exist_ok=True)
-        keys = folder + "/authorized_keys"
-        if self.orders["public_key"] not in read(keys):
-            write(keys, f"{read(keys)}\n{self.orders['public_key']}\n")
-        for path, mode in ((folder, 0o700), (keys, 0o600)):
-            os.chown(path, os.getuid(), os.getgid())
-            os.chmod(path, mode)
+        # With an empty JSON object as its body, as Vast's own client sends it.
+        return f"asked to be destroyed: HTTP {self.call('DELETE', self.clock_url(), b'{}')}"

@@ -25,8 +25,7 @@ _CREDENTIALS = re.compile(rf'({TOKEN_PREFIX}|"signature": ")[^"]*')
 
 class ServerlessApi(VastApi):
     def __init__(self, debug: Callable[[str], None]) -> None:
-        self._debug = lambda line: debug(_CREDENTIALS.sub(r"\1***", line))
-        super().__init__(self._debug)
+        super().__init__(lambda line: debug(_CREDENTIALS.sub(r"\1***", line)))
         # As in Vast's command line, an address of one's own stands for both services.
         usual = _ROUTER_URL if self.http.base == _CONSOLE_URL else self.http.base
         self.router = base_url("VAST_SERVERLESS_URL", usual)
@@ -35,7 +34,11 @@ class ServerlessApi(VastApi):
     def _account(self, method: str, kind: str, item: str = "", **options: Any) -> Answer:
         name = f"{method} {kind}"
         self._limiters.setdefault(name, Limiter(_ACCOUNT_GAP_S, _BURST))
-        return self._call(name, method, f"/api/v0/{kind}/{item}", **options)
+        answer = self._call(name, method, f"/api/v0/{kind}/{item}", **options)
+        if kind == "workergroups" and answer.status == 404:
+            # Vast's specification has the one name, and its command line uses the other.
+            return self._call(name, method, f"/api/v0/autojobs/{item}", **options)
+        return answer
 
     def _list(self, kind: str, field: str, none: str, query: dict[str, str]) -> list[Row]:
         answer = self._account("GET", kind, query=query)

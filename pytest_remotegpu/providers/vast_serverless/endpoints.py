@@ -25,6 +25,8 @@ from .plan import Plan
 
 WORKER_PORT = 3000
 _VERSION = 1
+# Not in the specification, but Vast's command line always sends it.
+_AUTOSCALER = {"autoscaler_instance": "prod"}
 _RECORD = "# remotegpu endpoint: "
 _PROBE = Path(__file__).parents[2] / "agent" / "setup" / "probe.py"
 
@@ -123,7 +125,7 @@ def _onstart(api: ServerlessApi, plan: Plan, token: str) -> str:
         "token_hash": hash_token(token),
         "probe": strip_source(_PROBE.read_text()),
     }
-    script = boot.python_script(
+    script = boot.python_script_without_dollars(
         boot.standalone(worker_program), f"main({boot.literal(orders)})", ":"
     )
     record = json.dumps({"version": _VERSION, **dataclasses.asdict(plan)})
@@ -149,6 +151,7 @@ def _add_endpoint(api: ServerlessApi, name: str, plan: Plan) -> int:
         "max_workers": plan.max_workers,
         "target_util": 1.0,
         "inactivity_timeout": plan.idle_s,
+        **_AUTOSCALER,
     }
     try:
         return int(api.add("endptjobs", fields)["result"])
@@ -174,6 +177,7 @@ def create_endpoint(api: ServerlessApi, name: str, plan: Plan, search: str) -> N
         "env": f"-p {WORKER_PORT}:{WORKER_PORT}",
         "onstart": onstart,
         "runtype": "ssh",
+        "use_ssh": True,
         "recommended_disk_space": plan.least["disk"],
         "private": True,
     }
@@ -184,6 +188,7 @@ def create_endpoint(api: ServerlessApi, name: str, plan: Plan, search: str) -> N
             "template_hash": api.add("template", template)["template"]["hash_id"],
             "search_params": search,
             "gpu_ram": plan.least["vram"],
+            **_AUTOSCALER,
         }
         api.add("workergroups", group)
     except BaseException as error:

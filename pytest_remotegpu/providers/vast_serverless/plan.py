@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ...settings import Settings
 from ...values import gpu_key, gpu_matches
+from ..cuda import CudaNeeds
 from ..vast.conditions import UNITS, Condition, conditions_for
 
 _LEAST = ("vram", "capability", "cuda", "disk", "ram", "cores")
@@ -56,11 +57,11 @@ def least_of(settings: Settings, cuda: float | None) -> dict[str, float]:
     return {name: amount for name, amount in amounts.items() if amount}
 
 
-def search_text(settings: Settings, cuda: float | None, max_price: float) -> str:
+def search_text(settings: Settings, needs: CudaNeeds, max_price: float) -> str:
     """The conditions on offers, as `vastai search offers` takes them."""
     price = Condition("dph_total", "lte", max_price)
     # A later condition on a field replaces an earlier one, so no filter can lift the price.
-    return " ".join(map(_spelled, [*conditions_for(settings, cuda), price]))
+    return " ".join(map(_spelled, [*conditions_for(settings, needs), price]))
 
 
 def _spelled(condition: Condition) -> str:

@@ -18,6 +18,7 @@ from ...text import format_duration, one_line
 from ..api import ApiProvider, Row, refuse_missing
 from ..base import Launch, Tunnel, Workload
 from ..container import ContainerProvider
+from ..images import VAST_IMAGES
 from ..vast.search import number
 from .api import ServerlessApi
 from .endpoints import Endpoint, checked_name, own_endpoints, usable_endpoint
@@ -39,6 +40,7 @@ def _for_each(work: Callable[[_Item], None], items: Iterable[_Item]) -> None:
 class VastServerlessProvider(ApiProvider, ContainerProvider):
     api: ServerlessApi
     name = "vast-serverless"
+    images = VAST_IMAGES
     reuses_machines = True
     unsupported: ClassVar = {
         "matrix": _ONE_MODEL,
@@ -69,6 +71,10 @@ class VastServerlessProvider(ApiProvider, ContainerProvider):
     @property
     def image(self) -> str:
         return self._plan.image
+
+    @property
+    def secrets(self) -> tuple[str, ...]:
+        return self.api.secrets
 
     @property
     def most_machines(self) -> int:

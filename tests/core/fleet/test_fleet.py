@@ -15,7 +15,7 @@ from pytest_remotegpu.core.model import Instance, MachineSpec, Offer, Status, Wa
 from pytest_remotegpu.core.pieces import Piece, Task
 from pytest_remotegpu.core.run import Run
 from pytest_remotegpu.core.shards.base import Policy
-from pytest_remotegpu.errors import RentingRefused
+from pytest_remotegpu.errors import OfferTaken, RentingRefused
 from pytest_remotegpu.providers.http import Limiter
 
 FINISHED, LOST, LOST_RACE = EndReason.FINISHED, EndReason.LOST, EndReason.LOST_RACE
@@ -103,6 +103,25 @@ def test_a_refused_hedge_does_not_rule_out_a_replacement(monkeypatch):
 
     monkeypatch.setattr(world, "_create", one_at_a_time)
     assert ends(world.play()) == [LOST, EndReason.NOT_RENTED, FINISHED]
+
+
+@pytest.mark.parametrize("taken", [11, 12])
+def test_taken_offers_have_an_allowance_of_their_own(monkeypatch, taken):
+    world = world_of(market(), one_file(5), retries=0)
+    create = world._create
+
+    def after_some_refusals(machine):
+        if machine.number < taken:
+            world._post(model.Created(machine.number, None, OfferTaken("no_such_ask")))
+        else:
+            create(machine)
+
+    monkeypatch.setattr(world, "_create", after_some_refusals)
+    if taken < 12:
+        assert ends(world.play()) == [*[EndReason.NOT_RENTED] * taken, FINISHED]
+    else:
+        with pytest.raises(AssertionError, match="12 offers in a row could not be rented"):
+            world.play()
 
 
 def test_a_run_does_not_wait_for_a_machine_that_it_no_longer_needs():

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from pytest_remotegpu.core.fleet.machine import End, EndReason, Machine
-from pytest_remotegpu.core.fleet.offers import Demand, shortlist
+from pytest_remotegpu.core.fleet.offers import Demand, OfferPool, shortlist
 from pytest_remotegpu.core.fleet.reputation import (
     FAILED,
     SLOW,
@@ -14,7 +14,7 @@ from pytest_remotegpu.core.fleet.reputation import (
     apply_history,
     host_outcomes,
 )
-from pytest_remotegpu.core.model import Offer
+from pytest_remotegpu.core.model import MachineSpec, Offer
 
 USUAL = Offer("", "", "A", 0.1, 0.01, 0.03, start_s=25, pull_s=150, gpu_speed=40, cpu_speed=3)
 NOW, DAY = 1_800_000_000, 86400
@@ -99,3 +99,14 @@ def test_a_host_is_blamed_only_for_what_it_did():
         "locked": FAILED,
     }
     assert not list(host_outcomes([locked_out], "ours")), "our own firewall would do the same"
+
+
+def test_a_gpu_without_kernels_rules_out_those_that_can_have_none_either():
+    offers = [Offer(str(c), str(c), "GPU", capability=c) for c in (7.5, 8.0, 8.6, 8.9, 12.0)]
+    pool, kind = OfferPool(None), MachineSpec()
+    pool.of(kind).demand = Demand(2)
+    pool.refill(kind, offers, ())
+    pool.lacks_kernels(offers[2])
+    for _ in ("at once", "after another search"):
+        assert [each.capability for each in pool.of(kind).available] == [7.5, 8.9, 12.0]
+        pool.refill(kind, offers, ())

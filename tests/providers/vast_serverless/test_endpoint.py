@@ -36,6 +36,12 @@ def loading(account, command):
     return worker
 
 
+def test_workergroups_under_the_name_that_the_command_line_uses(account, command):
+    account.groups_path = "autojobs"
+    assert (command("endpoint", "create")[0], len(account.groups)) == (0, 1)
+    assert (command("endpoint", "delete")[0], account.groups) == (0, [])
+
+
 def test_create_scales_to_zero_and_caps_the_price(account, command):
     code, text = command(
         *("endpoint", "create", "ci", "--type=RTX 3090,4090", "--vram=24", "--max-price=0.3"),
@@ -52,7 +58,7 @@ def test_create_scales_to_zero_and_caps_the_price(account, command):
     search = group["search_query"]
     assert search["dph_total"] == {"lte": "0.3"}
     assert search["gpu_ram"] == {"gte": 24000}
-    assert search["cuda_max_good"] == {"gte": "12.8"}
+    assert search["cuda_max_good"] == {"gte": "12.9"}
     assert search["geolocation"] == {"in": ["US", "CA"]}
     assert {"RTX 3090", "RTX 4090"} <= set(search["gpu_name"]["in"])
     assert template["private"]
@@ -62,8 +68,8 @@ def test_create_scales_to_zero_and_caps_the_price(account, command):
 
 def test_without_a_price_the_cap_follows_the_market(account, command):
     assert command("endpoint", "create", "--type=A100", "--max-workers=2")[0] == 0
-    # A quarter above the second cheapest, which is $0.80/h and its disk.
-    assert account.groups[0]["search_query"]["dph_total"] == {"lte": "1.02"}
+    # A quarter above the second cheapest with a new enough driver, which is $1.10/h and its disk.
+    assert account.groups[0]["search_query"]["dph_total"] == {"lte": "1.39"}
 
 
 @pytest.mark.parametrize(
@@ -206,8 +212,8 @@ def test_offers_are_the_worst_case(account, command):
     assert len({offer.host for offer in offers}) == 4
     first = offers[0]
     assert (first.gpu, first.price_per_hour, first.vram_gb) == ("RTX 4090", 0.36, 24)
-    # 8 GB of downloads, and the idle time after the session.
-    assert first.transfer_usd == pytest.approx(8 * 0.004 + 0.01)
+    # 8.1 GB of downloads, and the idle time after the session.
+    assert first.transfer_usd == pytest.approx(8.1 * 0.004 + 0.01)
 
 
 def test_what_the_endpoint_cannot_promise_is_refused(account, command):
@@ -218,7 +224,7 @@ def test_what_the_endpoint_cannot_promise_is_refused(account, command):
     for name, value in {**asked, "image": "mine:1", "filter": "datacenter=true"}.items():
         with pytest.raises(NoOffers, match=f"not sure to meet {name.replace('_', '-')}.{value}"):
             provider.offers_for(provider_with(**{name: value}).settings, Workload())
-    with pytest.raises(NoOffers, match=r"cuda=13 \(it has 12.8\)"):
+    with pytest.raises(NoOffers, match=r"cuda=13 \(it has 12.9\)"):
         provider.offers_for(provider.settings, Workload(cuda=13.0))
 
 

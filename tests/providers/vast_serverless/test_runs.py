@@ -81,8 +81,8 @@ def test_a_broken_gpu_gets_no_session_and_a_killed_worker_cleans_up(account):
     broken, worker = account.instances
     assert ("CUDA error 804" in broken.report["error_msg"], broken.calls) == (True, [])
 
-    # The shell, the worker's main program, the Worker, and then the session's processes.
-    server, *session = worker.pids()[2:]
+    # Two shells, the worker's main program, the Worker, and then the session's processes.
+    server, *session = worker.pids()[3:]
     assert session
     os.kill(server, signal.SIGKILL)
     wait_until(lambda: not any((worker.home / "remotegpu-worker" / "sessions").iterdir()))

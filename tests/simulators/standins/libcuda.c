@@ -63,6 +63,9 @@ static int has_fallen_off_the_bus(void) {
 
 int cuInit(unsigned int flags) {
     if (flags) return INVALID_VALUE;
+#ifdef COMPAT
+    return COMPAT_NOT_SUPPORTED_ON_DEVICE;
+#endif
     if (setting("SIMULATED_BAD_GPU")) return COMPAT_NOT_SUPPORTED_ON_DEVICE;
     if (has_fallen_off_the_bus()) return UNKNOWN;
     devices = visible_devices();

@@ -43,8 +43,14 @@ class ones:
 
     def __init__(self, size, device=None):
         _start()
-        if os.environ.get("STANDIN_TORCH") == "no kernels":
-            raise RuntimeError("CUDA error: no kernel image is available for execution")
+        build, capability = os.environ.get("STANDIN_TORCH"), os.environ.get("SIMULATED_CAPABILITY")
+        if build == "no kernels" or (build == "cu126" and float(capability) > 9):
+            raise RuntimeError(
+                "CUDA error: no kernel image is available for execution on the device\n"
+                "Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions."
+            )
+        if build == "broken":
+            raise RuntimeError("CUDA error: CUBLAS_STATUS_NOT_INITIALIZED")
         if _in_use() + size > CARD_MB:
             raise OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} MiB")
         self.size = size

@@ -5,7 +5,7 @@ import re
 import threading
 import time
 
-from tests.simulators.vast import changing, creating, listing, logs, market, replies
+from tests.simulators.vast import changing, creating, listing, logs, market, query, replies
 from tests.simulators.vast.replies import Refusal, Reply
 
 # Call: method, path, handler, seconds between calls. Vast documents no gap for logs, attach,
@@ -23,6 +23,7 @@ ROUTES = {
     "attach": ("POST", r"/api/v0/instances/(\d+)/ssh/", changing.attach, 2),
     "user": ("GET", r"/api/v0/users/current/", listing.user, 2),
     "charges": ("GET", r"/api/v0/charges/", listing.charges, 1),
+    "secrets": ("GET", r"/api/v0/secrets/", listing.secrets, 5),
     "download": ("GET", r"/instance_logs/([0-9a-f]{64})\.log", logs.download, None),
 }
 BURST = 5
@@ -52,6 +53,12 @@ class Api:
             if request.call != "download":
                 self._check_key(request, container)
                 self._check_rate(request, gap)
+            # The SDK always sends a body with this type. Whether Vast needs one is not known.
+            if (
+                request.headers.get("Content-Type") == "application/json"
+                and request.method != "GET"
+            ):
+                query.require(request.body is not None, "the body is not JSON")
             if sim.credit_left() <= 0:
                 sim.run_out_of_credit()
             return handler(sim, request)
@@ -91,7 +98,10 @@ class Api:
         elif request.key is None:
             if request.call != "search":
                 raise Refusal(replies.auth_failure("no_header"))
-        elif request.key != self._sim.api_key:
+        elif refusal := self._sim.refused_keys.get(request.key):
+            if (refusal, request.call) != ("two_factor", "search"):
+                raise Refusal(replies.auth_failure(refusal))
+        elif request.key != self._sim.api_key and request.key not in self._sim.other_keys:
             raise Refusal(replies.auth_failure("404"))
 
     def _check_rate(self, request, gap):

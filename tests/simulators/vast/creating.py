@@ -4,7 +4,7 @@ from tests.simulators.vast import market, replies
 from tests.simulators.vast.replies import Refusal, Reply, error
 
 MAX_IMAGE, MAX_LABEL, MAX_ARGS, MAX_ENV = 1024, 256, 16384, 32768
-DOCUMENTED_MAX_ARGS = 4096
+DOCUMENTED_MAX_ARGS, DOCUMENTED_MAX_VALUE = 4096, 256
 RUNTYPES = {"args", "ssh", "ssh_proxy", "ssh_direc", "ssh_direct"}
 
 
@@ -35,7 +35,10 @@ def _available_offer(sim, request):
     if refused and refused.variant == "host_account":
         message = f"error 403/3586: Offer {offer_id} is not your own..."
         raise Refusal(error(403, "invalid_args", message))
-    _check(request.fields, DOCUMENTED_MAX_ARGS if refused else MAX_ARGS)
+    variant = refused and refused.variant
+    _check(request.fields, DOCUMENTED_MAX_ARGS if variant == "short_args" else MAX_ARGS)
+    longest = max(map(len, request.fields.get("env", {}).values()), default=0)
+    _require(variant != "short_env" or longest <= DOCUMENTED_MAX_VALUE, "invalid env arguments")
 
     if broke := sim.faults.for_call(request, "no_credit"):
         raise Refusal(replies.no_credit(broke.variant))

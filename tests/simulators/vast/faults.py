@@ -5,7 +5,8 @@ new instances, as the second column says. The first variant is the default. Opti
 defaults; `seconds=None` means for ever, or for a hang until `sim.release()`.
 
 A fault on calls takes `on=`, one or several of: search, create, list, old_list, show, destroy
-(or just destroy_one, destroy_bulk), update, logs, download (a log's URL), attach, user, charges.
+(or just destroy_one, destroy_bulk), update, logs, download (a log's URL), attach, user, charges,
+secrets.
 "any" is all but download. It spares a container's own calls unless `caller="container"` or "any".
 
 A "mid-run" fault strikes `after=0` seconds from the container's start, counted instead from the
@@ -42,6 +43,7 @@ create_false     create    with_id,           rents it stopped, and says success
                            without_id
 create_refused   create    host_account       403
                            short_args         onstart and args may take only 4,096 characters
+                           short_env          a value in env may take only 256 characters
 no_credit        create    refuse             400 insufficient_credit
                            spend_rate_limit   the cap on new accounts
                  mid-run   mid_run            as sim.run_out_of_credit()
@@ -53,9 +55,13 @@ list_error       list      success_false      200 with no instances
 slow_pull        instances late               status_msg frozen for seconds=2
                            never              frozen for ever
 never_starts     instances stopped            loading, with intended_status stopped
+                           stopped_at_first   the same, in its first listing only; then it starts
 boot_error       instances see BOOT_ERRORS    a fatal status_msg; status="loading"
 early_start      instances null_status        runs while actual_status is null; seconds=2
+                           ports_first        the same, but its `ports` are listed
 bad_gpu          instances cuda_804           nvidia-smi works, cuInit returns 804
+                           compat_driver      the same, but only through the image's libcuda
+mangled_onstart  instances dollars            each `$` and the name after it are taken out of it
 wrong_clock      instances shifted            time.time() is off by seconds=3600
 outbid           mid-run   exited, stopped    as sim.outbid(); the variant is actual_status
 host_offline     mid-run   offline, unknown   as sim.go_offline()
@@ -98,7 +104,7 @@ import threading
 
 API_CALLS = frozenset(
     {"search", "create", "list", "old_list", "show", "destroy_one", "destroy_bulk"}
-    | {"update", "logs", "attach", "user", "charges"}
+    | {"update", "logs", "attach", "user", "charges", "secrets"}
 )
 DESTROY = frozenset({"destroy_one", "destroy_bulk"})
 EVERY_CALL = API_CALLS | {"download"}
@@ -110,6 +116,8 @@ BOOT_ERRORS = {
     "pull_failed": "failed to pull image {image}",
     "manifest_unknown": "Error response from daemon: manifest for {image}: manifest unknown",
     "unauthorized": "Error response from daemon: unauthorized: authentication required",
+    "access_denied": "Error response from daemon: pull access denied for {image}, repository does"
+    " not exist or may require 'docker login': denied: requested access to the resource is denied",
     "no_space": "failed to register layer: no space left on device",
     "unexpected_eof": "f1555660aa88: unexpected EOF",
     "oci_runtime": "OCI runtime create failed: unable to start container process",
@@ -144,17 +152,18 @@ CATALOGUE = {
     "create_lost": _variants("reset 502 503 504 garbage", "create")
     | _variants("hang", "create", seconds=None),
     "create_false": _variants("with_id without_id", "create"),
-    "create_refused": _variants("host_account short_args", "create"),
+    "create_refused": _variants("host_account short_args short_env", "create"),
     "no_credit": _variants("refuse spend_rate_limit", "create") | _mid_run("mid_run"),
     "list_lag": _variants("missing", INSTANCES, calls=2, seconds=0)
     | _variants("crowd", AT_ONCE, count=30, label=None)
     | _variants("foreign", AT_ONCE, count=3, label=None),
     "list_error": _variants("success_false deprecated", "list"),
     "slow_pull": _variants("late", INSTANCES, seconds=2) | _variants("never", INSTANCES),
-    "never_starts": _variants("stopped", INSTANCES),
+    "never_starts": _variants("stopped stopped_at_first", INSTANCES),
     "boot_error": _variants(" ".join(BOOT_ERRORS), INSTANCES, status="loading"),
-    "early_start": _variants("null_status", INSTANCES, seconds=2),
-    "bad_gpu": _variants("cuda_804", INSTANCES),
+    "early_start": _variants("null_status ports_first", INSTANCES, seconds=2),
+    "bad_gpu": _variants("cuda_804 compat_driver", INSTANCES),
+    "mangled_onstart": _variants("dollars", INSTANCES),
     "wrong_clock": _variants("shifted", INSTANCES, seconds=3600),
     "outbid": _mid_run("exited stopped"),
     "host_offline": _mid_run("offline unknown"),

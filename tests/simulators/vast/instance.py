@@ -1,11 +1,12 @@
 """The life of a rented instance: pull, run, restart, stop and destroy, with its faults."""
 
+import re
 import threading
 import time
 
 from tests.simulators.relay import LOOPBACK
 from tests.simulators.vast.faults import BOOT_ERRORS
-from tests.simulators.vast.machine import Machine, gpus_of
+from tests.simulators.vast.machine import TMUX_HOOK, Machine, gpus_of, needs_compat_driver
 from tests.simulators.vast.rental import PULLING, Rental
 
 # They grow so that a script which exits at once does not keep a core busy.
@@ -22,13 +23,19 @@ class Instance(Rental):
         self._halted = threading.Event()  # Each start has its own.
         self._halted.set()
         self._born, self._first_start = time.monotonic(), None
-        self._lists_missed = 0
+        self._lists_missed = self._listings = 0
         self._pulled = self._closed = False
 
         folder, clock = sim.folder / f"instance-{id}", self._fault("wrong_clock")
+        bad_gpu = bool(self._fault("bad_gpu", "cuda_804"))
         container = sim.image.container(
-            folder, gpus_of(offer), bool(self._fault("bad_gpu")), clock.seconds if clock else 0
+            folder, gpus_of(offer), bad_gpu, clock.seconds if clock else 0
         )
+        if self._fault("bad_gpu", "compat_driver") or needs_compat_driver(request["image"], offer):
+            sim.image.put_compat_driver_first(container)
+        if re.match("python:|debian", request["image"]):
+            (folder / "bashrc").write_text(TMUX_HOOK)
+            container.login_env["BASH_ENV"] = str(folder / "bashrc")
         self._machine = Machine(folder, container, self.runtype, offer.get("direct_port_count"))
         self.home, self.python = container.home, container.python
         self.sshd = self._machine.sshd
@@ -67,12 +74,20 @@ class Instance(Rental):
 
     def row(self):
         row = super().row()
-        if row["actual_status"] == "running" and self._suffers("early_start"):
-            row.update(actual_status=None, status_msg=None)
         published = self.direct and not self._suffers("ssh_trouble", "late_ports")
         if row["actual_status"] == "running" and published:
             row["ports"] = {"22/tcp": [{"HostIp": "0.0.0.0", "HostPort": str(self.direct.port)}]}
+        if row["actual_status"] == "running" and self._suffers("early_start"):
+            row.update(actual_status=None, status_msg=None)
+            if self._fault("early_start", "null_status"):
+                row.pop("ports", None)
         return row
+
+    def listed_row(self):
+        self._listings += 1
+        if self._listings == 1 and self._fault("never_starts", "stopped_at_first"):
+            return {**self.row(), "actual_status": "loading", "intended_status": "stopped"}
+        return self.row()
 
     def appears_in_list(self):
         if not (lag := self._fault("list_lag")):
@@ -168,12 +183,12 @@ class Instance(Rental):
 
     def _pull(self):
         self.actual_status, self.status_msg = "loading", PULLING
-        if self._fault("never_starts"):
+        if self._fault("never_starts", "stopped"):
             self.intended_status = "stopped"
             return
         self.ledger.downloaded_gb = self._sim.image_gb
         if error := self._fault("boot_error"):
-            if error.variant in ("manifest_unknown", "unauthorized"):
+            if error.variant in ("manifest_unknown", "unauthorized", "access_denied"):
                 self.ledger.downloaded_gb = 0
             self.actual_status = error.status
             self.status_msg = BOOT_ERRORS[error.variant].format(image=self.request["image"])
@@ -188,10 +203,11 @@ class Instance(Rental):
             self._later(late_sshd.seconds, self._machine.start_sshd)
         elif self.sshd:
             self._machine.start_sshd()
+        scripts = [self.request.get("onstart") or "", *(self.request.get("args") or [])]
+        if self._fault("mangled_onstart"):
+            scripts = [re.sub(r"\$(\{.*?\}|\w*)", "", script) for script in scripts]
         try:
-            pid1 = self._machine.start(
-                self.request.get("onstart"), self.request.get("args") or [], self._variables()
-            )
+            pid1 = self._machine.start(scripts[0], scripts[1:], self._variables())
         except FileNotFoundError as missing:
             self.actual_status = "created"
             self.status_msg = f"Error response from daemon: OCI runtime create failed: {missing}"
@@ -213,6 +229,7 @@ class Instance(Rental):
         variables = {
             # Vast does not set this one. It keeps a watchdog from calling the real service.
             "VAST_URL": self._sim.url,
+            **self._sim.account_variables,
             **{name: value for name, value in requested.items() if not name.startswith("-")},
             "CONTAINER_ID": str(self.id),
             "VAST_CONTAINERLABEL": f"C.{self.id}",

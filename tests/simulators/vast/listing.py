@@ -25,7 +25,8 @@ def list_instances(sim, request):
     order = [(key.get("col"), key.get("dir", "asc")) for key in order] + [("id", "asc")]
     query.require(all(column in STORED_COLUMNS for column, _ in order), "cannot order by that")
 
-    rows = [rental.row() for rental in sim.rentals() if rental.appears_in_list()]
+    rows = [rental.listed_row() for rental in sim.rentals() if rental.appears_in_list()]
+    rows = rows if sim.other_keys.get(request.key, 1) == 1 else []
     rows = query.ordered([row for row in rows if query.matches(row, filters)], order)
     remaining = _after_token(rows, request.query.get("after_token"), order)
     page = remaining[: min(limit, PAGE_SIZE)]
@@ -77,7 +78,12 @@ def user(sim, request):
     credit = max(0.0, sim.credit_left())
     balance_only = sim.faults.for_call(request, "odd_answer")
     money = {"balance": credit} if balance_only else {"credit": credit, "balance": 0}
-    return Reply({"id": 1, "email": "renter@example.com", "api_key": sim.api_key, **money})
+    number = sim.other_keys.get(request.key, 1)
+    return Reply({"id": number, "email": "renter@example.com", "api_key": sim.api_key, **money})
+
+
+def secrets(sim, request):
+    return replies.success(secrets=sim.account_variables)
 
 
 def charges(sim, request):

@@ -1,6 +1,7 @@
 """The part of an instance that really runs: its files, processes, log and network routes."""
 
 import os
+import re
 import shutil
 
 from tests.simulators.image import Gpu
@@ -13,6 +14,22 @@ BANNER = (
     " and double check your ssh key.\nHave fun!\n"
 )
 LAUNCHER = 'echo "Running onstart.sh"; /bin/bash "$HOME/onstart.sh"; exec sleep infinity'
+
+# Vast appends this to root's .bashrc, which bash reads for a command over SSH too. Ubuntu's file
+# returns before it is reached, and Debian's does not. Without a terminal, tmux fails at once.
+TMUX_HOOK = """if [ ! -e ~/.no_auto_tmux ] && [ -n "$SSH_CONNECTION" ]; then
+  echo 'open terminal failed: not a terminal' >&2; exit 1
+fi
+"""
+
+
+def needs_compat_driver(image, offer):
+    """Whether NVIDIA's container toolkit puts the image's newer libcuda before the host's, on a
+    GeForce card, which refuses it. Only the entrypoint of Vast's images would undo that.
+    """
+    toolkit = re.search(r"^vastai/.*cuda-(\d+\.\d)", image)
+    is_geforce = re.match(r"[RG]TX \d", offer.get("gpu_name") or "RTX 4090")
+    return bool(toolkit and is_geforce and float(toolkit[1]) > (offer.get("cuda_max_good") or 99))
 
 
 def gpus_of(offer):

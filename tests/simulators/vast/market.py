@@ -17,6 +17,7 @@ MODELS = {
     "RTX 3060": (12288, 860, 12.0),
     "RTX 3090": (24576, 860, 44.0),
     "RTX 4090": (24564, 890, 97.0),
+    "RTX 5060 Ti": (16311, 1200, 24.0),
     "A100 SXM4": (81920, 800, 120.0),
 }
 DRIVERS = {12.8: "570.86.10", 12.9: "575.57.08", 13.0: "580.65.06"}
@@ -161,6 +162,7 @@ def _as_filtered(row):
     return {
         "external": False,
         **row,
+        "driver_version": row.get("driver_vers"),  # The command line sends it packed.
         "verified": row.get("verification") == "verified",
         "geolocation": (row.get("geolocation") or "").rpartition(", ")[2],
     }

@@ -59,6 +59,9 @@ class Rental:
             "ssh_port": self.proxy and self.proxy.port - ("jupyter" in self.runtype),
         }
 
+    def listed_row(self):
+        return self.row()
+
     def appears_in_list(self):
         return True
 

@@ -28,6 +28,10 @@ class VastSimulator:
         self.offers = default_offers() if offers is None else list(offers)
         self.rate_limits, self.image_gb, self.credit = rate_limits, image_gb, credit
         self.api_key = secrets.token_hex(32)
+        # More keys that work, with the id of each one's user, and keys that get an `auth_failure`.
+        self.other_keys, self.refused_keys = {}, {}
+        # Saved on the account, and so given to every container.
+        self.account_variables = {}
         self.url = None
         self.requests, self.instances, self.foreign = [], [], []
 

@@ -48,6 +48,7 @@ class Service:
 
     def answer(self, request):
         for call, (method, path, takes_key) in ROUTES.items():
+            path = path.replace("workergroups", self._sim.groups_path)
             if method == request.method and (match := re.fullmatch(path, request.path)):
                 request.call, request.target = call, match.lastindex and match[1]
                 return self._serve(request, takes_key)
@@ -68,6 +69,8 @@ class Service:
 
     def add_template(self, request):
         _require(len(request.fields["onstart"]) <= 16384, "onstart is too long")
+        # The command line sets both. Whether one is enough is not known.
+        _require(request.fields["runtype"] != "ssh" or request.fields.get("use_ssh"), "no use_ssh")
         made = {"id": next(self._ids), "hash_id": secrets.token_hex(16)}
         self._sim.templates.append({**request.fields, **made, "creator_id": USER_ID})
         return replies.success(template=made)
@@ -91,6 +94,7 @@ class Service:
 
     def add_endpoint(self, request):
         _require(re.fullmatch(r"[\w-]{1,255}", request.fields["endpoint_name"]), "bad name")
+        _require(request.fields.get("autoscaler_instance") == "prod", "no autoscaler_instance")
         return replies.success(result=self.new_endpoint(request.fields)["id"])
 
     def new_endpoint(self, fields):
@@ -125,6 +129,7 @@ class Service:
             row["id"] for row in self._sim.templates if row["hash_id"] == fields["template_hash"]
         ]
         _require(ids and fields.get("search_params"), "needs a template and search_params")
+        _require(fields.get("autoscaler_instance") == "prod", "no autoscaler_instance")
         # Vast's own parser reads the text.
         search = parse_query(fields["search_params"], {}, offers_fields, offers_alias, offers_mult)
         made = {"id": next(self._ids), "template_id": ids[0], "search_query": search}

@@ -42,6 +42,8 @@ class ServerlessSimulator(VastSimulator):
     def __init__(self, folder, image, **options):
         super().__init__(folder, image, **options)
         self.authority = Authority()
+        # The specification's name. The command line uses "autojobs".
+        self.groups_path = "workergroups"
         self.endpoints, self.templates, self.groups, self.disturbances = [], [], [], []
         self.bugs = self._bugs
         self._disturbing = threading.Lock()

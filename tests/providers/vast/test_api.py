@@ -1,6 +1,5 @@
 """The Vast client's edge cases, against canned answers."""
 
-import argparse
 import json
 import threading
 import time
@@ -10,12 +9,9 @@ import requests
 import responses
 
 from pytest_remotegpu import errors
-from pytest_remotegpu.core.model import Status
-from pytest_remotegpu.options import destination
+from pytest_remotegpu.core.model import Offer, Status
+from pytest_remotegpu.providers import Launch
 from pytest_remotegpu.providers.http import Limiter
-from pytest_remotegpu.providers.vast import VastProvider
-from pytest_remotegpu.providers.vast.api import find_key
-from pytest_remotegpu.settings import load_settings
 from tests.harness import NOWHERE
 from tests.simulators.vast import make_offer
 
@@ -44,17 +40,6 @@ def clock(monkeypatch):
 def server(clock):
     with responses.RequestsMock() as mock:
         yield mock
-
-
-@pytest.fixture
-def vast(monkeypatch, tmp_path):
-    monkeypatch.setenv("VAST_API_KEY", "dummy-key")
-
-    def make(**options):
-        namespace = argparse.Namespace(**{destination(k): v for k, v in options.items()})
-        return VastProvider(load_settings(namespace, {}, tmp_path))
-
-    return make
 
 
 @pytest.mark.parametrize(
@@ -151,13 +136,29 @@ def test_a_listing_is_paged_and_retried(server, vast):
         ),
         ({"actual_status": "loading", "intended_status": "stopped"}, Status.REVOKED),
         ({"actual_status": "created", "status_msg": "OCI RUNTIME create failed"}, Status.FAILED),
-        ({"status_msg": "Error response from daemon: manifest unknown"}, Status.BAD_IMAGE),
+        ({"status_msg": "Error response from daemon: manifest unknown"}, Status.PULL_REFUSED),
+        ({"status_msg": "Error response from daemon: pull access denied"}, Status.PULL_REFUSED),
+        ({"status_msg": "unauthorized: authentication required"}, Status.FAILED),
+        ({"actual_status": None, "ports": {"22/tcp": []}}, Status.RUNNING),
         ({"actual_status": "exited", "intended_status": "running"}, Status.UNREACHABLE),
     ],
 )
 def test_statuses(server, vast, row, status):
     server.get(LIST, json={"instances": [{"id": 1, **row}]})
     assert vast().instances()[0].status is status
+
+
+def test_a_private_image_may_be_why_a_pull_is_unauthorized(server, vast):
+    server.get(LIST, json={"instances": [{"id": 1, "status_msg": "unauthorized"}]})
+    assert vast(image="team/private").instances()[0].status is Status.PULL_REFUSED
+
+
+def test_the_machine_waits_for_the_first_login_as_long_as_we_try(server, vast):
+    server.put(CREATE, json={"new_contract": 5})
+    provider = vast()
+    provider.launch(Offer("7", "host", "GPU"), Launch("label", 0, 0, "key"))
+    assert provider.login_patience == 360
+    assert "lease=360" in json.loads(server.calls[0].request.body)["onstart"]
 
 
 def test_a_host_name_cannot_become_an_ssh_option(server, vast):
@@ -201,17 +202,3 @@ def test_the_providers_clock_counts(server, vast):
     provider = vast()
     provider.instances()
     assert provider.now() == pytest.approx(784111777, abs=60)
-
-
-def test_where_the_key_is_looked_for(monkeypatch, tmp_path):
-    (tmp_path / "home/.config/vastai").mkdir(parents=True)
-    assert find_key()[0] is None
-    for name in (".vast_api_key", ".config/vastai/vast_api_key", ".config/vastai/vast_tfa_key"):
-        (tmp_path / "home" / name).write_bytes(f"\ufeff{name}\r\n\r\n".encode())
-        assert find_key()[0] == name
-    for name in ("VAST_AI_API_KEY", "VASTAI_API_KEY", "VAST_API_KEY"):
-        monkeypatch.setenv(name, f" {name}\n")
-        assert find_key()[0] == name
-    monkeypatch.setenv("VAST_API_KEY", "two\nlines")
-    with pytest.raises(errors.UsageError, match="more than a key"):
-        find_key()
