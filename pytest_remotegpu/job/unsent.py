@@ -68,7 +68,7 @@ def sources_of_tests(config: pytest.Config, files: Iterable[str], layout: Layout
 
 def _strings_behind_parameters(source: bytes) -> list[str]:
     """The strings in code that makes test cases from the listing of a folder."""
-    if not re.search("|".join(_LISTS_A_FOLDER).encode(), source):
+    if not any(f"{name}(".encode() in source for name in _LISTS_A_FOLDER):
         return []
     module = nodes_of(source)
     found = []

@@ -11,7 +11,7 @@ from pathlib import Path
 from .git import git
 from .worktree import is_environment
 
-# What is neither tracked nor code is mostly what runs leave behind.
+# Of untracked files, only code counts. The rest is mostly the output of earlier runs.
 _CODE = (
     *(".py", ".pyi", ".pyx", ".toml", ".ini", ".cfg", ".lock", ".sh", ".cmake", ".rs"),
     *(".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh"),

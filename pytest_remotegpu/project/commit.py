@@ -1,4 +1,4 @@
-"""The repository and commit that the logs link clones, and proof that nothing is left out."""
+"""The repository and commit that the logs link clones. Work that it would lack is refused."""
 
 from __future__ import annotations
 

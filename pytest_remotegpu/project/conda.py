@@ -193,7 +193,7 @@ def conda_environment(
         "install_requires" in project.setup_py.text or project.main_requirement_file
     )
     has_test_list = selection.parts or selection.packages or "pytest" in names_in(selection.lines())
-    for environment in candidates:
+    for environment in (each for each in candidates if each.packages):
         has_pytest = any(package.name == "pytest" for package in environment.packages)
         if not has_dependencies or (has_pytest and not has_test_list):
             return environment

@@ -1,4 +1,4 @@
-"""Asks the user's own git."""
+"""Runs git on the user's checkout."""
 
 from __future__ import annotations
 

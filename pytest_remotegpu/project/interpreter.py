@@ -13,13 +13,13 @@ from ..settings import Settings, read_text
 from .metadata import Project
 
 _OLDEST, _NEWEST = 9, 20
-# If the machine's own Python will not do, the one to install is the nearest to this.
+# If the project rules out the machine's Python, the allowed version nearest to this is installed.
 _BEST_SUPPORTED = 12
 
 
 @dataclass(frozen=True)
 class Interpreter:
-    # A command or path; or else the acceptable versions, the preferred first; or neither.
+    # At most one is given: a command or path, or the acceptable versions, the preferred first.
     command: str | None
     versions: tuple[str, ...]
     description: str

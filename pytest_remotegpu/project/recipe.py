@@ -122,7 +122,9 @@ class _Detection:
         self, workspace: Project | None, pixi: Pixi | None, for_pixi: list[str]
     ) -> Environment | None:
         given = self.settings.install
-        if given is not None and not re.search(r"\b(uv (sync|run)|poetry|pdm|pipenv)\b", given):
+        if given is not None and not re.search(
+            r"\b(uv run|(uv|poetry|pdm|pipenv) (sync|install))\b", given
+        ):
             return None
         locked = locked_environment(self.selection, workspace, self._find, self.root)
         if locked or given is not None:

@@ -19,6 +19,7 @@ from .git import git
 
 # How far back to look for the tags of a monorepo's other packages, in commits.
 _MOST_COMMITS_FOR_OTHER_TAGS = 1000
+_LIST_OBJECTS = ("rev-list", "--objects", "--no-object-names")
 _ABSENT, _SUBMODULE = "000000", "160000"
 # These decide whether a file counts as changed.
 _COPIED_SETTINGS = ("core.autocrlf", "core.filemode")
@@ -117,27 +118,17 @@ def write_snapshot(
     if whole_history:
         rows = (line.split() for line in _lines(folder, "show-ref"))
         refs = {name: sha for sha, name in rows if re.match("refs/(heads|tags|remotes)/", name)}
-        listing = (
-            "rev-list",
-            "--objects",
-            "--no-object-names",
-            "--branches",
-            "--tags",
-            "--remotes",
-        )
-        objects = _lines(folder, *listing, head, "--")
+        objects = _lines(folder, *_LIST_OBJECTS, "--branches", "--tags", "--remotes", head, "--")
         file = folder / (git(folder, "rev-parse", "--git-path", "shallow") or "")
         shallow = file.read_text().split() if file.is_file() else []
     else:
         history = recent_history(folder, head)
         refs, shallow = {name: tag[0] for name, tag in history.tags.items()}, history.shallow
-        trees = (git(folder, "ls-tree", "-rdz", head) or "").split("\0")
-        objects = [
-            *history.commits,
-            *refs.values(),
-            *_lines(folder, "rev-parse", f"{head}^{{tree}}"),
-        ]
-        objects += [row.split()[2] for row in trees if row.startswith("040000")]
+        # git compares the trees at both ends of the history, even for `show -s` and `log`.
+        ends = [head, *_lines(folder, "rev-parse", f"{head}^@"), *shallow]
+        ends = [commit for commit in dict.fromkeys(ends) if commit in history.commits]
+        trees = _lines(folder, *_LIST_OBJECTS, "--no-walk", "--filter=blob:none", *ends, "--")
+        objects = [*history.commits, *refs.values(), *trees]
 
     staged = dict(_changes(folder, "diff-index", "--cached", head))
     sides = [(path, row[side], row[side + 2]) for path, row in staged.items() for side in (0, 1)]
@@ -165,6 +156,8 @@ def write_snapshot(
     if packing.returncode:
         return None
     settings = {name: git(folder, "config", name) for name in _COPIED_SETTINGS}
+    # The length of a short hash follows the size of the repository, and is part of many versions.
+    settings["core.abbrev"] = str(len(git(folder, "rev-parse", "--short", head) or head))
     return {
         "head": head,
         "branch": git(folder, "symbolic-ref", "-q", "HEAD"),

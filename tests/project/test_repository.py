@@ -17,6 +17,7 @@ QUESTIONS = (
     "branch --show-current",
     "describe --tags --long --dirty --always",
     "log -1 --format=%an,%s",
+    "show -s --format=%h",
     "status --porcelain",
     "diff",
     "diff --cached",
@@ -85,6 +86,7 @@ def history(project):
 def test_git_answers_as_it_does_here(project, send):
     versions = ("describe --long --match v*", "describe --match lib-*", "rev-list --count v1.1..")
     assert_same(project, send(), *QUESTIONS, *versions, "show HEAD:sub/d")
+    project.git("log", "--simplify-by-decoration", cwd=send())  # As dunamai does.
     project.write({"a": "edited", "b": "staged", "new": "staged", "untracked": ""})
     project.git("add", "b", "new")
     project.write({"b": "edited again"})

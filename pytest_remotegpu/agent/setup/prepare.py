@@ -109,7 +109,7 @@ class Machine:
         with open(saved, "w") as file:
             file.write(self.python)
         if uploaded and recipe and (self.newly_installed or job["build"]):
-            sync.take_stock(job, recipe)
+            sync.record_state(job, recipe)
 
     def summary(self) -> list[str]:
         if self.in_place:

@@ -1,4 +1,4 @@
-"""Whether what a kept machine has installed or built may differ from the project as it is now."""
+"""Decides whether a kept machine must install again, because an input of its install changed."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def _commands(job: Job) -> str:
 
 
 def recipe_of(job: Job, tree: Path) -> list[object]:
-    """The settings that an install goes by, and the variables that it is likely to read."""
+    """The settings that determine an install, and the variables that it is likely to read."""
     words = set(re.findall(r"\w+", _commands(job)))
     for name in _BUILD_FILES:
         words.update(re.findall(r"\w+", text_of(tree / (job["project"] or "") / name)))
@@ -50,7 +50,7 @@ def recipe_of(job: Job, tree: Path) -> list[object]:
     return [job["install"], job["build"], job["project"], *interpreter, job["needs"], variables]
 
 
-def call_for_an_install(changed: set[str], job: Job, python: str) -> bool:
+def needs_reinstall(changed: set[str], job: Job, python: str) -> bool:
     # A script that a command names is a build file too.
     named = set(re.findall(r"[\w.-]+", _commands(job)))
     if any(_AFFECTS_THE_INSTALL.search(n) or os.path.basename(n) in named for n in changed):
@@ -68,9 +68,9 @@ def call_for_an_install(changed: set[str], job: Job, python: str) -> bool:
 
 
 def uninstall_copies(job: Job) -> None:
-    """pip passes over a wheel of the version that it has, whatever is in it."""
+    """Removes non-editable installs of the project: pip skips a wheel whose version it has."""
     pythons = [os.path.join(job["root"], job["project"] or "", ".venv/bin/python")]
-    # Even an install that failed has left the script that stands for its interpreter.
+    # The `python` shim names the interpreter, and exists even if the last install failed.
     with contextlib.suppress(OSError, IndexError):
         pythons.append(shlex.split(Path(job["home"], "bin/python").read_text(), True)[1])
     for info in {info for python in pythons for info in _copies(job, python)}:
@@ -81,8 +81,8 @@ def uninstall_copies(job: Job) -> None:
         shutil.rmtree(info, ignore_errors=True)
 
 
-def mend_kernel_caches(job: Job, changed: set[str], modules: Iterable[str]) -> None:
-    """What frameworks compile during the tests outlasts a run too."""
+def invalidate_kernel_caches(job: Job, changed: set[str], modules: Iterable[str]) -> None:
+    """Deletes the cached kernels that a framework would use although their source has changed."""
 
     def folder(variable: str, default: str) -> Path:
         return Path(job["root"], job["cwd"], os.path.expanduser(variables.get(variable) or default))
@@ -144,7 +144,7 @@ def _used_by(text: str, folder: str, project: str, scripts: set[str]) -> set[str
     named = [word.lstrip("/") for word in re.findall(r"[\w./-]+", text) if _SCRIPT.search(word)]
     bases = (folder, project)
     paths = (os.path.join(base, name) for name in (*named, *_imported(text)) for base in bases)
-    # A path may be put together from parts.
+    # A path may be joined from parts in code, so a script's base name is enough.
     names, below = set(map(os.path.basename, named)), os.path.join(folder, "")
     nearby = {n for n in scripts if names and n.startswith(below) and os.path.basename(n) in names}
     return nearby | scripts.intersection(map(os.path.normpath, paths))

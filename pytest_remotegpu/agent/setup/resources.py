@@ -1,4 +1,4 @@
-"""The share of a host that is really ours. `nproc` and `free` show all of it."""
+"""The container's limits on cores and memory. `nproc` and `free` show those of the whole host."""
 
 from __future__ import annotations
 

@@ -17,9 +17,9 @@ from pathlib import Path
 
 from ...protocol.spec import Job
 from .reinstall import (
-    call_for_an_install,
     install_scripts,
-    mend_kernel_caches,
+    invalidate_kernel_caches,
+    needs_reinstall,
     recipe_of,
     uninstall_copies,
 )
@@ -47,19 +47,19 @@ def receive(job: Job, prepared: str) -> list[object] | None:
     shutil.rmtree(incoming, ignore_errors=True)
     changed.update(name for name, stamp in before["stamps"].items() if _stamp(root / name) != stamp)
     if before["stamps"]:
-        mend_kernel_caches(job, changed, before["stamps"])
+        invalidate_kernel_caches(job, changed, before["stamps"])
 
     recipe = recipe_of(job, pristine)
     python = Path(prepared).read_text() if os.path.exists(prepared) else ""
     if (
         not python
         or recipe != before.get("recipe")
-        or call_for_an_install(changed, job, python)
+        or needs_reinstall(changed, job, python)
         or changed & install_scripts(job, pristine, [*_files(pristine), *gone])
     ):
         for done in (Path(prepared), home / "checked"):
             done.unlink(missing_ok=True)
-        # Build tools miss some changes, such as a header's. Without the old binary they cannot.
+        # Build tools miss some changes, such as a header's, so the old binaries are deleted.
         _clear(root)
         uninstall_copies(job)
         changed = set(_files(pristine))
@@ -68,12 +68,12 @@ def receive(job: Job, prepared: str) -> list[object] | None:
     for name in changed:
         if os.path.lexists(pristine / name):
             _place(pristine / name, root, name)
-    take_stock(job, recipe)
+    record_state(job, recipe)
     return recipe
 
 
-def take_stock(job: Job, recipe: list[object]) -> None:
-    """Note the state of the project's files, which is as it should be."""
+def record_state(job: Job, recipe: list[object]) -> None:
+    """Records the size, time and mode of each file, so that the next run can find changes."""
     home, root = Path(job["home"]), Path(job["root"])
     stamps = {name: _stamp(root / name) for name in _files(home / "pristine")}
     (home / "synced").write_text(json.dumps({"recipe": recipe, "stamps": stamps}))
@@ -102,7 +102,7 @@ def _same(new: Path, old: Path) -> bool:
 
 
 def _place(source: Path, folder: Path, name: str) -> None:
-    """The copy has the time of now, so that it is newer than whatever was built from the last."""
+    """The copy gets the present time, so that build tools see it as newer than their output."""
     target = folder / name
     if target.is_dir() and not target.is_symlink():
         shutil.rmtree(target)
@@ -117,7 +117,7 @@ def _remove(folder: Path, name: str) -> bool:
         path.unlink()
     except OSError:
         return False
-    # Bytecode goes by whole seconds, and a folder that is left would still import as a package.
+    # A .pyc is validated by whole seconds, and an empty folder would still import as a package.
     for compiled in path.parent.glob(f"__pycache__/{glob.escape(path.stem)}.*"):
         compiled.unlink()
     with contextlib.suppress(OSError):
@@ -129,7 +129,7 @@ def _remove(folder: Path, name: str) -> bool:
 
 
 def _clear(folder: Path) -> None:
-    """Everything but virtual environments, which may hold gigabytes that are still good."""
+    """Deletes all but virtual environments, which may hold gigabytes that are still good."""
     for path in list(folder.iterdir()):
         if path.is_symlink() or not path.is_dir():
             path.unlink()
