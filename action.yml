@@ -163,7 +163,7 @@ runs:
         INPUT_TIMEOUT: ${{ inputs.timeout }}
         INPUT_IMAGE: ${{ inputs.image }}
         INPUT_INSTALL: ${{ inputs.install }}
-      run: exec "$ACTION_PYTHON" -Ium pytest_remotegpu.cli.action prepare
+      run: exec "$ACTION_PYTHON" -Ium pytest_remotegpu.github.action prepare
 
     - name: Restore durations and host history
       if: steps.prepare.outputs.history != ''
@@ -191,7 +191,7 @@ runs:
         ACTION_PYTHON: ${{ steps.install.outputs.python }}
         ACTION_LEG: ${{ steps.prepare.outputs.leg }}
         INPUT_API_KEY: ${{ inputs.api-key }}
-      run: exec "$ACTION_PYTHON" -Ium pytest_remotegpu.cli.action run
+      run: exec "$ACTION_PYTHON" -Ium pytest_remotegpu.github.action run
 
     - name: Report
       id: finish
@@ -201,7 +201,7 @@ runs:
         ACTION_PYTHON: ${{ steps.install.outputs.python }}
         ACTION_LEG: ${{ steps.prepare.outputs.leg }}
         INPUT_GITHUB_TOKEN: ${{ inputs.github-token }}
-      run: exec "$ACTION_PYTHON" -Ium pytest_remotegpu.cli.action finish
+      run: exec "$ACTION_PYTHON" -Ium pytest_remotegpu.github.action finish
 
     - name: Save durations and host history
       if: always() && steps.finish.outputs.save-history == 'true'
@@ -235,4 +235,4 @@ runs:
         ACTION_PYTHON: ${{ steps.install.outputs.python }}
         ACTION_LEG: ${{ steps.prepare.outputs.leg }}
         INPUT_API_KEY: ${{ inputs.api-key }}
-      run: exec "$ACTION_PYTHON" -Ium pytest_remotegpu.cli.action sweep
+      run: exec "$ACTION_PYTHON" -Ium pytest_remotegpu.github.action sweep

@@ -40,12 +40,16 @@ MAY_IMPORT = {
     "cli": {"frontend", "engine", "job", "state", "results", "github", "project", "links"}
     | {"providers", "core", *BASICS, "pytest", "_pytest", "rich"},
 }
+# The action's steps are an entry point, above the command line.
+MAY_IMPORT["github/action"] = MAY_IMPORT["cli"] | MAY_IMPORT["github"] | {"cli", "filelock"}
 NOT_IN_THE_CORE = {"os", "io", "time", "datetime", "random", "socket", "subprocess", "threading"}
 
 
 def imports_of(layer):
     for path in (PACKAGE / layer).rglob("*.py"):
         package = path.relative_to(PACKAGE).parts[:-1]
+        if "/".join(package) in MAY_IMPORT.keys() - {layer}:
+            continue
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 yield from (alias.name.partition(".")[0] for alias in node.names)
@@ -63,4 +67,5 @@ def test_imports(layer):
 
 
 def test_every_package_has_its_place():
-    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(MAY_IMPORT)
+    packages = {path.parent.name for path in PACKAGE.glob("*/__init__.py")}
+    assert packages == {layer.partition("/")[0] for layer in MAY_IMPORT}

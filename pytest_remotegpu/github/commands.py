@@ -1,4 +1,4 @@
-"""Speaks to the runner: workflow commands, a step's outputs and its summary."""
+"""The runner's interface to a step: workflow commands, outputs and the summary file."""
 
 from __future__ import annotations
 

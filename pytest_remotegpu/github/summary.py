@@ -1,7 +1,7 @@
 """A run report as a job summary or a comment.
 
-Each block is one line of HTML, inside which GitHub reads no Markdown. A stranger's text goes in
-`code` or `pre`, where GitHub makes no mentions, links or emoji of it either.
+Each block is one line of HTML, inside which GitHub reads no Markdown. Text from a machine is
+untrusted, so it goes in `code` or `pre`, where GitHub makes no mentions, links or emoji of it.
 """
 
 from __future__ import annotations
@@ -11,23 +11,17 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from ..accounts import command_for
 from ..results.closing import Table, tables_of
 from ..results.entries import Entry, Report, label, message_of
+from ..results.summary import failures_of, flaky_table, verdict
 from ..results.table import cost
 from ..text import count, format_duration
 from .commands import plain
 from .event import Event
-from .findings import failures_of, problems_of
 
 _WORST_FIRST = ("failed", "error", "passed", "skipped", "xfailed", "xpassed")
-_VERDICTS = {
-    0: "✅ GPU tests passed",
-    1: "❌ GPU tests failed",
-    2: "⚠️ GPU tests were interrupted",
-    3: "⚠️ GPU tests are incomplete",
-    4: "⚠️ GPU tests could not start",
-    5: "⚠️ No GPU tests were collected",
-}
+_ICONS = {"passed": "✅", "failed": "❌", "warning": "⚠️"}
 # Rows per table, failures, and characters per failure. The first that fits is used.
 _SIZES = ((200, 100, 6000), (100, 50, 3000), (30, 15, 2000), (10, 5, 1000), (3, 2, 300))
 # Text in which GitHub finds no address, commit, issue, mention or emoji.
@@ -41,6 +35,7 @@ def _tag(name: str, text: str, limit: int = 300) -> str:
 
 
 def _words(text: str) -> str:
+    """Untrusted text as prose where that is safe, and otherwise as code."""
     return text if len(text) < 300 and _HARMLESS.fullmatch(text) else _tag("code", text)
 
 
@@ -60,15 +55,6 @@ def _table(table: Table, most: int) -> Iterator[str]:
         body = "".join(row("td", cells) for cells in table.rows[:most])
         yield f"<table>{row('th', table.headings)}{body}</table>"
         yield from _more(len(table.rows) - most)
-
-
-def _verdict(report: Report, failures: Sequence[Entry]) -> str:
-    code = report["exit_code"]
-    if code == 0 and failures:
-        return "✅ GPU tests have no new failures"
-    if code == 2 and failures and not report.get("problems"):
-        return "❌ GPU tests could not be collected"
-    return _VERDICTS.get(code, f"❌ GPU tests ended with exit code {int(code)}")
 
 
 def _totals(report: Report, event: Event) -> str:
@@ -100,16 +86,6 @@ def _failure(test: Entry, limit: int) -> str:
     return f"<details><summary>{head}</summary>{body}</details>"
 
 
-def _flaky(report: Report) -> Iterator[Table]:
-    rows = [
-        [label(test), attempt.get("gpu") or "", attempt.get("message") or ""]
-        for test in report["tests"]
-        for attempt in test.get("flaky") or ()
-    ]
-    if rows:
-        yield Table("Flaky tests", ["Test", "Failed on", "With"], rows)
-
-
 def _machines(report: Report) -> Iterator[Table]:
     rows = [
         [
@@ -124,16 +100,18 @@ def _machines(report: Report) -> Iterator[Table]:
     ]
     if rows:
         title = f"Machines on {report['machines'][0]['provider']}"
-        yield Table(title, ["Machine", "GPU", "Per hour", "Time", "Cost", "Fate"], rows)
+        yield Table(title, ["Machine", "GPU", "Per hour", "Time", "Cost", "Ended"], rows)
 
 
 def summary(report: Report, event: Event, room: int, title: str = "") -> str:
     """As much as fits in `room` bytes, and nothing if even the verdict does not."""
     failures = failures_of(report)
-    tables = [*_flaky(report), *tables_of(report), *_machines(report)]
+    flaky = flaky_table(report)
+    tables = [*([flaky] if flaky.rows else []), *tables_of(report), *_machines(report)]
     problems = problems_of(report)
     named = f" ({_words(title)})" if title else ""
-    head = [f"<h3>{_verdict(report, failures)}{named}</h3>", _totals(report, event)]
+    heading = verdict(report)
+    head = [f"<h3>{_ICONS[heading.tone]} {heading.sentence}{named}</h3>", _totals(report, event)]
 
     def blocks(rows: int, shown: int, limit: int) -> Iterator[str]:
         yield from head
@@ -152,3 +130,21 @@ def summary(report: Report, event: Event, room: int, title: str = "") -> str:
 def note(heading: str, text: str) -> str:
     """A summary that has no report behind it."""
     return f"<h3>{heading}</h3>\n\n{_tag('pre', text, 2000)}"
+
+
+def survivors_of(report: Report) -> list[Entry]:
+    """The machines that may still be billing."""
+    return [m for m in report["machines"] if m.get("gone") is False and m["fate"] != "kept"]
+
+
+def problems_of(report: Report) -> list[str]:
+    """Why the run is incomplete. Machines that may still be billing come first."""
+    problems = list(filter(None, report.get("problems", ())))
+    if left := survivors_of(report):
+        names = ", ".join(str(machine.get("instance") or machine["id"]) for machine in left)
+        settings = (report.get("job") or {}).get("settings") or {}
+        reap = command_for("reap", {**settings, "provider": left[0]["provider"]})
+        problems.insert(
+            0, f"Not confirmed destroyed, and maybe still billing: {names}. Run: {reap}"
+        )
+    return problems

@@ -6,40 +6,80 @@ import heapq
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..core.fleet.machine import BOOT_PHASES, SETUP_PHASES, EndReason, Phase
 from ..text import count, dollars, format_duration, one_line
 from .closing import tables_of
-from .entries import FAILING, NOT_RUN, OUTCOMES, Entry, Report, label, message_of, outcome_word
+from .entries import (
+    FAILING,
+    NOT_RUN,
+    OUTCOMES,
+    Entry,
+    Report,
+    did_not_run,
+    label,
+    message_of,
+    outcome_word,
+)
 from .table import Table, cost, make_table, seconds
 
 KINDS = ("boot", "install", "tests", "idle", "lost")
 _INSTALLING = {phase.value for phase in SETUP_PHASES}
 _BOOTING = {phase.value for phase in BOOT_PHASES}
-_VERDICTS = {
-    0: "Passed",
-    1: "Failed",
-    2: "Interrupted",
-    3: "Incomplete",
-    4: "Refused",
-    5: "No tests",
-}
 _SLOWEST = 10
+
+
+class Verdict(NamedTuple):
+    """What an exit code means, in the words of each place that shows it."""
+
+    # The action's output `status`.
+    status: str
+    # The heading in the terminal and on the HTML page.
+    title: str
+    # The heading of a job summary or a pull request's comment.
+    sentence: str
+    # passed, failed or warning. It chooses a colour or an icon.
+    tone: str = "warning"
+
+
+_VERDICTS = {
+    0: Verdict("passed", "Passed", "GPU tests passed", "passed"),
+    1: Verdict("failed", "Failed", "GPU tests failed", "failed"),
+    2: Verdict("interrupted", "Interrupted", "GPU tests were interrupted"),
+    3: Verdict("incomplete", "Incomplete", "GPU tests are incomplete"),
+    4: Verdict("refused", "Refused", "GPU tests could not start"),
+    5: Verdict("empty", "No tests", "No GPU tests were collected"),
+}
 
 
 @dataclass(frozen=True)
 class Stretch:
+    """A part of a machine's life. `kind` is one of `KINDS`."""
+
     kind: str
     phase: str
     seconds: float
 
 
-def verdict(report: Report) -> str:
+def verdict(report: Report) -> Verdict:
+    """A JUnit file has no exit code, so its verdict comes from its tests."""
     code = report.get("exit_code")
+    has_failures = bool(failures_of(report))
     if code is None:
-        return "Failed" if any(each["outcome"] in FAILING for each in report["tests"]) else "Passed"
-    return _VERDICTS.get(code, "Failed")
+        code = int(any(each["outcome"] in FAILING for each in report["tests"]))
+    if code == 0 and has_failures:
+        return _VERDICTS[0]._replace(sentence="GPU tests have no new failures")
+    if code == 2 and has_failures and not report.get("problems"):
+        return _VERDICTS[2]._replace(sentence="GPU tests could not be collected", tone="failed")
+    other = Verdict("incomplete", "Failed", f"GPU tests ended with exit code {int(code)}", "failed")
+    return _VERDICTS.get(code, other)
+
+
+def failures_of(report: Report) -> list[Entry]:
+    """The failed tests, new ones first. Tests that did not run are in the report's `problems`."""
+    failures = (t for t in report["tests"] if t["outcome"] in FAILING and not did_not_run(t))
+    return sorted(failures, key=lambda test: (bool(test.get("known")), label(test)))
 
 
 def outcome_counts(report: Report) -> dict[str, int]:
@@ -112,7 +152,7 @@ def headline(report: Report) -> str:
             cost(report, report.get("cost_usd")),
         )
         parts += [f"{machines}, {took}, {paid}", f"exit code {report['exit_code']}"]
-    return f"{verdict(report)}: {'; '.join(parts)}"
+    return f"{verdict(report).title}: {'; '.join(parts)}"
 
 
 def _machine_table(report: Report) -> Table:

@@ -97,7 +97,7 @@ def test_known_and_flaky_tests_are_warnings(finish):
         ("warning", "Known failure: a.py::old [A100]"),
     ]
     assert "no new failures" in text
-    assert "<td>T4</td><td>timed out</td>" in text
+    assert "<td>m0 T4</td><td>timed out</td>" in text
 
 
 @pytest.mark.parametrize("code", [1, 2, 3, 4, 5, 42])

@@ -8,9 +8,9 @@ from unittest import mock
 
 import pytest
 
-from pytest_remotegpu.cli.action import renting
-from pytest_remotegpu.cli.action.__main__ import STEPS
-from pytest_remotegpu.github.inputs import KEY_VARIABLE
+from pytest_remotegpu.github.action import run as run_step
+from pytest_remotegpu.github.action.__main__ import STEPS
+from pytest_remotegpu.github.action.inputs import KEY_VARIABLE
 from pytest_remotegpu.providers.builtin import Builtin
 from tests.github.reports import failure, machine, passed, run_report
 from tests.simulators.github.api import PERSONAL_TOKEN, READ_ONLY_TOKEN
@@ -55,8 +55,8 @@ def act(project, api, monkeypatch, capsys):
             job.reap = args, dict(os.environ)
             return reap_code
 
-        monkeypatch.setattr(renting, "run_pytest", run_pytest)
-        monkeypatch.setattr(renting, "main", reap)
+        monkeypatch.setattr(run_step, "run_pytest", run_pytest)
+        monkeypatch.setattr(run_step, "main", reap)
         installed = dict.fromkeys(("look", "install"), lambda environment: (0, ""))
         return job.run(instead={**installed, **{name: in_process(name) for name in STEPS}})
 

@@ -72,7 +72,7 @@ def _data(report: Report) -> str:
 
 
 def _header(report: Report) -> Iterator[str]:
-    word, job = verdict(report), report.get("job") or {}
+    heading, job = verdict(report), report.get("job") or {}
     settings = job.get("settings") or {}
     facts = [
         f"exit code {report['exit_code']}" if report.get("exit_code") is not None else "",
@@ -80,8 +80,8 @@ def _header(report: Report) -> Iterator[str]:
         f"commit {job['commit'][:12]}" if job.get("commit") else "",
         job.get("image") or "",
     ]
-    tone = {"Passed": "passed", "Failed": "failed"}.get(word, "warning")
-    yield f'<header><h1 class="{tone}">{word}</h1><p>{text(" · ".join(filter(None, facts)))}</p>'
+    yield f'<header><h1 class="{heading.tone}">{heading.title}</h1>'
+    yield f"<p>{text(' · '.join(filter(None, facts)))}</p>"
     if job.get("args"):
         yield f"<p><code>pytest {text(shlex.join(job['args'])[:1000])}</code></p>"
     yield '</header><div class="cards">'
@@ -105,7 +105,7 @@ def as_page(report: Report) -> str:
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">',
         f'<meta http-equiv="Content-Security-Policy" content="{policy}">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f"<title>{verdict(report)} · remote GPU run</title>",
+        f"<title>{verdict(report).title} · remote GPU run</title>",
         f"<style>{_asset('page.css')}</style></head><body><main>",
         *_header(report),
         *timeline(report),

@@ -8,8 +8,8 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..paths import cache_folder
-from ..results.entries import Report
+from ...paths import cache_folder
+from ...results.entries import Report
 
 # Regressions that keep a baseline from advancing. Tests are skipped and removed on purpose.
 _REGRESSIONS = ("new_failures", "slower", "hungrier")

@@ -1,10 +1,10 @@
-"""`python -m pytest_remotegpu.cli.action STEP`"""
+"""`python -m pytest_remotegpu.github.action STEP`"""
 
 import sys
 
 from .finish import finish
 from .prepare import prepare
-from .renting import run, sweep
+from .run import run, sweep
 
 STEPS = {"prepare": prepare, "run": run, "finish": finish, "sweep": sweep}
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .. import values
-from ..errors import UsageError
-from ..options import SETTINGS, destination
+from ... import values
+from ...errors import UsageError
+from ...options import SETTINGS, destination
 
 # The `baseline` that the action keeps by itself.
 AUTOMATIC = "auto"

@@ -10,15 +10,16 @@ from pathlib import Path
 
 from ...errors import INCOMPLETE
 from ...frontend.runreport import refusal_report
-from ...github import caches, comment
-from ...github.commands import add_summary, command, room_in_summary, set_outputs
-from ...github.event import Event, read_event
-from ...github.inputs import take_secret
-from ...github.summary import note, summary
 from ...results.entries import OUTCOMES, Report
+from ...results.summary import verdict
+from .. import api as comment
+from ..commands import add_summary, command, room_in_summary, set_outputs
+from ..event import Event, read_event
+from ..summary import note, summary
+from . import caches
+from .inputs import take_secret
 from .plan import Plan, load_plan
 
-_STATUS = {0: "passed", 1: "failed", 2: "interrupted", 4: "refused", 5: "empty"}
 _KILLED = "The run was killed before it could end, as when a job is cancelled or times out."
 _ACCEPTED = "This run is the new baseline, so its failures count as known from now on."
 _HELD = (
@@ -79,7 +80,7 @@ def _conclude(plan: Plan, event: Event) -> str:
     else:
         report = dict(_final_report(plan, event))
         text = summary(report, event, comment.ROOM, plan.title)
-        status = _STATUS.get(report["exit_code"], "incomplete")
+        status = verdict(report).status
     cost_is_known = report.get("priced", True) and (plan.refusal or plan.exit_code is not None)
     outcomes = Counter(test["outcome"] for test in report["tests"])
     set_outputs(

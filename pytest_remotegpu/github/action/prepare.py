@@ -17,15 +17,15 @@ from typing import NoReturn
 import pytest
 
 from ...accounts import account_options
+from ...cli.launcher import local_arguments
 from ...errors import RemoteGpuError, UsageError
-from ...github import inputs
-from ...github.commands import command, set_outputs
-from ...github.event import Event, read_event
 from ...job.arguments import expand_files
 from ...options import SETTINGS, argument_spec
 from ...providers import load_provider
 from ...settings import Settings, load_settings
-from ..launcher import local_arguments
+from ..commands import command, set_outputs
+from ..event import Event, read_event
+from . import inputs
 from .plan import Plan
 
 

@@ -8,17 +8,17 @@ import shlex
 import time
 from pathlib import Path
 
+from ...cli import main
+from ...cli.launcher import run_pytest
 from ...errors import INCOMPLETE, USAGE, RemoteGpuError
 from ...frontend.runreport import refusal_report
-from ...github import caches
-from ...github.commands import command
-from ...github.findings import survivors_of
-from ...github.inputs import take_secret
-from ...github.output import GitHubOutput
 from ...results.entries import VERSION
 from ...text import Masker, make_safe
-from .. import main
-from ..launcher import run_pytest
+from ..commands import command
+from ..output import GitHubOutput
+from ..summary import survivors_of
+from . import caches
+from .inputs import take_secret
 from .plan import Plan, load_plan
 
 _POLLS_OF_LAG = 4
