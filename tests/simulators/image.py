@@ -50,12 +50,19 @@ class Image:
     """Several images, and several processes, may share one `folder`."""
 
     def __init__(
-        self, folder, packages=("pytest", "pip", "setuptools"), offline=True, find_links=None
+        self,
+        folder,
+        packages=("pytest", "pip", "setuptools"),
+        offline=True,
+        find_links=None,
+        python=None,
     ):
+        """Another `python` than the running one gets only its own pip, and none of `packages`."""
+        self.python = python
         self.folder = Path(folder).absolute()
         self.offline = offline
         self.find_links = find_links
-        distributions = _with_requirements(packages)
+        distributions = _with_requirements(() if python else packages)
         self._scripts = [
             entry
             for distribution in distributions.values()
@@ -127,7 +134,10 @@ class Image:
         return {**settings, "PIP_REQUIRE_VIRTUALENV": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
 
     def _make_venv(self, root, clock_offset):
-        venv.create(root, symlinks=True)
+        if self.python:
+            subprocess.run([self.python, "-m", "venv", root], check=True)
+        else:
+            venv.create(root, symlinks=True)
         python = root / "bin" / "python"
         (site,) = root.glob("lib/*/site-packages")
         start_up = [f"import site; site.addsitedir({str(self.site_packages)!r})"]

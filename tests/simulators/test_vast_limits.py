@@ -167,13 +167,14 @@ def test_rate_limits(tmp_path_factory):
 
 def test_the_command_line():
     argv = [sys.executable, "-m", "tests.simulators.vast", "--fault", "offer_taken,variant=410"]
+    argv += ["--offer", "gpu_name=RTX 5060 Ti,num_gpus=2"]
     root = Path(__file__).parents[2]
     with subprocess.Popen(argv, cwd=root, stdout=subprocess.PIPE, text=True) as process:
         try:
             url, key = (process.stdout.readline().strip().partition("=")[2] for _ in range(2))
             sim = SimpleNamespace(url=url, api_key=key)
             assert create(sim, offer=101).status == 410
-            assert create(sim, offer=102).status == 200
+            assert create(sim, offer=1).status == 200
         finally:
             process.send_signal(signal.SIGTERM)
         assert "1 rented" in process.communicate(timeout=30)[0]
