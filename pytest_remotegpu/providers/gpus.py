@@ -59,7 +59,7 @@ def capability_range(settings: Settings, needs: CudaNeeds) -> tuple[Bound, Bound
     """The oldest and the newest GPU that both the settings and the code allow."""
     wanted = settings.capability or DEFAULT_CAPABILITY
     least, most = Bound(wanted, f"capability={wanted:g}"), None
-    label = f"image ({needs.limited_by} runs on no GPU {{}} capability {{:g}})"
+    label = f"the limit that {needs.limited_by} runs on no GPU {{}} capability {{:g}}"
     if needs.oldest_gpu and needs.oldest_gpu > wanted:
         least = Bound(needs.oldest_gpu, label.format("below", needs.oldest_gpu))
     if needs.newest_gpu:
@@ -95,14 +95,14 @@ def _conditions(settings: Settings, needs: CudaNeeds) -> dict[str, Callable[[Fla
     found: dict[str, Callable[[Flavor], bool]] = {}
     if price := settings.max_price:
         found[f"max-price={price:g}"] = lambda flavor: flavor.price_per_hour <= price + 1e-4
+    least, most = capability_range(settings, needs)
+    if most:
+        found[most.label] = lambda flavor: flavor.capability <= most.capability
     if settings.type:
         found[f"type={','.join(settings.type)}"] = lambda flavor: any(
             gpu_matches(wanted, flavor.gpu, flavor.memory) or gpu_key(wanted) == gpu_key(flavor.id)
             for wanted in settings.type
         )
-    least, most = capability_range(settings, needs)
-    if most:
-        found[most.label] = lambda flavor: flavor.capability <= most.capability
 
     def at_least(field: str, amount: float) -> Callable[[Flavor], bool]:
         return lambda flavor: getattr(flavor, field) is None or getattr(flavor, field) >= amount

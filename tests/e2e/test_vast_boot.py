@@ -124,14 +124,16 @@ def test_an_image_is_blamed_once_two_hosts_agree_and_the_hosts_are_not(project, 
 def test_a_debian_image_on_a_host_whose_driver_is_older_than_its_libcuda(project, sim):
     sim.inject("bad_gpu", variant="compat_driver")
     sim.inject("early_start", variant="ports_first", seconds=600)
-    result = project.pytest(*SSH, "--remote-gpu-image=python:3.12", "--remote-gpu-lease=20s")
-    assert_green(result, sim, 1)
+    options = ("--remote-gpu-image=python:3.12", "--remote-gpu-lease=20s", "--remote-gpu-retries=0")
+    assert_green(project.pytest(*SSH, *options), sim, 1)
 
 
 def test_the_logs_link_if_long_variables_are_refused_and_dollars_are_lost(project, sim):
     sim.inject("create_refused", variant="short_env", times=None)
     sim.inject("mangled_onstart")
-    assert_green(project.pytest(*LOGS), sim, 1)
+    assert_green(
+        project.pytest(*LOGS, "--remote-gpu-boot-timeout=1m", "--remote-gpu-retries=0"), sim, 1
+    )
 
 
 def test_doctor_names_the_variables_that_every_machine_gets(project, sim):

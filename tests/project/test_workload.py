@@ -178,6 +178,6 @@ def test_a_gpu_that_the_torch_cannot_use_is_explained():
     provider = provider_with("runpod", type="5090")
     choice = ImageChoice(["torch==2.7.1"], [], provider.settings, provider)
     provider.prepare(choice.workload(["torch"], None, []))
-    flavors = [Flavor("new", "RTX 5090", 1)]
+    flavors = [Flavor("old", "RTX 3060", 1), Flavor("new", "RTX 5090", 1)]
     with pytest.raises(NoOffers, match=r"torch 2\.7 for CUDA 12\.6 runs on no GPU above"):
         offers_from(flavors, provider.settings, provider.platform.needs)

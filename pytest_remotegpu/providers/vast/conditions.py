@@ -164,10 +164,11 @@ def conditions_for(settings: Settings, needs: CudaNeeds) -> list[Condition]:
         label = f"type={','.join(settings.type)}"
         conditions.insert(0, Condition("gpu_name", "in", names, label, test=is_wanted))
     oldest, newest = capability_range(settings, needs)
-    for name, bound in (("lte", newest), ("gte", oldest)):
-        if bound:
-            value: float = round(bound.capability * 100)
-            conditions.append(Condition("compute_cap", name, value, bound.label))
+    conditions.append(Condition("compute_cap", "gte", round(oldest.capability * 100), oldest.label))
+    if newest:
+        # First, since it explains better than `type` why a new model has no offers.
+        limit = round(newest.capability * 100)
+        conditions.insert(0, Condition("compute_cap", "lte", limit, newest.label))
     least = [
         ("vram", "gpu_ram", settings.vram, 1000),
         ("ram", "cpu_ram", settings.ram, 1000),

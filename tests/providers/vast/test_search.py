@@ -88,6 +88,14 @@ def test_ssh_needs_a_port_and_a_host_with_few_is_expected_to_pull_slowly(vast, a
     )
 
 
+def test_a_model_that_the_torch_cannot_use_is_explained(vast, account):
+    account.offers.append(make_offer(1, gpu_name="RTX 5060 Ti"))
+    provider = vast(type="5060ti")
+    provider.prepare(Workload(False, torch=TorchBuild("2.5", 12.4)))
+    with pytest.raises(NoOffers, match=r"torch 2\.5 for CUDA 12\.4 runs on no GPU above"):
+        provider.offers()
+
+
 def test_the_transfer_is_that_of_the_image_and_the_packages(vast, account):
     account.offers = [make_offer(1, inet_down_cost=0.01)]
 
