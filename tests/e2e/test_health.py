@@ -128,11 +128,13 @@ def test_the_driver_tells_of_any_frameworks_sticky_error(project, sim):
         def test_still_not():
             assert ctypes.CDLL("libcuda.so.1").cuCtxSynchronize() == 3
         def test_culprit(): start().simulate_bad_kernel()
+        def test_contained(): start().simulate_sticky_error(226)
+        def test_tensor_memory_leak(): start().simulate_sticky_error(721)
         def test_next(): assert start().cuCtxSynchronize() == 0
         """
     )
     result = project.pytest(*SSH)
-    assert result.totals == {"passed": 3, "failed": 1}, result
+    assert result.totals == {"passed": 3, "failed": 3}, result
     assert "CUDA error 700" in result.tests["test_culprit"]["message"]
     assert "No test used the GPU" not in result.output
 

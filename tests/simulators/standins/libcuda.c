@@ -54,6 +54,7 @@ static int check_context(void) {
 
 /* A kernel that goes wrong after its launch has returned. */
 void simulate_bad_kernel(void) { sticky = ILLEGAL_ADDRESS; }
+void simulate_sticky_error(int code) { sticky = code; }
 
 static int has_fallen_off_the_bus(void) {
     char path[4096];
