@@ -3,6 +3,10 @@
 DEFAULT_VRAM_GB = 8
 # NAME: (default, help). The parser for each is in `settings.py`.
 SETTINGS = {
+    "config": (
+        None,
+        "the file whose [tool.remotegpu] is used; by default the nearest pyproject.toml",
+    ),
     "profile": (None, "lay [tool.remotegpu.profiles.PROFILE] over the other settings"),
     "provider": ("vast", "where the machines come from: vast, runpod, hf, slurm, ssh, local, ..."),
     "shards": ("auto", "number of machines"),

@@ -5,13 +5,14 @@ from __future__ import annotations
 import codecs
 import difflib
 import keyword
+import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from . import values
+from . import confinement, values
 from .errors import UsageError
 from .options import SETTINGS, destination
 
@@ -109,6 +110,7 @@ class Settings:
     dry_run: bool
     # By name: the option, variable or key that gave it. Defaults are left out.
     origins: Mapping[str, str]
+    config: str | None = None
 
     def for_report(self) -> dict[str, object]:
         table = {name: getattr(self, _attribute(name)) for name in SETTINGS}
@@ -123,6 +125,7 @@ def _attribute(name: str) -> str:
 
 def read_text(path: Path, largest: int = _LARGEST_CONFIG) -> str:
     """A text file as people save it: any byte order mark, any line ends."""
+    confinement.check_readable(path)
     if path.stat().st_size > largest:
         raise UsageError(f"{path} is larger than {largest >> 20} MB, so it is not read.")
     data = path.read_bytes()
@@ -143,17 +146,34 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
+def _table_in(path: Path) -> Any:
+    """The file's `[tool.remotegpu]`, in any spelling, or None."""
+    tools = read_toml(path).get("tool")
+    for name, table in tools.items() if isinstance(tools, dict) else ():
+        if name.lower().replace("-", "").replace("_", "") in ("remotegpu", "pytestremotegpu"):
+            return table
+    return None
+
+
 def _find_table(start: Path) -> tuple[Path, Any]:
     """The nearest `[tool.remotegpu]`, looking no higher than the repository's top."""
     for folder in (start, *start.parents):
         path = folder / "pyproject.toml"
-        tools = read_toml(path).get("tool")
-        for name, table in tools.items() if isinstance(tools, dict) else ():
-            if name.lower().replace("-", "").replace("_", "") in ("remotegpu", "pytestremotegpu"):
-                return path, table
+        if (table := _table_in(path)) is not None:
+            return path, table
         if (folder / ".git").exists():
             break
     return start / "pyproject.toml", {}
+
+
+def _named_table(path: Path, origin: str) -> Any:
+    """A pyproject.toml may lack the table. Any other file is there for it, and so must have it."""
+    if not os.path.isfile(path):
+        raise UsageError(f"{origin} names {path}, which is not a file. Name a TOML file.")
+    table = _table_in(path)
+    if table is None and path.name != "pyproject.toml":
+        raise UsageError(f"{origin} names {path}, which has no [tool.remotegpu]. Add that line.")
+    return {} if table is None else table
 
 
 def _keys(table: object, where: str, also: str = "") -> dict[str, Any]:
@@ -163,6 +183,8 @@ def _keys(table: object, where: str, also: str = "") -> dict[str, Any]:
     if len(found) < len(table):
         raise UsageError(f"{where} has one key twice, spelled in two ways. Remove one.")
     for key in found:
+        if key == "config":
+            raise UsageError(f"{where} cannot name another file. Use --remote-gpu-config.")
         if key not in SETTINGS and not (also and key == also):
             raise UsageError(f"{where} has the unknown key {key}.{suggestion(key, SETTINGS)}")
     return found
@@ -170,7 +192,12 @@ def _keys(table: object, where: str, also: str = "") -> dict[str, Any]:
 
 def load_settings(options: object, environ: Mapping[str, str], folder: Path | None) -> Settings:
     """`options` is an argparse namespace; `folder` is where to start looking for the config."""
-    path, table = _find_table(folder) if folder else (Path("pyproject.toml"), {})
+    option, variable = getattr(options, destination("config"), None), "REMOTE_GPU_CONFIG"
+    if named := (option or environ.get(variable, "")).strip():
+        path = Path(os.path.abspath(os.path.expanduser(named)))
+        table = _named_table(path, "--remote-gpu-config" if option else variable)
+    else:
+        path, table = _find_table(folder) if folder else (Path("pyproject.toml"), {})
     tables = {
         f"[tool.remotegpu] in {path}": _keys(table, f"[tool.remotegpu] in {path}", "profiles")
     }

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_remotegpu import values
+from pytest_remotegpu.cli import _parser, main
 from pytest_remotegpu.errors import UsageError
 from pytest_remotegpu.options import SETTINGS, destination
 from pytest_remotegpu.settings import load_settings
@@ -34,6 +35,52 @@ def test_precedence(tmp_path):
     settings = load(tmp_path, toml, environ, budget="4")
     assert (settings.budget, settings.retries, settings.lease, settings.poll) == (4, 3, 2, 1)
     assert (settings.timeout, settings.provider, settings.shards) == (3600, "vast", None)
+
+
+def test_a_named_config_replaces_the_nearest(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "ci").mkdir()
+    (tmp_path / "ci/pyproject.toml").write_text("[project]")
+    (tmp_path / "ci/gpu.toml").write_text("[tool.remotegpu]\nreport = 'r'\nprofiles.a.budget = 5")
+    variables = {"REMOTE_GPU_CONFIG": "ci/gpu.toml"}
+    settings = load(tmp_path, "[tool.remotegpu]\nretries = 9", variables, profile="a")
+    assert (settings.budget, settings.retries, settings.report) == (5, 3, str(tmp_path / "ci/r"))
+    assert load(tmp_path, environ=variables, config="ci/pyproject.toml").report is None
+    assert load(tmp_path, environ={"REMOTE_GPU_CONFIG": ""}).retries == 9
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (None, "which is not a file"),
+        ("budget = 1", "has no [tool.remotegpu]"),
+        ("[tool.remotegpu]\nconfig = 'other.toml'", "cannot name another file"),
+    ],
+)
+def test_a_named_config_that_cannot_be_used(tmp_path, text, words):
+    if text:
+        (tmp_path / "gpu.toml").write_text(text)
+    with pytest.raises(UsageError, match=re.escape(words)):
+        load(tmp_path, config=str(tmp_path / "gpu.toml"))
+
+
+@pytest.mark.parametrize("command", ["offers", "ps", "reap", "logs 1", "doctor", "shell"])
+def test_commands_read_the_named_config(tmp_path, monkeypatch, capsys, command):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "gpu.toml").write_text("[tool.remotegpu]\nprovider = 'absent'")
+    assert main([*command.split(), "--config=gpu.toml"]) == 4
+    assert "There is no provider absent" in "".join(capsys.readouterr())
+
+
+def test_every_command_that_takes_a_profile_takes_a_config():
+    def parsers(parser):
+        yield parser
+        for action in parser._actions:
+            if isinstance(action.choices, dict):
+                yield from (each for child in action.choices.values() for each in parsers(child))
+
+    options = [each._option_string_actions for each in parsers(_parser())]
+    assert {"--config" in each for each in options if "--profile" in each} == {True}
 
 
 def test_an_empty_variable_is_unset_except_for_commands(tmp_path):

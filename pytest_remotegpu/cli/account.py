@@ -19,7 +19,7 @@ from ..settings import Settings, load_settings
 from ..text import Masker, make_safe
 
 # Beside the account, these change how machines are listed.
-_KEPT = (*ACCOUNT_SETTINGS, "profile", "debug", "poll", "rate")
+_KEPT = (*ACCOUNT_SETTINGS, "config", "profile", "debug", "poll", "rate")
 
 
 def account_settings(options: argparse.Namespace) -> Settings:
@@ -29,7 +29,8 @@ def account_settings(options: argparse.Namespace) -> Settings:
     try:
         found = load_settings(options, environ, Path.cwd())
     except UsageError as problem:
-        options = argparse.Namespace(**{**vars(options), destination("profile"): None})
+        unset = dict.fromkeys(map(destination, ("config", "profile")))
+        options = argparse.Namespace(**{**vars(options), **unset})
         named = {destination(name).upper() for name in ACCOUNT_SETTINGS}
         found = load_settings(options, {k: v for k, v in environ.items() if k in named}, None)
         print(

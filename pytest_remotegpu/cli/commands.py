@@ -12,7 +12,7 @@ from ..options import argument_spec
 if TYPE_CHECKING:
     Commands: TypeAlias = argparse._SubParsersAction[argparse.ArgumentParser]
 
-FOR_ACCOUNTS = (*ACCOUNT_SETTINGS, "profile", "debug")
+FOR_ACCOUNTS = (*ACCOUNT_SETTINGS, "config", "profile", "debug")
 FOR_HARDWARE = (
     *("type", "vram", "count", "cuda", "capability", "disk", "ram", "cores"),
     *("filter", "max-price", "image"),

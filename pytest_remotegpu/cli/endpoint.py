@@ -12,7 +12,7 @@ from .commands import FOR_HARDWARE, add_command
 if TYPE_CHECKING:
     from .commands import Commands
 
-_ACCOUNT = ("profile", "debug", "endpoint")
+_ACCOUNT = ("config", "profile", "debug", "endpoint")
 
 
 def _checked(parse: Callable[[object], object]) -> Callable[[str], object]:
@@ -49,7 +49,9 @@ def add_commands(commands: Commands) -> None:
     for each in (create, delete):
         each.add_argument("name", nargs="?", help="by default the `endpoint` setting")
     text = "show this tool's endpoints, and what their workers cost now"
-    add_command(actions, "list", text, _run, "profile", "debug", json=True).set_defaults(name=None)
+    add_command(actions, "list", text, _run, "config", "profile", "debug", json=True).set_defaults(
+        name=None
+    )
 
 
 def _run(options: argparse.Namespace) -> int:

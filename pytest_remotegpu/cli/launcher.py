@@ -1,7 +1,8 @@
 """`remotegpu run`: pytest with `--remote-gpu`, shielded from what only the machines have.
 
-pytest acts on `-p`, `required_plugins`, `minversion`, warning filters and installed plugins
-before any plugin can stop it. Here they are hidden from the local pytest, and sent on unchanged.
+pytest acts on `-p`, `required_plugins`, `minversion`, `pythonpath`, warning filters and installed
+plugins before any plugin can stop it. Here they are hidden from the local pytest, and sent on
+unchanged. So nothing of the project is imported, whatever its config says.
 """
 
 from __future__ import annotations
@@ -9,7 +10,8 @@ from __future__ import annotations
 import importlib.util
 import os
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import pytest
 
@@ -24,7 +26,7 @@ _LOCAL_PLUGINS = {
     "--html": ("pytest_metadata.plugin", "pytest_html.plugin"),
     "--report-log": ("pytest_reportlog.plugin",),
 }
-_BLANKED = ("addopts=", "required_plugins=", "filterwarnings=", "minversion=")
+_BLANKED = ("required_plugins", "filterwarnings", "minversion")
 _HIDDEN_VARIABLES = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS", "PYTEST_DISABLE_PLUGIN_AUTOLOAD")
 
 
@@ -33,62 +35,101 @@ def _for_this_side(args: Sequence[str]) -> Iterator[str]:
     for arg in remaining:
         if arg in ("-p", "-W", "--pythonwarnings"):
             arg += next(remaining, "")
-        if arg.startswith("-pno:"):
+        # Without one of our own plugins, the local pytest would run the tests itself.
+        if arg.startswith("-pno:") and "remotegpu" not in arg:
             yield from ("-p", arg[2:])
         elif not arg.startswith(("-p", "-W", "--pythonwarnings")):
             yield arg
 
 
-def local_arguments(given: Sequence[str]) -> tuple[pytest.Config, list[str]]:
-    """The config that pytest finds, and what it gets here of its `addopts` and of `given`."""
+def with_last_options(args: Sequence[str], options: Iterable[str]) -> list[str]:
+    """Add options where they outrank those in `args`: at the end, or else before `--`."""
+    end = args.index("--") if "--" in args else len(args)
+    return [*args[:end], *options, *args[end:]]
+
+
+def _blanked(args: Sequence[str], *more_keys: str) -> list[str]:
+    return with_last_options(args, (f"--override-ini={key}=" for key in (*_BLANKED, *more_keys)))
+
+
+def _hide_variables() -> dict[str, str]:
+    """Take pytest's variables out of the environment, and return them."""
+    saved = {name: os.environ.pop(name) for name in _HIDDEN_VARIABLES if name in os.environ}
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    return saved
+
+
+def _find_config(args: Sequence[str]) -> pytest.Config:
     from _pytest.config import get_config
 
-    args = list(_for_this_side(given))
-    config = get_config()
-    blanks = [f"--override-ini={each}" for each in _BLANKED if each != "addopts="]
+    config, saved = get_config(), _hide_variables()
+    # In pytest 8.0 that plugin reads `pythonpath`, and fails on a blank if there is no config file.
+    harmless = ["--noconftest", "-p", "no:python_path", *_blanked(args, "pythonpath")]
     try:
         # Options that it does not know make it fail, but only after it has read the file.
-        config.parse([*blanks, "--noconftest", *args], addopts=False)
+        config.parse(harmless, addopts=False)
     except pytest.UsageError as error:
         if not hasattr(config, "_inipath"):
             raise UsageError(str(error)) from None
     finally:
         config._ensure_unconfigure()
+        del os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"]
+        os.environ.update(saved)
+    return config
+
+
+@dataclass(frozen=True)
+class LocalArguments:
+    """The config that pytest finds here, and the arguments that the local pytest may act on."""
+
+    config: pytest.Config
+    # From the config's `addopts`, PYTEST_ADDOPTS and the command line, with `@files` expanded.
+    args: list[str]
+
+
+def local_arguments(typed: Sequence[str]) -> LocalArguments:
+    try:
+        added = shlex.split(os.environ.get("PYTEST_ADDOPTS", ""))
+    except ValueError as error:
+        raise UsageError(f"PYTEST_ADDOPTS cannot be read: {error}.") from None
+    args = list(_for_this_side(list(expand_files([*added, *typed]))))
+    config = _find_config(args)
     try:
         addopts = list(config.getini("addopts"))
     except (pytest.UsageError, ValueError, AttributeError, AssertionError) as error:
         raise UsageError(f"pytest's config or its `addopts` cannot be read: {error}") from None
-    return config, [*_for_this_side(list(expand_files(addopts))), *args]
+    return LocalArguments(config, [*_for_this_side(list(expand_files(addopts))), *args])
 
 
-def run_pytest(typed: list[str]) -> int:
-    saved = {name: os.environ.pop(name) for name in _HIDDEN_VARIABLES if name in os.environ}
-    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-    try:
-        given = list(expand_files([*shlex.split(saved.get("PYTEST_ADDOPTS", "")), *typed]))
-    except ValueError as error:
-        raise UsageError(f"PYTEST_ADDOPTS cannot be read: {error}.") from None
-    local = local_arguments(given)[1]
-    plugins = ["-p", "pytest_remotegpu.plugin"]
-    for module in dict.fromkeys(
+def _launch(args: Sequence[str], has_config_file: bool, launched: Launched) -> int:
+    blanked = _blanked(args, "addopts", *(["pythonpath"] if has_config_file else []))
+    return int(pytest.main(["-p", "pytest_remotegpu.plugin", "--remote-gpu", *blanked], [launched]))
+
+
+def run_pytest(typed: list[str], local: Sequence[str] | None = None) -> int:
+    """The machines get `typed`. So does the local pytest, unless `local` is given.
+
+    `local` must name a config file with `-c`. Then the project's own is left to the machines.
+    """
+    has_config_file = True
+    if local is None:
+        found = local_arguments(typed)
+        local, has_config_file = found.args, found.config.inipath is not None
+    modules = dict.fromkeys(
         module
         for option, modules in _LOCAL_PLUGINS.items()
-        for arg in local
-        if arg.startswith(option)
+        if any(arg.startswith(option) for arg in local)
         for module in modules
-    ):
-        if importlib.util.find_spec(module.partition(".")[0]):
-            plugins += ["-p", module]
-    blanks = [f"--override-ini={each}" for each in _BLANKED]
-    return int(pytest.main([*plugins, *blanks, "--remote-gpu", *local], [Launched(typed, saved)]))
+        if importlib.util.find_spec(module.partition(".")[0])
+    )
+    plugins = [word for module in modules for word in ("-p", module)]
+    return _launch([*plugins, *local], has_config_file, Launched(typed, _hide_variables()))
 
 
 def run_command(settings: list[str], command: tuple[str, ...]) -> int:
     """pytest only hosts the run: it has no terminal, no cache and none of the `addopts`."""
-    saved = {name: os.environ.pop(name) for name in _HIDDEN_VARIABLES if name in os.environ}
+    has_config_file = _find_config([]).inipath is not None
+    saved = _hide_variables()
     saved.pop("PYTEST_ADDOPTS", None)
-    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-    plugins = ("pytest_remotegpu.plugin", "no:terminal", "no:capture", "no:cacheprovider")
-    args = [word for plugin in plugins for word in ("-p", plugin)]
-    args += [f"--override-ini={each}" for each in _BLANKED]
-    return int(pytest.main([*args, "--remote-gpu", *settings], [Launched([], saved, command)]))
+    plugins = ["-p", "no:terminal", "-p", "no:capture", "-p", "no:cacheprovider"]
+    return _launch([*plugins, *settings], has_config_file, Launched([], saved, command))

@@ -36,7 +36,7 @@ def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "exec", text, _exec, *settings)
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="-- COMMAND")
     text = "open a shell on a kept machine, in the project's folder and environment"
-    parser = add_command(commands, "shell", text, _shell, "provider", "profile")
+    parser = add_command(commands, "shell", text, _shell, "provider", "config", "profile")
     parser.add_argument("--machine", help="its id in `ps`; by default the one that is kept longest")
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="-- COMMAND")
 

@@ -26,12 +26,13 @@ from ..text import MASK, abbreviate, count, dollars, make_safe
 from .launcher import run_pytest
 from .selection import only_failed
 
-# These belong to one run or one computer, and not to the job. A profile is in the saved values.
+# These belong to one run or one computer, and not to the job. The saved values include
+# those of the config file and the profile.
 _NOT_REPEATED = (
-    *("profile", "report", "baseline", "root", "label", "keep"),
+    *("config", "profile", "report", "baseline", "root", "label", "keep"),
     *("debug", "dry-run", "image-login"),
 )
-_PATHS = ("report", "baseline", "root")
+_PATHS = ("config", "report", "baseline", "root")
 
 
 def _say(text: str) -> None:
@@ -121,8 +122,8 @@ def _saved_settings(
 ) -> dict[str, Any]:
     """Those that the project and the environment would not give anyway."""
     job = report["job"]
-    profile = argparse.Namespace(remote_gpu_profile=given.get("profile"))
-    today = load_settings(profile, os.environ, folder)
+    chosen = {destination(name): given.get(name) for name in ("config", "profile")}
+    today = load_settings(argparse.Namespace(**chosen), os.environ, folder)
     current = json.loads(json.dumps(today.for_report()))
     saved = {name: job["settings"][name] for name in SETTINGS if name in job["settings"]}
     if unknown := [name for name, value in job["settings"].items() if value and name not in saved]:

@@ -79,7 +79,9 @@ def started_as_module() -> bool:
 
 def expand_files(args: Sequence[str], depth: int = 0) -> Iterator[str]:
     for arg in args:
-        if arg.startswith("@") and os.path.isfile(arg[1:]) and depth < 10:
+        if arg.startswith("@") and os.path.isfile(arg[1:]):
+            if depth == 10:
+                raise UsageError(f"{arg} is nested in 10 other argument files. Flatten them.")
             lines = [line.strip() for line in read_text(Path(arg[1:])).split("\n")]
             yield from expand_files(list(filter(None, lines)), depth + 1)
         else:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from ..confinement import is_outside
 from ..engine.artifacts import ARTIFACTS_FOLDER
 from ..errors import UsageError
 from ..project.git import git
@@ -30,7 +31,7 @@ class Layout:
 
         # The machines must come to the same rootdir and config file as we have.
         self.args = [f"--rootdir={relative(self.rootdir, self.here)}"]
-        if config.inipath and config.inipath.is_file():
+        if config.inipath and config.inipath.is_file() and not is_outside(config.inipath):
             inipath = config.inipath.parent.resolve() / config.inipath.name
             self.args += ["-c", relative(inipath, self.here)]
         if in_place:

@@ -10,7 +10,7 @@ from pathlib import Path
 from ..errors import UsageError
 from ..project.commit import Commit, clone_command, find_commit
 from ..project.gaps import gaps_in_clone, gaps_in_upload
-from ..project.git import git
+from ..project.git import git, refusal_of_owner
 from ..project.worktree import WorkTree, find_work_tree
 from ..providers.base import Provider
 from ..text import abbreviate
@@ -112,6 +112,8 @@ class Source:
         if self._lacks_ssh:
             yield f"{_NO_SSH} Using the logs link."
         if tree:
+            if refusal := refusal_of_owner(root):
+                yield refusal
             if tree.credentials_left_out:
                 yield (
                     f"Not uploaded, as they look like credentials: "

@@ -6,14 +6,40 @@ import os
 import subprocess
 from pathlib import Path
 
+from ..providers.base import KEY_VARIABLES
+
+# A repository's config can name a command for this, which git would run on reading the index.
+_NO_MONITOR = ("-c", "core.fsmonitor=")
+_KEYS = (*KEY_VARIABLES, "HF_TOKEN")
+
+
+def _is_in_bare_repository(folder: Path) -> bool:
+    """Whether git would take `folder`, or one above it, for a repository's own `.git`.
+
+    Such a folder can be committed, and git then obeys its config, which can run commands. Only git
+    2.38 and later have `safe.bareRepository` against that.
+    """
+    folder = folder.resolve()
+    for each in (folder, *folder.parents):
+        if os.path.exists(each / ".git"):
+            break
+        has_objects = any(os.path.exists(each / name) for name in ("objects", "commondir"))
+        if has_objects and os.path.lexists(each / "HEAD"):
+            return True
+    return False
+
 
 def run_git(
     folder: Path, *args: str, timeout: float = 120, **variables: str
 ) -> tuple[int, str, str]:
-    environment = {**os.environ, "GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C", **variables}
+    """The exit code, output and errors. git gets no account key."""
+    if _is_in_bare_repository(folder):
+        return 128, "", f"{folder} is in a bare repository"
+    environment = {name: value for name, value in os.environ.items() if name not in _KEYS}
+    environment.update(GIT_TERMINAL_PROMPT="0", LC_ALL="C", **variables)
     try:
         done = subprocess.run(
-            ["git", *args],
+            ["git", *_NO_MONITOR, *args],
             cwd=folder,
             env=environment,
             stdin=subprocess.DEVNULL,
@@ -29,3 +55,13 @@ def git(folder: Path, *args: str) -> str | None:
     """The output, or None if git is missing or fails."""
     code, output, _ = run_git(folder, *args)
     return None if code else output.removesuffix("\n")
+
+
+def refusal_of_owner(folder: Path) -> str | None:
+    """A warning if git refuses the repository because another user owns it, as in a container."""
+    errors = run_git(folder, "rev-parse", "--git-dir")[2]
+    remedy = next((line.strip() for line in errors.splitlines() if "--add safe.dir" in line), None)
+    return remedy and (
+        "git refuses this repository, which belongs to another user. Without git, `root` is "
+        f"pytest's rootdir, and tracked files that match .gitignore are not sent. Run: {remedy}"
+    )

@@ -9,7 +9,6 @@ import hashlib
 import json
 import os
 import secrets
-import shlex
 import shutil
 from pathlib import Path
 from typing import NoReturn
@@ -19,7 +18,6 @@ import pytest
 from ...accounts import account_options
 from ...cli.launcher import local_arguments
 from ...errors import RemoteGpuError, UsageError
-from ...job.arguments import expand_files
 from ...options import SETTINGS, argument_spec
 from ...providers import load_provider
 from ...settings import Settings, load_settings
@@ -55,18 +53,12 @@ def _new_plan() -> Plan:
 
 def _read_arguments(args: list[str]) -> tuple[pytest.Config, argparse.Namespace]:
     """The config and our options, as the run itself will find them."""
-    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-    os.environ.pop("PYTEST_PLUGINS", None)
-    try:
-        added = shlex.split(os.environ.pop("PYTEST_ADDOPTS", ""))
-    except ValueError as error:
-        raise UsageError(f"PYTEST_ADDOPTS cannot be read: {error}.") from None
-    config, local = local_arguments(list(expand_files([*added, *args])))
+    local = local_arguments(args)
     parser = _Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("--junitxml", "--junit-xml", default="")
     for name in SETTINGS:
         parser.add_argument(f"--remote-gpu-{name}", **argument_spec(name))  # type: ignore[arg-type]
-    return config, parser.parse_known_args(local)[0]
+    return local.config, parser.parse_known_args(local.args)[0]
 
 
 def _has_key_already(settings: Settings, variable: str) -> bool:
