@@ -18,7 +18,7 @@ inputs:
     description: Keep a comment on the pull request. The job needs to write pull-requests.
     default: "false"
   github-token:
-    description: The token that writes the comment.
+    description: The token for the comment, the commit status, the base branch and the baseline's copy.
     default: ${{ github.token }}
   if-no-key:
     description: What an empty key means, as on a fork's pull request. Either fail or skip.
@@ -32,6 +32,17 @@ inputs:
     description: Names the comment and the automatic baseline. By default each step has its own.
   plugins:
     description: Packages to install beside the plugin, one to a line, such as another provider.
+  trusted:
+    description: >-
+      Whether the checkout's own settings may be used. With auto, they are unless it holds a fork's
+      files. If not, they come from the base branch, and no secret is sent.
+    default: auto
+  pull-request:
+    description: >-
+      The number of the pull request whose latest commit is checked out, where the event names none.
+      That commit gets a status, for which the job needs to write statuses.
+  config:
+    description: The file whose [tool.remotegpu] is used, relative to working-directory.
   provider:
     description: Where the machines come from. By default vast.
   profile:
@@ -103,6 +114,8 @@ runs:
       id: look
       shell: bash
       run: |
+        # A version manager behind `python3` would obey a file in the workspace.
+        cd "$RUNNER_TEMP"
         if python3 -I -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null
         then
           echo "found=true" >> "$GITHUB_OUTPUT"
@@ -123,34 +136,60 @@ runs:
         ACTION_PYTHON: ${{ steps.python.outputs.python-path }}
         INPUT_PLUGINS: ${{ inputs.plugins }}
       run: |
+        cd "$RUNNER_TEMP"
+        # The next step adds the plugins, so each list of them has an environment of its own.
         checksum=$(printf '%s\n' "$GITHUB_ACTION_PATH" "$INPUT_PLUGINS" | cksum)
         venv="$RUNNER_TEMP/remotegpu/venv-${checksum%% *}"
+        python="$venv/bin/python"
+        if [ -n "$ACTION_PYTHON" ]; then
+          # Outside a hosted runner's own tool cache, that Python cannot find its library.
+          # The later steps start it through a script, so that the job's variables stay as they are.
+          export LD_LIBRARY_PATH="${ACTION_PYTHON%/bin/*}/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+          mkdir -p "$RUNNER_TEMP/remotegpu"
+          printf '#!%s\nLD_LIBRARY_PATH=%q exec %q "$@"\n' "$BASH" "$LD_LIBRARY_PATH" "$python" > "$venv.sh"
+          chmod +x "$venv.sh"
+          python="$venv.sh"
+        fi
         if [ ! -e "$venv/installed" ]; then
-          packages=("${GITHUB_ACTION_PATH}[cov]")
-          while read -r line; do
-            [ -z "$line" ] || packages+=("$line")
-          done <<< "${INPUT_PLUGINS//$'\r'/}"
           "${ACTION_PYTHON:-python3}" -I -m venv --clear "$venv"
-          "$venv/bin/python" -I -m pip install -q --disable-pip-version-check -- "${packages[@]}"
+          "$python" -I -m pip install -q --disable-pip-version-check -- "${GITHUB_ACTION_PATH}[cov]"
           touch "$venv/installed"
         fi
-        echo "python=$venv/bin/python" >> "$GITHUB_OUTPUT"
+        echo "python=$python" >> "$GITHUB_OUTPUT"
+
+    - name: Check whose files are checked out
+      id: check
+      shell: bash
+      env:
+        ACTION_PYTHON: ${{ steps.install.outputs.python }}
+        JOB_MATRIX: ${{ toJSON(matrix) }}
+        INPUT_GITHUB_TOKEN: ${{ inputs.github-token }}
+        INPUT_TRUSTED: ${{ inputs.trusted }}
+        INPUT_PULL_REQUEST: ${{ inputs.pull-request }}
+        INPUT_CONFIG: ${{ inputs.config }}
+        INPUT_PLUGINS: ${{ inputs.plugins }}
+        INPUT_COMMENT: ${{ inputs.comment }}
+        INPUT_NAME: ${{ inputs.name }}
+        INPUT_ARGS: ${{ inputs.args }}
+        INPUT_WORKING_DIRECTORY: ${{ inputs.working-directory }}
+        INPUT_PROVIDER: ${{ inputs.provider }}
+        INPUT_PROFILE: ${{ inputs.profile }}
+      run: exec "$ACTION_PYTHON" -Ium pytest_remotegpu.github.action check
 
     - name: Read the inputs
       id: prepare
       shell: bash
       env:
         ACTION_PYTHON: ${{ steps.install.outputs.python }}
-        JOB_MATRIX: ${{ toJSON(matrix) }}
+        ACTION_LABEL: ${{ steps.check.outputs.label }}
         INPUT_API_KEY: ${{ inputs.api-key }}
         INPUT_ARGS: ${{ inputs.args }}
         INPUT_WORKING_DIRECTORY: ${{ inputs.working-directory }}
         INPUT_JUNIT: ${{ inputs.junit }}
-        INPUT_COMMENT: ${{ inputs.comment }}
         INPUT_IF_NO_KEY: ${{ inputs.if-no-key }}
         INPUT_BASELINE: ${{ inputs.baseline }}
         INPUT_ACCEPT_REGRESSIONS: ${{ inputs.accept-regressions }}
-        INPUT_NAME: ${{ inputs.name }}
+        INPUT_CONFIG: ${{ inputs.config }}
         INPUT_PROVIDER: ${{ inputs.provider }}
         INPUT_PROFILE: ${{ inputs.profile }}
         INPUT_SHARDS: ${{ inputs.shards }}
@@ -170,7 +209,7 @@ runs:
       uses: actions/cache/restore@55cc8345863c7cc4c66a329aec7e433d2d1c52a9 # v6.1.0
       with:
         path: ${{ steps.prepare.outputs.history }}
-        key: ${{ steps.prepare.outputs.history-own }}${{ steps.prepare.outputs.leg }}
+        key: ${{ steps.prepare.outputs.history-own }}${{ steps.check.outputs.label }}
         restore-keys: |
           ${{ steps.prepare.outputs.history-own }}
           ${{ steps.prepare.outputs.history-shared }}
@@ -180,8 +219,18 @@ runs:
       uses: actions/cache/restore@55cc8345863c7cc4c66a329aec7e433d2d1c52a9 # v6.1.0
       with:
         path: ${{ steps.prepare.outputs.baseline }}
-        key: ${{ steps.prepare.outputs.baseline-own }}${{ steps.prepare.outputs.leg }}
+        key: ${{ steps.prepare.outputs.baseline-own }}${{ steps.check.outputs.label }}
         restore-keys: ${{ steps.prepare.outputs.baseline-own }}
+
+    - name: Recover the baseline if the cache has lost it
+      id: recover
+      if: steps.prepare.outputs.baseline != ''
+      shell: bash
+      env:
+        ACTION_PYTHON: ${{ steps.install.outputs.python }}
+        ACTION_LABEL: ${{ steps.check.outputs.label }}
+        INPUT_GITHUB_TOKEN: ${{ inputs.github-token }}
+      run: exec "$ACTION_PYTHON" -Ium pytest_remotegpu.github.action recover
 
     # The runner signals only the step's first process, so nothing may stand in front of it.
     - name: Run the tests
@@ -189,17 +238,17 @@ runs:
       shell: bash
       env:
         ACTION_PYTHON: ${{ steps.install.outputs.python }}
-        ACTION_LEG: ${{ steps.prepare.outputs.leg }}
+        ACTION_LABEL: ${{ steps.check.outputs.label }}
         INPUT_API_KEY: ${{ inputs.api-key }}
       run: exec "$ACTION_PYTHON" -Ium pytest_remotegpu.github.action run
 
     - name: Report
       id: finish
-      if: always() && steps.prepare.outputs.leg != ''
+      if: always() && steps.check.outputs.label != ''
       shell: bash
       env:
         ACTION_PYTHON: ${{ steps.install.outputs.python }}
-        ACTION_LEG: ${{ steps.prepare.outputs.leg }}
+        ACTION_LABEL: ${{ steps.check.outputs.label }}
         INPUT_GITHUB_TOKEN: ${{ inputs.github-token }}
       run: exec "$ACTION_PYTHON" -Ium pytest_remotegpu.github.action finish
 
@@ -208,31 +257,40 @@ runs:
       uses: actions/cache/save@55cc8345863c7cc4c66a329aec7e433d2d1c52a9 # v6.1.0
       with:
         path: ${{ steps.prepare.outputs.history }}
-        key: ${{ steps.prepare.outputs.history-own }}${{ steps.prepare.outputs.leg }}
+        key: ${{ steps.prepare.outputs.history-own }}${{ steps.check.outputs.label }}
 
     - name: Save the baseline
       if: always() && steps.finish.outputs.save-baseline == 'true'
       uses: actions/cache/save@55cc8345863c7cc4c66a329aec7e433d2d1c52a9 # v6.1.0
       with:
         path: ${{ steps.prepare.outputs.baseline }}
-        key: ${{ steps.prepare.outputs.baseline-own }}${{ steps.prepare.outputs.leg }}
+        key: ${{ steps.prepare.outputs.baseline-own }}${{ steps.check.outputs.label }}
+
+    - name: Upload a copy of the baseline
+      if: always() && steps.finish.outputs.baseline-artifact != ''
+      continue-on-error: true
+      uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
+      with:
+        name: ${{ steps.finish.outputs.baseline-artifact }}
+        path: ${{ steps.finish.outputs.baseline-folder }}
+        overwrite: true
 
     - name: Upload JUnit and the run report
-      if: always() && steps.prepare.outputs.leg != ''
+      if: always() && steps.check.outputs.label != ''
       # A full artifact store says nothing about the tests.
       continue-on-error: true
       uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
       with:
-        name: remote-gpu-${{ github.job }}-${{ steps.prepare.outputs.leg }}
-        path: ${{ steps.prepare.outputs.results }}
+        name: remote-gpu-${{ github.job }}-${{ steps.check.outputs.label }}
+        path: ${{ steps.check.outputs.results }}
         if-no-files-found: ignore
 
     - name: Destroy any machine that is left
       id: sweep
-      if: always() && steps.prepare.outputs.leg != ''
+      if: always() && steps.check.outputs.label != ''
       shell: bash
       env:
         ACTION_PYTHON: ${{ steps.install.outputs.python }}
-        ACTION_LEG: ${{ steps.prepare.outputs.leg }}
+        ACTION_LABEL: ${{ steps.check.outputs.label }}
         INPUT_API_KEY: ${{ inputs.api-key }}
       run: exec "$ACTION_PYTHON" -Ium pytest_remotegpu.github.action sweep

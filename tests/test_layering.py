@@ -41,7 +41,9 @@ MAY_IMPORT = {
     | {"providers", "core", *BASICS, "pytest", "_pytest", "rich"},
 }
 # The action's steps are an entry point, above the command line.
-MAY_IMPORT["github/action"] = MAY_IMPORT["cli"] | MAY_IMPORT["github"] | {"cli", "filelock"}
+MAY_IMPORT["github/action"] = (
+    MAY_IMPORT["cli"] | MAY_IMPORT["github"] | {"cli", "coverage", "filelock"}
+)
 NOT_IN_THE_CORE = {"os", "io", "time", "datetime", "random", "socket", "subprocess", "threading"}
 
 

@@ -8,6 +8,8 @@ on:
 
 permissions:
   contents: read
+  # To see whether the queue holds a fork's pull request.
+  pull-requests: read
 
 jobs:
   gpu:

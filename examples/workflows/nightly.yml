@@ -14,6 +14,8 @@ on:
 
 permissions:
   contents: read
+  # To download the baseline's copy, if the cache has evicted it.
+  actions: read
 
 # One at a time, so that each run starts from the baseline of the one before.
 concurrency: nightly-gpu

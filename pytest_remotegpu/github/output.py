@@ -16,6 +16,10 @@ from .event import read_event
 from .summary import problems_of, summary
 
 _LONGEST_LOG = 200_000
+# The runner shows 10 annotations of each kind for all the action's steps together. The errors must
+# leave room for this step's exit code, the sweep's warning about billing and the sweep's exit code.
+_MOST = 7
+_MOST_PROBLEMS = 3
 
 
 class GitHubOutput:
@@ -63,11 +67,6 @@ class GitHubOutput:
             add_summary(summary(report, read_event(), room_in_summary()))
         except OSError as error:
             self._write_line(command("warning", f"The job summary was not written: {error}"))
-
-
-# The tenth is the runner's own, for the exit code.
-_MOST = 9
-_MOST_PROBLEMS = 3
 
 
 def _repository(rootdir: Path) -> Path:

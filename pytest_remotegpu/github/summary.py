@@ -18,7 +18,7 @@ from ..results.summary import failures_of, flaky_table, verdict
 from ..results.table import cost
 from ..text import count, format_duration
 from .commands import plain
-from .event import Event
+from .event import Event, variable
 
 _WORST_FIRST = ("failed", "error", "passed", "skipped", "xfailed", "xpassed")
 _ICONS = {"passed": "✅", "failed": "❌", "warning": "⚠️"}
@@ -68,8 +68,8 @@ def _totals(report: Report, event: Event) -> str:
     if used := sum(bool(machine.get("instance")) for machine in report["machines"]):
         spent = cost(report, report["cost_usd"])
         parts += [count(used, "machine"), format_duration(report["duration_s"]), spent]
-    if event.commit:
-        parts.append(_tag("code", event.commit[:7]))
+    if commit := event.head or (report.get("job") or {}).get("commit") or variable("SHA"):
+        parts.append(_tag("code", commit[:7]))
     if event.run_url:
         parts.append(f'<a href="{html.escape(event.run_url)}">log</a>')
     return f"<p>{' · '.join(parts)}</p>"

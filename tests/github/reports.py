@@ -29,3 +29,8 @@ def run_report(exit_code, *tests, **more):
     empty = {"job": {}, "problems": [], "machines": []}
     totals = {"exit_code": exit_code, "cost_usd": 0.041, "duration_s": 90.0}
     return {"version": 1, **totals, **empty, "tests": list(tests), **more}
+
+
+KEY = "k3y-of-the-account"
+GREEN = run_report(0, passed("a.py::test"))
+RED = run_report(1, failure("a.py::test", ["a.py", 1]))

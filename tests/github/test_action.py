@@ -9,16 +9,10 @@ import pytest
 from junitparser import JUnitXml
 
 from tests.harness import gate, reached
+from tests.simulators.github.api import FORK
 from tests.simulators.github.runner import Repository, cancel, on_branch, pull_request
 
 HOSTILE = """a 'b' "c" $(touch pwned) `touch pwned`; touch pwned"""
-
-
-@pytest.fixture
-def repository(project, sim, api, action_venv):
-    # The key must come through the input.
-    del project.environment["VAST_API_KEY"]
-    return Repository(project, action_venv, api.url)
 
 
 def test_a_passing_pull_request_with_hostile_inputs(project, sim, api, repository):
@@ -68,7 +62,8 @@ def test_a_passing_pull_request_with_hostile_inputs(project, sim, api, repositor
 
 def test_no_key_on_a_fork(project, sim, repository):
     project.write(test_a="def test(): pass")
-    job = repository.job(event=pull_request("someone/repo")).run()
+    repository.push("refs/heads/main")
+    job = repository.job(event=pull_request(FORK)).run()
     assert job.failed
     assert job.outputs["exit-code"] == "4"
     (error,) = job.messages("error")
@@ -91,6 +86,52 @@ def test_a_cancel_destroys_the_machines_in_time(project, sim, api, repository):
     assert job.outputs["status"] in ("interrupted", "incomplete"), job
     assert "SIGINT" in job.output
     assert "⚠️" in api.bodies[0]
+
+
+def test_a_container_job_that_is_cancelled(project, sim, api, repository):
+    """The run gets no signal there, and git refuses the workspace's owner."""
+    path = project.base / "gate"
+    project.write({"data.bin": "", "sub/pytest.ini": ""})
+    project.write({"sub/test_a.py": f"def test():\n    open('../data.bin')\n    {gate(path)}"})
+    project.commit()
+    project.write({".gitignore": "*.bin"})
+
+    def during(step):
+        step.wait_for(lambda: reached(path))
+        cancel(step)
+        assert sim.billing()
+
+    inputs = {"api-key": sim.api_key, "working-directory": "sub"}
+    job = repository.job(inputs, container=True).run(during)
+    assert job.outputs["status"] == "interrupted", job
+    assert float(job.outputs["cost"]) >= 0
+    assert "were interrupted" in job.summary
+    assert (len(sim.calls("create")), sim.billing()) == (1, [])
+
+
+def test_a_time_limit_on_the_step_leaves_the_run_to_end_alone(project, sim, repository):
+    path = project.base / "gate"
+    project.write(test_a=f"def test(): {gate(path)}")
+
+    def during(step):
+        step.wait_for(lambda: reached(path))
+        job.time_out(step)
+
+    job = repository.job({"api-key": sim.api_key})
+    job.run(during)
+    assert not sim.billing(), job
+    assert "were interrupted" in job.summary
+    assert job.outputs["status"] == ""
+
+
+@pytest.mark.slow
+def test_a_runner_without_python(project, sim, api, offline_pip):
+    project.write({"../bin/python3": "#!/bin/sh\nexit 1"}, test_a="def test(): pass")
+    (project.base / "bin/python3").chmod(0o755)
+    env = {**offline_pip, "PATH": f"{project.base}/bin:{project.environment['PATH']}"}
+    job = Repository(project, server=api).job({"plugins": "\r\npluggy\r\n"}, env=env).run()
+    assert job.outputs["status"] == "passed", job
+    assert "tool cache" in job.context["steps.python.outputs.python-path"]
 
 
 def test_the_sweep_takes_only_this_leg_after_a_kill(project, sim, api, repository):

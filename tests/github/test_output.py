@@ -81,7 +81,7 @@ def test_the_cases_of_one_line_leave_room_for_other_lines(finish):
     cases = [failure(f"a.py::test[{n}]", ["a.py", 1]) for n in range(50)]
     others = [failure(f"b.py::test_{n:02}", ["b.py", n + 1]) for n in range(20)]
     log, _ = finish(run_report(1, *cases, *others, problems=["2 tests did not run: no offers"]))
-    assert [each.name for each in log.annotations] == ["error"] * 9 + ["notice"]
+    assert [each.name for each in log.annotations] == ["error"] * 7 + ["notice"]
     assert log.annotations[0].message == "2 tests did not run: no offers"
     assert log.annotations[1].message.endswith("and 44 more")
     assert log.annotations[2].properties["file"] == "b.py"

@@ -2,69 +2,19 @@
 
 import json
 import os
-import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
-from pytest_remotegpu.github.action import run as run_step
-from pytest_remotegpu.github.action.__main__ import STEPS
 from pytest_remotegpu.github.action.inputs import KEY_VARIABLE
+from pytest_remotegpu.github.output import GitHubOutput
 from pytest_remotegpu.providers.builtin import Builtin
-from tests.github.reports import failure, machine, passed, run_report
+from tests.github.reports import GREEN, KEY, RED, failure, machine, passed, run_report
 from tests.simulators.github.api import PERSONAL_TOKEN, READ_ONLY_TOKEN
-from tests.simulators.github.runner import Repository, on_branch, pull_request
+from tests.simulators.github.runner import on_branch, pull_request
 
-KEY = "k3y-of-the-account"
-GREEN = run_report(0, passed("a.py::test"))
-RED = run_report(1, failure("a.py::test", ["a.py", 1]))
 SLOWER = {"nodeid": "a.py::test", "before": 1.0, "after": 2.0, "ratio": 2.0}
 NIGHT = on_branch("schedule")
-
-
-@pytest.fixture
-def act(project, api, monkeypatch, capsys):
-    """Runs a job. `job.pytest` and `job.reap` get the arguments and variables of those calls."""
-    repository = Repository(project, api_url=api.url)
-    project.write(test_a="")
-
-    def in_process(name):
-        def step(environment):
-            monkeypatch.chdir(project.path)
-            with mock.patch.dict(os.environ, environment, clear=True):
-                return STEPS[name](), capsys.readouterr().out
-
-        return step
-
-    def run(inputs=(), event=None, report=GREEN, meanwhile=None, reap_code=0, **options):
-        job = repository.job({"api-key": KEY, **dict(inputs)}, event, **options)
-        job.pytest = job.reap = None
-
-        def run_pytest(args):
-            job.pytest = args, dict(os.environ)
-            if meanwhile:
-                meanwhile()
-            if isinstance(report, int):
-                return report
-            path = [arg for arg in args if arg.startswith("--remote-gpu-report=")][-1]
-            Path(path.partition("=")[2]).write_text(json.dumps(report))
-            return report["exit_code"]
-
-        def reap(args):
-            job.reap = args, dict(os.environ)
-            return reap_code
-
-        monkeypatch.setattr(run_step, "run_pytest", run_pytest)
-        monkeypatch.setattr(run_step, "main", reap)
-        installed = dict.fromkeys(("look", "install"), lambda environment: (0, ""))
-        return job.run(instead={**installed, **{name: in_process(name) for name in STEPS}})
-
-    run.baselines = lambda: [
-        json.loads(copy.read_text()) for _, key, _, copy in repository.caches if "baseline" in key
-    ]
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    return run
 
 
 def holders(call):
@@ -140,6 +90,8 @@ def test_a_skip_is_visible(act, api):
         ({"budget": "lots"}, "expected dollars"),
         ({"working-directory": "no\n::error::such"}, "is not a folder"),
         ({"if-no-key": "maybe"}, "expected one of fail, skip"),
+        ({"trusted": "maybe"}, "expected true or false"),
+        ({"config": "absent.toml"}, "which is not a file"),
         ({"accept-regressions": "true"}, "needs `baseline: auto`"),
     ],
 )
@@ -152,10 +104,54 @@ def test_bad_input_is_refused_everywhere(act, api, inputs, words):
     assert "could not start" in api.bodies[0]
 
 
-def test_a_fork_is_refused_where_it_would_have_the_secrets(act):
-    assert act(event=pull_request("someone/repo", "pull_request_target")).pytest is None
-    assert act(event=on_branch("pull_request_target")).pytest is None
-    assert not act(event=pull_request(name="pull_request_target")).failed
+@pytest.mark.parametrize(
+    ("inputs", "env", "addopts", "expected"),
+    [
+        ({"budget": "1"}, {}, "--remote-gpu-budget=50", {"budget": 1}),
+        ({"budget": "1"}, {}, "--remote-gpu-budget 0.5", {"budget": 0.5}),
+        ({"shards": "2", "args": "@more"}, {}, "", {"shards": 2}),
+        ({"args": "--remote-gpu-shards=3 @more"}, {}, "", {"shards": 3}),
+        ({"budget": "1", "args": "--remote-gpu-budget=3"}, {}, "", {"budget": 3}),
+        ({}, {"REMOTE_GPU_TIMEOUT": "5m"}, "--remote-gpu-timeout=1d", {"timeout": 300}),
+        ({"max-price": "1"}, {}, "--remote-gpu-max-price=9", {"max_price": 1}),
+        ({"provider": "hf"}, {}, "--remote-gpu-provider=local", {"provider": "hf"}),
+        ({"type": "T4"}, {}, "--remote-gpu-type=H100", {"type": ("T4",)}),
+        ({}, {}, "--remote-gpu-budget=50", {"budget": 50}),
+    ],
+)
+def test_the_project_cannot_raise_what_the_workflow_sets(
+    act, project, inputs, env, addopts, expected
+):
+    project.write(
+        {"pytest.ini": f"[pytest]\naddopts = {addopts}", "more": "--remote-gpu-shards=auto"}
+    )
+    settings = act(inputs, env=env).settings
+    assert {name: getattr(settings, name) for name in expected} == expected
+
+
+def test_addopts_cannot_turn_the_limits_into_paths(act, project):
+    project.write({"pytest.ini": "[pytest]\naddopts = --remote-gpu-budget=50 --"})
+    job = act({"budget": "1"})
+    assert (job.pytest, job.outputs["status"]) == (None, "refused")
+
+
+def test_only_the_workflow_can_run_the_project_beside_a_key(act, project):
+    project.write({"pyproject.toml": "[tool.remotegpu]\nprovider = 'local'"})
+    for job in (act(), act({"api-key": ""}, env={"VAST_API_KEY": KEY})):
+        assert job.pytest is None
+        assert "beside the key" in job.messages("error")[0]
+    assert not act({"api-key": ""}).failed
+    assert not act({"provider": "local"}).failed
+
+
+def test_the_sweep_reads_the_same_config(act, project):
+    project.write({"ci/gpu.toml": "[tool.remotegpu.profiles.ci]\nprovider = 'hf'"})
+    job = act({"config": "ci/gpu.toml", "profile": "ci"})
+    assert job.reap[0][2:] == [
+        "--provider=hf",
+        f"--config={project.path}/ci/gpu.toml",
+        "--profile=ci",
+    ]
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
@@ -193,6 +189,23 @@ def test_a_failed_sweep_fails_the_job_if_a_machine_may_be_left(act, gone):
     assert ("remotegpu reap --label=gh-" in "".join(job.messages("error"))) != gone
 
 
+def test_many_failures_leave_room_for_the_later_annotations(act, project):
+    tests = [failure(f"a.py::t{n}", ["a.py", n], known=n > 20) for n in range(1, 40)]
+    report = run_report(1, *tests, machines=[machine(gone=False)])
+    inputs = {"baseline": "auto", "comment": "true", "github-token": READ_ONLY_TOKEN}
+    event = ("push", "refs/heads/main", pull_request()[2])
+    job = act(
+        inputs,
+        event,
+        report,
+        meanwhile=lambda: GitHubOutput(print).finish(report, project.path),
+        reap_code=3,
+    )
+    assert job.annotations("error")[-2].startswith("Machines may still be billing")
+    assert job.annotations("warning") == job.messages("warning")
+    assert job.annotations("warning")[-1].startswith("The comment was not written")
+
+
 def test_an_unknown_cost_is_not_zero(act):
     assert act().outputs["cost"] == "0.0410"
     assert act(report={**GREEN, "cost_usd": 0.0, "priced": False}).outputs["cost"] == ""
@@ -214,6 +227,16 @@ def test_history_reaches_a_pull_request_of_another_workflow(act, project):
     act({"args": "-k other"}, pull_request(), env={"GITHUB_JOB": "other"})
     assert [path.read_text() for path in files] == ["learned"] * 2
     assert not any(path.exists() for path in private)
+
+
+def test_no_committed_link_takes_a_file_of_the_runner_into_the_cache(act, project):
+    def write():
+        project.write({"../private": "marker", ".pytest_cache/v/remotegpu/history-vast": "learned"})
+        (project.path / ".pytest_cache/v/remotegpu/history-x").symlink_to(project.base / "private")
+
+    act(meanwhile=write)
+    ((_, _, _, saved),) = act.repository.caches
+    assert [path.name for path in saved.rglob("history-*")] == ["history-vast"]
 
 
 @pytest.mark.parametrize(
@@ -246,6 +269,45 @@ def test_a_held_baseline_forgets_what_was_fixed(act):
     changes = {"fixed": [{"nodeid": old["nodeid"], "model": None}]}
     act({"baseline": "auto"}, NIGHT, run_report(1, passed("a.py::old"), new, regressions=changes))
     assert act.baselines()[-1]["tests"] == [passed(new["nodeid"])]
+
+
+def night(act, report=GREEN, **inputs):
+    """The job, and the tests of the baseline that its run had."""
+    seen = []
+
+    def look():
+        path = Path(os.environ["REMOTE_GPU_BASELINE"])
+        seen.extend(json.loads(path.read_text())["tests"] if path.exists() else ())
+
+    return act({"baseline": "auto", **inputs}, NIGHT, report, meanwhile=look), seen
+
+
+def test_the_baseline_survives_the_eviction_of_the_cache(act, api):
+    night(act)
+    night(act, RED, **{"accept-regressions": "true"})
+    other = {"baseline.json": json.dumps(run_report(0, passed("other")))}
+    name = next(each["name"] for each in api.artifacts if "baseline" in each["name"])
+    api.add_artifact(name, other, "topic")
+    api.add_artifact(name, other, "main")["expired"] = True
+    for _ in range(120):
+        api.add_artifact(name, other, "main", from_fork=True)
+    for _ in range(2):
+        act.repository.caches.clear()
+        # A night with a new failure holds the baseline, and still puts it back.
+        job, seen = night(act, run_report(1, failure("a.py::new", ["a.py", 2])))
+        assert seen == RED["tests"], job
+        assert act.baselines() == [RED]
+        api.artifacts[:] = api.artifacts[-2:]
+
+
+@pytest.mark.parametrize(
+    ("status", "words", "advances"), [(403, "actions: read", 1), (503, "503", 0)]
+)
+def test_a_baseline_that_cannot_be_recovered_is_a_warning(act, api, status, words, advances):
+    api.failing["/artifacts"] = status
+    job, _ = night(act)
+    assert words in job.messages("warning")[0]
+    assert (job.failed, len(act.baselines())) == (False, advances)
 
 
 def test_a_baseline_is_shared_by_name_but_not_between_legs(act, project):

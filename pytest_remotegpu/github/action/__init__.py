@@ -1,1 +1,1 @@
-"""The steps of action.yml. Each is a process of its own, and they share a plan on disk."""
+"""The steps of action.yml. The package above explains how they work together."""

@@ -2,11 +2,13 @@
 
 import sys
 
+from .caches import recover
+from .check import check
 from .finish import finish
 from .prepare import prepare
 from .run import run, sweep
 
-STEPS = {"prepare": prepare, "run": run, "finish": finish, "sweep": sweep}
+STEPS = {step.__name__: step for step in (check, prepare, recover, run, finish, sweep)}
 
 if __name__ == "__main__":
     sys.exit(STEPS[sys.argv[1]]())

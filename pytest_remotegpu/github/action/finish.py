@@ -1,9 +1,8 @@
-"""The step after the run, however that ended: outputs, files, caches and the comment."""
+"""The step after the run, however that ended: outputs, files, caches, comment and status."""
 
 from __future__ import annotations
 
 import contextlib
-import os
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -11,15 +10,19 @@ from pathlib import Path
 from ...errors import INCOMPLETE
 from ...frontend.runreport import refusal_report
 from ...results.entries import OUTCOMES, Report
-from ...results.summary import verdict
-from .. import api as comment
+from ...results.summary import Verdict, verdict
+from ..api import LARGEST_COMMENT, ApiError, GitHub
 from ..commands import add_summary, command, room_in_summary, set_outputs
-from ..event import Event, read_event
+from ..event import Event, read_event, variable
 from ..summary import note, summary
 from . import caches
 from .inputs import take_secret
 from .plan import Plan, load_plan
+from .run import stop_run
 
+_SKIPPED = Verdict("skipped", "Skipped", "GPU tests were skipped")
+# The state of a commit status, by the tone of the verdict.
+_STATES = {"passed": "success", "failed": "failure", "warning": "error"}
 _KILLED = "The run was killed before it could end, as when a job is cancelled or times out."
 _ACCEPTED = "This run is the new baseline, so its failures count as known from now on."
 _HELD = (
@@ -29,19 +32,19 @@ _HELD = (
 
 
 def _deliver(source: Path, copy: str) -> str:
-    """Returns the path to hand on; empty if the run wrote no such file."""
+    """Copy a result to where the user wants it. Returns its path; empty if the run wrote none."""
     try:
         if copy and source.exists():
             Path(copy).parent.mkdir(parents=True, exist_ok=True)
             return str(shutil.copyfile(source, copy))
         if copy:
-            Path(copy).unlink(missing_ok=True)  # It would pass for this run's.
+            Path(copy).unlink(missing_ok=True)  # An older file would be taken for this run's.
     except OSError as error:
         print(command("warning", f"{copy} was not written: {error}"))
     return str(source) if source.exists() else ""
 
 
-def _tend_baseline(plan: Plan, report: Report) -> bool:
+def _update_baseline(plan: Plan, report: Report) -> bool:
     """Returns whether it has changed."""
     if not plan.advances_baseline or not caches.can_be_baseline(report):
         return False
@@ -53,6 +56,23 @@ def _tend_baseline(plan: Plan, report: Report) -> bool:
         add_summary(note("✅ Regressions accepted", _ACCEPTED))
     shutil.copyfile(plan.report, plan.baseline)
     return True
+
+
+def _keep_baseline(plan: Plan, report: Report) -> None:
+    """Tell the steps that save the baseline whether to, and where it is."""
+    has_changed = _update_baseline(plan, report)
+    if plan.advances_baseline and plan.baseline.exists():
+        # Uploaded on every run, since artifacts expire however often they are read.
+        folder = plan.folder / "baseline"
+        folder.mkdir()
+        shutil.copy(plan.baseline, folder)
+        set_outputs(
+            {
+                "save-baseline": has_changed or plan.baseline_recovered,
+                "baseline-artifact": plan.baseline_artifact,
+                "baseline-folder": folder,
+            }
+        )
 
 
 def _final_report(plan: Plan, event: Event) -> Report:
@@ -69,46 +89,67 @@ def _final_report(plan: Plan, event: Event) -> Report:
     return report
 
 
-def _conclude(plan: Plan, event: Event) -> str:
-    """Sets the outputs, and returns the text of the comment."""
+def _conclude(plan: Plan, event: Event) -> tuple[str, Verdict]:
+    """Set the outputs. Returns the text of the comment, and the verdict."""
     if plan.skipped or (plan.exit_code == 0 and not plan.report.exists()):
         reason = plan.refusal or "Nothing ran, as in a dry run."
-        text = note("⏭️ GPU tests were skipped", reason)
-        print(command("warning", reason, title="GPU tests were skipped"))
+        text = note(f"⏭️ {_SKIPPED.sentence}", reason)
+        print(command("warning", reason, title=_SKIPPED.sentence))
         add_summary(text)
-        report, status = refusal_report(0, reason), "skipped"
+        report, result = refusal_report(0, reason), _SKIPPED
     else:
         report = dict(_final_report(plan, event))
-        text = summary(report, event, comment.ROOM, plan.title)
-        status = verdict(report).status
+        text = summary(report, event, LARGEST_COMMENT, plan.title)
+        result = verdict(report)
+        _keep_baseline(plan, report)
     cost_is_known = report.get("priced", True) and (plan.refusal or plan.exit_code is not None)
     outcomes = Counter(test["outcome"] for test in report["tests"])
     set_outputs(
         {
-            "status": status,
+            "status": result.status,
             "exit-code": report["exit_code"],
             "total": outcomes.total(),
             **{name.replace("error", "errors"): outcomes[name] for name in OUTCOMES},
             "cost": f"{report['cost_usd']:.4f}" if cost_is_known else "",
             "junit": _deliver(plan.junit, plan.junit_copy),
             "report": _deliver(plan.report, plan.report_copy),
-            "save-baseline": status != "skipped" and _tend_baseline(plan, report),
         }
     )
-    return text
+    return text, result
+
+
+def set_status(plan: Plan, github: GitHub, state: str, description: str) -> None:
+    """A workflow that a maintainer starts by hand has no check on the pull request of its own."""
+    try:
+        github.set_status(
+            plan.status_on,
+            state=state,
+            description=description,
+            context=f"GPU tests ({plan.title})",
+            target_url=read_event().run_url,
+        )
+    except ApiError as error:
+        print(command("warning", f"The commit status was not set. {error}"))
 
 
 def finish() -> int:
-    plan, event = load_plan(), read_event()
-    text = _conclude(plan, event)
-    if not plan.refusal:
+    event, github = read_event(), GitHub(take_secret("github-token"))
+    was_running = stop_run()
+    plan = load_plan()
+    if was_running and plan.exit_code is not None and (report := plan.read_report()):
+        # The runner read the run step's summary when that step ended, before it was written.
+        add_summary(summary(report, event, room_in_summary()))
+    text, result = _conclude(plan, event)
+    if not (plan.refusal or plan.untrusted_tree):
         with contextlib.suppress(OSError):
             set_outputs({"save-history": caches.pack_history(plan.history, plan.pytest_cache)})
-    if plan.comments and event.pull_request:
-        comments = comment.Comments(take_secret("github-token"), event.pull_request)
+    if plan.status_on:
+        set_status(plan, github, _STATES[result.tone], result.sentence)
+    if plan.comment_on:
         try:
-            comments.keep(plan.identity, int(os.environ["GITHUB_RUN_ID"]), text)
-        except comment.CommentFailed as error:
-            why = "A fork's pull request has a read-only token." if event.from_fork else error
+            github.keep_comment(plan.comment_on, plan.identity, int(variable("RUN_ID")), text)
+        except ApiError as error:
+            is_read_only = event.from_fork and event.name == "pull_request"
+            why = "A fork's pull request has a read-only token." if is_read_only else error
             print(command("warning", f"The comment was not written. {why}"))
     return 0

@@ -14,7 +14,6 @@ from ... import values
 from ...errors import UsageError
 from ...options import SETTINGS, destination
 
-# The `baseline` that the action keeps by itself.
 AUTOMATIC = "auto"
 # Where `api-key` goes, by provider.
 KEY_VARIABLE = {
@@ -35,7 +34,7 @@ def given(name: str) -> str:
 
 
 def take_secret(name: str) -> str:
-    """No process that we start inherits it."""
+    """Remove an input from the environment, so that no child process inherits it."""
     return os.environ.pop(_variable(name), "").strip()
 
 
@@ -51,32 +50,47 @@ def _arguments(text: str) -> list[str]:
     return shlex.split(re.sub("\r\n?", "\n", text).replace("\\\n", ""))
 
 
-def wants_comment() -> bool:
-    return bool(_parsed("comment", values.flag))
+def flag(name: str) -> bool:
+    return bool(_parsed(name, values.flag))
+
+
+def trusted() -> bool | None:
+    """None for `auto`."""
+    return None if given("trusted").lower() in ("", AUTOMATIC) else flag("trusted")
+
+
+def pull_request() -> int | None:
+    def parse(text: str) -> int | None:
+        return values.whole(1, 999_999_999)(text.removeprefix("#")) if text else None
+
+    number: int | None = _parsed("pull-request", parse)
+    return number
+
+
+def skips_without_key() -> bool:
+    choice = _parsed("if-no-key", lambda text: values.choice("fail", "skip")(text or "fail"))
+    return bool(choice == "skip")
 
 
 @dataclass(frozen=True)
 class Inputs:
     args: list[str]
-    folder: Path
-    # The settings among them, as variables.
+    # The inputs that are settings, as their variables.
     variables: dict[str, str]
     keeps_baseline: bool
     accepts_regressions: bool
-    skips_without_key: bool
 
 
-def read_inputs() -> Inputs:
-    folder = Path(os.environ.get("GITHUB_WORKSPACE", ""), given("working-directory")).absolute()
+def read_inputs(folder: Path) -> Inputs:
+    """Check the inputs of `prepare`. `folder` is the working directory."""
     if not os.path.isdir(folder):
         raise UsageError(f"The input `working-directory` is not a folder: {folder}")
     if not any(folder.iterdir()):
         raise UsageError(f"{folder} is empty. Put actions/checkout before this step.")
     variables = {destination(name).upper(): given(name) for name in SETTINGS if given(name)}
     keeps_baseline = given("baseline").lower() == AUTOMATIC
-    accepts = _parsed("accept-regressions", values.flag)
+    accepts = flag("accept-regressions")
     if accepts and not keeps_baseline:
         raise UsageError(f"`accept-regressions` needs `baseline: {AUTOMATIC}`. Add that.")
-    without_key = _parsed("if-no-key", lambda text: values.choice("fail", "skip")(text or "fail"))
-    arguments = _parsed("args", _arguments)
-    return Inputs(arguments, folder, variables, keeps_baseline, accepts, without_key == "skip")
+    skips_without_key()
+    return Inputs(_parsed("args", _arguments), variables, keeps_baseline, accepts)

@@ -1,4 +1,4 @@
-"""What the first step settles for the others, and where a leg of a job keeps its files."""
+"""What the action's steps tell each other, and where they keep their files."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ...paths import write_whole
+
 
 def _home() -> Path:
     # Outside the workspace, which goes to the machines.
@@ -17,19 +19,32 @@ def _home() -> Path:
 
 @dataclass
 class Plan:
-    # On the machines, and unique to this use of the action in this leg of this job.
+    # The machines' label. It is unique to this use of the action in this job.
     label: str
-    # The same in every run of this leg: it names the comment and the baseline.
+    # The same in every run of this step and matrix entry. It names the comment and the baseline.
     identity: str
     title: str
-    comments: bool = False
-    # Why nothing runs, and whether that is no failure.
+    # Why nothing runs, and whether the step passes all the same.
     refusal: str = ""
     skipped: bool = False
+
+    # Set by `check`.
+    # The pull request that gets a comment, and the commit that gets a status.
+    comment_on: int | None = None
+    status_on: str = ""
+    # Where pytest runs.
     directory: str = ""
+    # For a checkout that is not trusted: its top folder, and that of the base branch's checkout.
+    untrusted_tree: str = ""
+    base: str = ""
+    # Changes to the environment of the later steps. None removes a variable.
+    variables: dict[str, str | None] = field(default_factory=dict)
+
+    # Set by `prepare`.
     args: list[str] = field(default_factory=list)
-    variables: dict[str, str] = field(default_factory=dict)
-    # The arguments of the command that destroys this leg's machines.
+    # The local pytest's arguments, if they must not come from the checkout's config.
+    local_args: list[str] | None = None
+    # The arguments of the command that destroys the machines with this label.
     sweep: list[str] = field(default_factory=list)
     poll: float = 0.0
     rootdir: str = ""
@@ -40,7 +55,12 @@ class Plan:
     report_copy: str = ""
     advances_baseline: bool = False
     accepts_regressions: bool = False
-    # Set once pytest has returned.
+
+    # Set by `recover`: the baseline came from an artifact, and the cache lacks it.
+    baseline_recovered: bool = False
+
+    # Set by `run`: its process id, and the exit code once pytest has returned.
+    pid: int | None = None
     exit_code: int | None = None
 
     @property
@@ -55,6 +75,15 @@ class Plan:
     def report(self) -> Path:
         return self.folder / "results" / "report.json"
 
+    @property
+    def settings_file(self) -> Path:
+        """All the settings of a checkout that is not trusted."""
+        return self.folder / "settings.toml"
+
+    @property
+    def baseline_artifact(self) -> str:
+        return f"remote-gpu-baseline-{self.identity}"
+
     # GitHub restores a cache only to the path that it was saved from, so these two never vary.
     @property
     def history(self) -> Path:
@@ -64,16 +93,19 @@ class Plan:
     def baseline(self) -> Path:
         return _home() / "baseline.json"
 
+    def apply_variables(self) -> None:
+        for name, value in self.variables.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+
     def read_report(self) -> dict[str, Any] | None:
         return json.loads(self.report.read_bytes()) if self.report.exists() else None
 
     def save(self) -> None:
         self.report.parent.mkdir(parents=True, exist_ok=True)
         self.folder.chmod(0o700)
-        draft = self.folder / "plan.draft"
-        draft.write_text(json.dumps(dataclasses.asdict(self)))
-        draft.replace(self.folder / "plan.json")
+        write_whole(self.folder / "plan.json", json.dumps(dataclasses.asdict(self)).encode())
 
 
 def load_plan() -> Plan:
-    return Plan(**json.loads((_home() / os.environ["ACTION_LEG"] / "plan.json").read_bytes()))
+    return Plan(**json.loads((_home() / os.environ["ACTION_LABEL"] / "plan.json").read_bytes()))

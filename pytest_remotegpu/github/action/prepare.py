@@ -1,30 +1,33 @@
-"""The step before renting: reads the inputs, finds the provider, and names the label and caches."""
+"""The step before renting: turns the inputs and the project's config into pytest's arguments."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
 import dataclasses
-import hashlib
-import json
+import math
 import os
-import secrets
-import shutil
+import shlex
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-import pytest
-
 from ...accounts import account_options
-from ...cli.launcher import local_arguments
+from ...cli.launcher import LocalArguments, local_arguments, with_last_options
 from ...errors import RemoteGpuError, UsageError
-from ...options import SETTINGS, argument_spec
+from ...job.arguments import expand_files
+from ...options import SETTINGS, argument_spec, destination
 from ...providers import load_provider
+from ...providers.base import KEY_VARIABLES
 from ...settings import Settings, load_settings
 from ..commands import command, set_outputs
 from ..event import Event, read_event
-from . import inputs
-from .plan import Plan
+from . import inputs, untrusted
+from .check import digest
+from .plan import Plan, load_plan
+
+# The project's `addopts` may lower these below the workflow's values, but not raise them.
+_LIMITS = ("budget", "max-price", "timeout", "shards")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -32,33 +35,38 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"The input `args` cannot be read: {message}.")
 
 
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:12]
-
-
-def _new_plan() -> Plan:
-    run, attempt, job, workflow = (
-        os.environ.get(f"GITHUB_{name}", "")
-        for name in ("RUN_ID", "RUN_ATTEMPT", "JOB", "WORKFLOW_REF")
-    )
-    matrix = json.loads(os.environ.get("JOB_MATRIX") or "null") or {}
-    name = inputs.given("name")
-    what = [inputs.given(each) for each in ("working-directory", "args", "profile", "provider")]
-    return Plan(
-        label=f"gh-{run}-{attempt}-{secrets.token_hex(4)}",
-        identity=_digest(name or [workflow.partition("@")[0], job, *what], matrix),
-        title=", ".join([name or job, *map(str, matrix.values())]),
-    )
-
-
-def _read_arguments(args: list[str]) -> tuple[pytest.Config, argparse.Namespace]:
-    """The config and our options, as the run itself will find them."""
-    local = local_arguments(args)
+def _options_in(args: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("--junitxml", "--junit-xml", default="")
+    parser.add_argument("--cov-config")
     for name in SETTINGS:
         parser.add_argument(f"--remote-gpu-{name}", **argument_spec(name))  # type: ignore[arg-type]
-    return local.config, parser.parse_known_args(local.args)[0]
+    return parser.parse_known_args(args)[0]
+
+
+def _workflow_settings(args: Sequence[str]) -> dict[str, str]:
+    """What the workflow itself has set and the project must not override, by name."""
+    options = _options_in([*shlex.split(os.environ.get("PYTEST_ADDOPTS", "")), *args])
+    found = {}
+    for name in SETTINGS:
+        if inputs.given(name) or name in (*_LIMITS, "provider", "rate"):
+            option = getattr(options, destination(name))
+            found[name] = option or os.environ.get(destination(name).upper(), "")
+    return {name: value for name, value in found.items() if value}
+
+
+def _size(name: str, value: str) -> float:
+    settings = load_settings(argparse.Namespace(**{destination(name): value}), {}, None)
+    return getattr(settings, name.replace("-", "_")) or math.inf
+
+
+def _restated(workflow: dict[str, str], options: argparse.Namespace) -> Iterator[str]:
+    """The workflow's settings that the project's `addopts` or `@files` override, as options."""
+    for name, value in workflow.items():
+        option = getattr(options, destination(name))
+        lowers = option and name in _LIMITS and _size(name, option) < _size(name, value)
+        if option not in (None, value) and not lowers:
+            yield f"--remote-gpu-{name}={value}"
 
 
 def _has_key_already(settings: Settings, variable: str) -> bool:
@@ -69,99 +77,129 @@ def _has_key_already(settings: Settings, variable: str) -> bool:
     return bool(os.environ.get(variable, "").strip())
 
 
-def _why_no_key(provider: str, event: Event) -> str:
-    if event.from_fork:
+def _refuse_for_no_key(plan: Plan, event: Event, provider: str) -> NoReturn:
+    if event.from_fork and event.name == "pull_request":
         reason = (
-            "GitHub gives no secrets to a pull request from a fork. To test it, review it and "
-            "push it to a branch of this repository, or use a merge queue."
+            "GitHub gives no secrets to a pull request from a fork. A maintainer can test it with "
+            "the workflow for forks in docs/forks.md, or in a merge queue."
         )
     elif event.by_dependabot:
         reason = "GitHub gives Dependabot only its own secrets. Add the key to those too."
     else:
         reason = "Check that the repository has the secret, and that its name is spelled right."
-    return f"Nothing ran: provider {provider} needs a key, and `api-key` is empty. {reason}"
+    plan.skipped = inputs.skips_without_key()
+    raise UsageError(f"Nothing ran: {provider} needs a key, and `api-key` is empty. {reason}")
 
 
-def _choose_paths(plan: Plan, config: pytest.Config, junit: str, report: str | None) -> None:
-    here = Path(plan.directory)
+def _settle_key(plan: Plan, event: Event, settings: Settings, has_key: bool) -> None:
+    plan.key_variable = inputs.KEY_VARIABLE.get(settings.provider, "")
+    lacks_key = plan.key_variable and not (has_key or _has_key_already(settings, plan.key_variable))
+    if lacks_key and not settings.dry_run:
+        _refuse_for_no_key(plan, event, f"provider {settings.provider}")
+    if has_key and not plan.key_variable:
+        text = f"`api-key` is not used with provider {settings.provider}."
+        print(command("notice", f"{text} If it needs a key, set its own variable with `env`."))
+
+
+def _refuse_local_beside_a_key(settings: Settings, has_key: bool) -> None:
+    if has_key or any(os.environ.get(name) for name in KEY_VARIABLES):
+        raise UsageError(
+            f"The project chooses provider local ({settings.origins['provider']}), and would run "
+            "on the runner, beside the key. If that is meant, set the input `provider` too."
+        )
+
+
+def _read_arguments(plan: Plan, args: list[str]) -> tuple[LocalArguments, dict[str, str]]:
+    """Set `plan.args`. Returns the local pytest's arguments, and the workflow's settings."""
+    if plan.untrusted_tree:
+        untrusted.enter_base(plan)
+        local = untrusted.base_arguments(plan, args)
+    else:
+        os.chdir(plan.directory)
+        local = local_arguments(args)
+    if local.args.count("--") > list(expand_files(args)).count("--"):
+        raise UsageError("`--` in `addopts` would turn the action's options into paths. Remove it.")
+    workflow = _workflow_settings(args)
+    restated = list(_restated(workflow, _options_in(local.args)))
+    plan.args = with_last_options(list(expand_files(args)), restated)
+    return dataclasses.replace(local, args=with_last_options(local.args, restated)), workflow
+
+
+def _choose_paths(plan: Plan, local: LocalArguments, junit: str, report: str | None) -> None:
+    here, config = Path(plan.directory), local.config
     plan.rootdir = str(config.rootpath)
-    plan.junit_copy = str(here / Path(junit).expanduser()) if junit else ""
-    plan.report_copy = str(here / Path(report).expanduser()) if report else ""
+    plan.junit_copy = str(here / os.path.expanduser(junit)) if junit else ""
+    plan.report_copy = str(here / os.path.expanduser(report)) if report else ""
     with contextlib.suppress(ValueError):  # `-p no:cacheprovider`
         cache = os.path.expandvars(os.path.expanduser(config.getini("cache_dir")))
         plan.pytest_cache = str(config.rootpath / cache)
 
 
-def _settle(plan: Plan, event: Event) -> Settings:
-    has_key = bool(inputs.take_secret("api-key"))
-    plan.comments = inputs.wants_comment() and event.pull_request is not None
-    if event.from_fork and event.name == "pull_request_target":
-        raise UsageError(
-            "Under pull_request_target, a fork's settings could spend your credit and send your "
-            "secrets away. Use pull_request, and a merge queue for forks."
-        )
-    given = inputs.read_inputs()
-    os.chdir(given.folder)
-    plan.directory, plan.variables = str(given.folder), given.variables
-    if given.keeps_baseline:
-        plan.variables["REMOTE_GPU_BASELINE"] = str(plan.baseline)
-    config, options = _read_arguments(given.args)
-    settings = load_settings(options, {**os.environ, **plan.variables}, config.rootpath)
-
-    plan.key_variable = inputs.KEY_VARIABLE.get(settings.provider, "")
-    lacks_key = plan.key_variable and not (has_key or _has_key_already(settings, plan.key_variable))
-    if lacks_key and not settings.dry_run:
-        plan.skipped = given.skips_without_key
-        raise UsageError(_why_no_key(settings.provider, event))
-    if has_key and not plan.key_variable:
-        text = f"`api-key` is not used with provider {settings.provider}."
-        print(command("notice", f"{text} If it needs a key, set its own variable with `env`."))
-
-    end = given.args.index("--") if "--" in given.args else len(given.args)
-    ours = {
-        "junitxml": plan.junit,
-        "remote-gpu-report": plan.report,
-        "remote-gpu-label": plan.label,
-    }
-    added = [f"--{name}={value}" for name, value in ours.items()]
-    plan.args = [*given.args[:end], *added, *given.args[end:]]
-    plan.sweep = ["reap", f"--label={plan.label}", *account_options(settings.for_report())]
-    plan.sweep += [f"--profile={settings.profile}"] if settings.profile else []
-    plan.poll = settings.poll
-    _choose_paths(plan, config, inputs.given("junit") or options.junitxml, settings.report)
-
-    plan.advances_baseline = settings.baseline == str(plan.baseline) and event.on_default_branch
-    plan.accepts_regressions = given.accepts_regressions and plan.advances_baseline
-    if given.accepts_regressions and not plan.accepts_regressions:
+def _settle_baseline(plan: Plan, event: Event, settings: Settings, accepts: bool) -> None:
+    is_ours = event.on_default_branch and not (plan.untrusted_tree or plan.status_on)
+    plan.advances_baseline = is_ours and settings.baseline == str(plan.baseline)
+    plan.accepts_regressions = accepts and plan.advances_baseline
+    if accepts and not plan.accepts_regressions:
         print(command("warning", "Regressions can be accepted only on the default branch."))
+
+
+def _settle(plan: Plan, event: Event, has_key: bool) -> Settings:
+    given = inputs.read_inputs(Path(plan.directory))
+    automatic = {"REMOTE_GPU_BASELINE": str(plan.baseline)} if given.keeps_baseline else {}
+    plan.variables = {**given.variables, **automatic, **plan.variables}
+    plan.apply_variables()
+    local, workflow = _read_arguments(plan, given.args)
+    options = _options_in(local.args)
+    settings = load_settings(options, os.environ, local.config.rootpath)
+    if plan.untrusted_tree:
+        untrusted.refuse_provider(load_provider(settings))
+    elif settings.provider == "local" and "provider" not in workflow:
+        _refuse_local_beside_a_key(settings, has_key)
+    _settle_key(plan, event, settings, has_key)
+    _choose_paths(plan, local, inputs.given("junit") or options.junitxml, settings.report)
+    _settle_baseline(plan, event, settings, given.accepts_regressions)
+
+    ours = [
+        f"--junitxml={plan.junit}",
+        f"--remote-gpu-report={plan.report}",
+        f"--remote-gpu-label={plan.label}",
+    ]
+    plan.args = with_last_options(plan.args, ours)
+    plan.poll = settings.poll
+    plan.sweep = ["reap", f"--label={plan.label}", *account_options(settings.for_report())]
+    if plan.untrusted_tree:
+        restricted = untrusted.restrict(plan, local, settings, options.cov_config)
+        plan.local_args = with_last_options(restricted, ours)
+        if plan.report_copy:
+            plan.report_copy = str(untrusted.in_tree(plan, Path(plan.report_copy)))
+    else:
+        plan.sweep += [f"--config={os.path.abspath(settings.config)}"] if settings.config else []
+        plan.sweep += [f"--profile={settings.profile}"] if settings.profile else []
     return settings
 
 
+def _name_caches(plan: Plan, settings: Settings) -> None:
+    # Any workflow's durations are better than none, so pull requests get the nightly's.
+    shared = f"remotegpu-history-v1-{digest(settings.provider, inputs.given('working-directory'))}-"
+    own = f"{shared}{plan.identity}-"
+    set_outputs({"history": plan.history, "history-shared": shared, "history-own": own})
+    if settings.baseline == str(plan.baseline):
+        prefix = f"remotegpu-baseline-v1-{plan.identity}-"
+        set_outputs({"baseline": plan.baseline, "baseline-own": prefix})
+
+
 def prepare() -> int:
-    """A refusal is left to the later steps, so that it reaches the summary and the comment."""
-    plan = _new_plan()
-    # What an earlier use of the action in this job has left.
-    shutil.rmtree(plan.history, ignore_errors=True)
-    plan.baseline.unlink(missing_ok=True)
+    plan, event = load_plan(), read_event()
+    has_key = bool(inputs.take_secret("api-key"))
     try:
-        settings = _settle(plan, read_event())
+        if not plan.refusal:
+            _name_caches(plan, _settle(plan, event, has_key))
+        elif (
+            plan.untrusted_tree and event.name == "pull_request" and event.from_fork and not has_key
+        ):
+            # Whatever else went wrong, this is what stands in the way.
+            _refuse_for_no_key(plan, event, "the provider")
     except RemoteGpuError as error:
         plan.refusal = str(error)
-    else:
-        # Any workflow's durations are better than none, so pull requests get the nightly's.
-        shared = (
-            f"remotegpu-history-v1-{_digest(settings.provider, inputs.given('working-directory'))}-"
-        )
-        set_outputs(
-            {
-                "history": plan.history,
-                "history-shared": shared,
-                "history-own": f"{shared}{plan.identity}-",
-            }
-        )
-        if settings.baseline == str(plan.baseline):
-            prefix = f"remotegpu-baseline-v1-{plan.identity}-"
-            set_outputs({"baseline": plan.baseline, "baseline-own": prefix})
     plan.save()
-    set_outputs({"leg": plan.label, "results": plan.report.parent})
     return 0

@@ -1,15 +1,20 @@
-"""The two steps that hold the provider's key: the run, and the sweep after it."""
+"""The steps that rent and destroy: the run, and the sweep after it."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import shlex
+import signal
 import time
 from pathlib import Path
 
+import filelock
+
 from ...cli import main
 from ...cli.launcher import run_pytest
+from ...confinement import confine
 from ...errors import INCOMPLETE, USAGE, RemoteGpuError
 from ...frontend.runreport import refusal_report
 from ...results.entries import VERSION
@@ -21,11 +26,47 @@ from . import caches
 from .inputs import take_secret
 from .plan import Plan, load_plan
 
+# A provider may list a new machine this many polls late.
 _POLLS_OF_LAG = 4
 _LONGEST_LAG_S = 60.0
+# GitHub ends a cancelled job after 5 minutes, which must leave time for the sweep.
+_WAIT_FOR_RUN_S = 60.0
+_TOO_LATE = "too-late-to-run"
 
 
-def _hand_over_key(plan: Plan) -> str:
+def _running(plan: Plan) -> filelock.BaseFileLock:
+    """The lock that the run's process holds. While it does, `plan.pid` cannot be another's."""
+    return filelock.FileLock(plan.folder / "run.lock")
+
+
+def stop_run() -> bool:
+    """End the run's process if its step has ended without it, and return whether it had.
+
+    In a container job the runner signals the `docker exec` client, which passes nothing on. The run
+    would go on, take the machines that the sweep destroys for lost, and rent others.
+    """
+
+    def has_ended(timeout: float) -> bool:
+        with contextlib.suppress(filelock.Timeout), _running(plan).acquire(timeout):
+            return True
+        return False
+
+    # For a process that is still starting, and has not saved its id yet.
+    (load_plan().folder / _TOO_LATE).touch()
+    plan = load_plan()
+    if plan.pid is None or has_ended(0):
+        return False
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(plan.pid, number)
+        if has_ended(_WAIT_FOR_RUN_S):
+            break
+    return True
+
+
+def _set_environment(plan: Plan) -> str:
+    """Returns the key, which goes into the provider's own variable."""
+    plan.apply_variables()
     key = take_secret("api-key")
     if key and plan.key_variable:
         os.environ[plan.key_variable] = key
@@ -40,18 +81,19 @@ def _refuse(plan: Plan, exit_code: int, reason: str) -> int:
 
 
 def _test(plan: Plan) -> int:
-    mask = Masker([_hand_over_key(plan)])
+    mask = Masker([_set_environment(plan)])
     if plan.refusal:
         return _refuse(plan, USAGE, mask(plan.refusal))
     os.chdir(plan.directory)
-    os.environ.update(plan.variables)
+    if plan.untrusted_tree:
+        confine(Path(plan.untrusted_tree), plan.settings_file)
     try:
         caches.unpack_history(plan.history, plan.pytest_cache)
     except OSError as error:
         print(command("warning", f"Earlier durations are not used: {error}"))
     try:
-        # In this very process, since the runner signals no other when the job is cancelled.
-        return run_pytest(plan.args)
+        # In this process, since the runner signals no other when the job is cancelled.
+        return run_pytest(plan.args, plan.local_args)
     except RemoteGpuError as error:
         return _refuse(plan, error.exit_code, mask(str(error)))
 
@@ -60,8 +102,13 @@ def run() -> int:
     plan = load_plan()
     if plan.skipped:
         return 0
-    plan.exit_code = _test(plan)
-    plan.save()
+    with _running(plan):
+        plan.pid = os.getpid()
+        plan.save()
+        if (plan.folder / _TOO_LATE).exists():
+            return INCOMPLETE
+        plan.exit_code = _test(plan)
+        plan.save()
     report = plan.read_report()
     if plan.accepts_regressions and report and caches.can_be_baseline(report):
         return INCOMPLETE if survivors_of(report) else 0
@@ -75,10 +122,11 @@ def _left_nothing(plan: Plan) -> bool:
 
 
 def sweep() -> int:
+    stop_run()
     plan = load_plan()
-    if plan.refusal:
+    if plan.refusal or plan.pid is None:
         return 0
-    _hand_over_key(plan)
+    _set_environment(plan)
     os.chdir(plan.rootdir)
     code = main(plan.sweep)
     if plan.exit_code is None:

@@ -1,1 +1,1 @@
-"""GitHub as a composite action meets it: the runner, its log, the cache and the comments API."""
+"""GitHub as a composite action meets it: the runner, its log, the cache, the API and git."""
