@@ -43,8 +43,11 @@ class Regressions:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, Any, Any]:
         result = yield
-        known = {label(entry) for entry in self._known()}
-        session.testsfailed -= sum(self._failed_reports[name] for name in known)
+        # Two tests can have one name, and then a new failure of either one counts.
+        known = Counter(map(label, self._known()))
+        failing = Counter(label(e) for e in self._replay.entries if e["outcome"] in FAILING)
+        excused = [name for name in known if known[name] == failing[name]]
+        session.testsfailed -= sum(self._failed_reports[name] for name in excused)
         self._counted = session.testsfailed
         return result
 

@@ -18,6 +18,7 @@ from ..core.suite import TestDone
 from ..paths import write_whole
 from ..protocol.journal import clip
 from ..results.entries import VERSION
+from ..results.failures import kind_of
 
 CACHE_KEY = "remotegpu/report"
 _LONGEST_MESSAGE = 1000
@@ -89,6 +90,9 @@ def entry_for_result(done: TestDone, rootdir: Path) -> dict[str, Any]:
         **{} if outcome == "passed" else explanation(reports, done.case, rootdir),
     )
     entry["call_s"] = next((each.seconds for each in reversed(own) if each.when == "call"), 0.0)
+    if failed := [each for each in reports if each.outcome == "failed"]:
+        kinds = (kind_of(each.when, each.crash[2] if each.crash else "") for each in failed)
+        entry["failure_kinds"] = list(dict.fromkeys(kinds))
     if result.peak_memory_mb is not None:
         entry["peak_memory_mb"] = result.peak_memory_mb
     numbers = [pair for pair in reports[-1].properties if type(pair[1]) in (int, float)]

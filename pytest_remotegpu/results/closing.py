@@ -29,6 +29,11 @@ def tables_of(report: Report) -> list[Table]:
     return [*matrix_tables(report), *(regression_tables(regressions) if regressions else ())]
 
 
+def _now(change: Entry) -> str:
+    kinds = ", ".join(change.get("new_kinds") or ())
+    return f"{change.get('after') or 'absent'}{kinds and f' (new: {kinds})'}"
+
+
 def regression_tables(regressions: Entry) -> Iterator[Table]:
     listed = {name: regressions[name] for name in _TITLES if regressions.get(name)}
     for name, changes in listed.items():
@@ -42,8 +47,7 @@ def regression_tables(regressions: Entry) -> Iterator[Table]:
             ]
         else:
             rows = [
-                [label(each), *(str(each.get(run) or "absent") for run in ("before", "after"))]
-                for each in changes
+                [label(each), str(each.get("before") or "absent"), _now(each)] for each in changes
             ]
         yield make_table(f"{_TITLES[name]} ({len(changes)})", headings, rows)
     if not listed:

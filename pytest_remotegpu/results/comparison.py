@@ -19,6 +19,7 @@ from .entries import (
     outcome_word,
     parents,
 )
+from .failures import kinds_of, new_kinds
 from .speed import HostSpeed, Timing, host_speeds
 
 LISTS = (
@@ -39,15 +40,23 @@ def _badness(entry: Entry) -> int:
     return _BEST_FIRST.index(entry["outcome"])
 
 
-def _worst_per_gpu(entries: Iterable[Entry], key: Callable[[str], str]) -> dict[str, list[Entry]]:
-    """JUnit may have several cases for one test: for its teardown, or for each attempt."""
-    worst: dict[tuple[str, str, str], Entry] = {}
+def _by_test(entries: Iterable[Entry], key: Callable[[str], str]) -> dict[str, list[Entry]]:
+    """For each test's name, its worst entry on each GPU model and in each JUnit suite.
+
+    JUnit may have several cases for one test: for its teardown, or for each attempt. The entry then
+    has the kinds of failure of them all.
+    """
+    worst: dict[tuple[str, str, str, str | None], Entry] = {}
     for entry in entries:
-        where = (key(entry["nodeid"]), card(entry.get("model")), card(entry.get("gpu")))
-        if where not in worst or _badness(entry) > _badness(worst[where]):
-            worst[where] = entry
+        gpus = card(entry.get("model")), card(entry.get("gpu"))
+        where = (key(entry["nodeid"]), *gpus, entry.get("suite"))
+        other = worst.get(where, entry)
+        worst[where] = max(other, entry, key=_badness)
+        if other is not entry and other["outcome"] in FAILING and entry["outcome"] in FAILING:
+            kinds = list(dict.fromkeys([*kinds_of(other), *kinds_of(entry)]))
+            worst[where] = {**worst[where], "failure_kinds": kinds}
     by_test = defaultdict(list)
-    for (name, _, _), entry in worst.items():
+    for (name, *_), entry in worst.items():
         by_test[name].append(entry)
     return dict(by_test)
 
@@ -66,39 +75,56 @@ class Comparison:
         """Node ids are exact, but JUnit has none, so with it tests go by their dotted names."""
         self._key: Callable[[str], str] = str if by_nodeid else dotted
         self._entries = before["tests"]
-        self._before = _worst_per_gpu(self._entries, self._key)
+        self._before = _by_test(self._entries, self._key)
 
-    def _counterpart(self, entry: Entry) -> Entry | None:
-        """The earlier result on the same GPU model, or else the best on any."""
+    def _earlier_results(self, entry: Entry) -> list[Entry]:
+        """The test's earlier results on the same GPU model, or else those on every model."""
         candidates = self._before.get(self._key(entry["nodeid"]), [])
+        if entry.get("suite") and any(each.get("shares_name") for each in (entry, *candidates)):
+            candidates = [
+                each for each in candidates if each.get("suite") in (entry["suite"], None)
+            ]
         if len(candidates) > 1:
             for field in ("gpu", "model"):
                 wanted = card(entry.get(field))
                 if same := [
                     each for each in candidates if wanted and card(each.get(field)) == wanted
                 ]:
-                    candidates = same
-                    break
-        return min(candidates, key=lambda each: (_badness(each), is_own_result(each)), default=None)
+                    return same
+        return candidates
+
+    def _counterpart(self, entry: Entry) -> Entry | None:
+        """The best of the earlier results."""
+        earlier = self._earlier_results(entry)
+        return min(earlier, key=lambda each: (_badness(each), is_own_result(each)), default=None)
+
+    def _new_kinds(self, entry: Entry) -> list[str] | None:
+        """The ways in which a test fails now and did not before.
+
+        None unless the test itself failed in both runs; what did not run has not failed.
+        """
+        earlier = self._earlier_results(entry)
+        if earlier and all(e["outcome"] in FAILING and is_own_result(e) for e in (entry, *earlier)):
+            return list(dict.fromkeys(kind for old in earlier for kind in new_kinds(old, entry)))
+        return None
 
     def is_known(self, entry: Entry) -> bool:
-        """Whether the test itself failed in both runs. What did not run is never known."""
-        if entry["outcome"] not in FAILING or not is_own_result(entry):
-            return False
-        old = self._counterpart(entry)
-        return bool(old and old["outcome"] in FAILING and is_own_result(old))
+        """Whether the test fails, and only in ways in which it failed before."""
+        return entry["outcome"] in FAILING and self._new_kinds(entry) == []
 
     def changes(
         self, after: Report, was_left_out: Callable[[Entry], bool] = lambda entry: False
     ) -> dict[str, Any]:
         """The report's `regressions`. `was_left_out` tells a deselected test from a deleted one."""
         found: dict[str, Any] = {name: [] for name in (*LISTS, "notes")}
-        now = _worst_per_gpu(after["tests"], self._key)
+        now = _by_test(after["tests"], self._key)
         passed_twice = []
         for entry in (each for entries in now.values() for each in entries):
             old = self._counterpart(entry)
-            if kind := self._kind(old, entry):
-                found[kind].append(_change(entry, old and outcome_word(old), entry["outcome"]))
+            if name := self._list_for(old, entry):
+                found[name].append(_change(entry, old and outcome_word(old), entry["outcome"]))
+                if name == "new_failures" and (kinds := self._new_kinds(entry)):
+                    found[name][-1]["new_kinds"] = kinds
             if old and old["outcome"] in _PASSING and entry["outcome"] in _PASSING:
                 passed_twice.append((old, entry))
         self._add_absent(found, after, now, was_left_out)
@@ -109,7 +135,8 @@ class Comparison:
             )
         return found
 
-    def _kind(self, old: Entry | None, entry: Entry) -> str | None:
+    def _list_for(self, old: Entry | None, entry: Entry) -> str | None:
+        """Which of `LISTS` a test's change of outcome belongs in, if any."""
         outcome, was = entry["outcome"], old["outcome"] if old and not did_not_run(old) else None
         if did_not_run(entry):
             return None

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -13,13 +13,15 @@ from xml.etree import ElementTree
 from junitparser import Error, Failure, JUnitXml, Properties, Skipped, TestCase
 
 from ..errors import UsageError
-from .entries import NOT_RUN
+from .entries import FAILING, NOT_RUN, Entry
+from .failures import FIXTURE, kind_of
 
 _DECLARATION = re.compile(r"\A\s*<\?xml\s[^>]*>")
 # Some writers leave in the control characters that a test printed.
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 _OUR_CAUSE = re.compile(rf'(?:failed on setup with ")?({NOT_RUN}: .*?)"?\Z', re.DOTALL)
 _CRASH_AT_EXIT = re.compile(r'failed on setup with "The test process .{,80} after its last test')
+_IN_A_FIXTURE = re.compile(r'failed on (setup|teardown) with "')
 _WITH_MODEL = re.compile(r"([^\[]*|.*\]) \[(\w[\w .+-]{0,59})\]")
 _DEEPEST = 100
 _NO_TEST = ("collection failure", "collection skipped", "internal error")
@@ -93,7 +95,18 @@ def _outcome(case: TestCase, element: ElementTree.Element) -> tuple[str, Any]:
     return "skipped" if status in ("notrun", "skipped", "disabled") else "passed", None
 
 
-def _entry(element: ElementTree.Element) -> dict[str, Any]:
+def _failure_kinds(element: ElementTree.Element) -> list[str]:
+    kinds = []
+    for result in element:
+        phase, message = "call" if result.tag == "failure" else FIXTURE, result.get("message", "")
+        if result.tag == "error" and (found := _IN_A_FIXTURE.match(message)):
+            phase, message = found[1], message[found.end() :]
+        if result.tag in ("failure", "error"):
+            kinds.append(kind_of(phase, message))
+    return list(dict.fromkeys(kinds))
+
+
+def _entry(element: ElementTree.Element, suite: str) -> dict[str, Any]:
     case = TestCase.fromelem(element)  # type: ignore[no-untyped-call]
     listed = case.child(Properties) if len(element) else None
     properties = {each.name: each.value for each in (listed if listed is not None else ())}
@@ -102,6 +115,15 @@ def _entry(element: ElementTree.Element) -> dict[str, Any]:
     classname, name = (case.classname or "").strip(), (case.name or "").strip()
     model, gpu = properties.get("model"), properties.get("gpu")
     name = name.removesuffix(f" [{model}]") if model else name
+    # pytest gives no class name to the case that stands for a file, and names it after the file.
+    whole_file = (
+        message in _NO_TEST
+        or bool(_CRASH_AT_EXIT.match(message))
+        or (not classname and message.startswith("failed on setup with"))
+    )
+    # Other tools may give none to any case, and tell them apart by their suite and file.
+    if not classname and name and not whole_file:
+        classname = ".".join(filter(None, (suite, element.get("file"))))
     entry = {
         "nodeid": f"{classname}::{name}" if classname else name,
         "outcome": outcome,
@@ -109,33 +131,51 @@ def _entry(element: ElementTree.Element) -> dict[str, Any]:
         "machine": properties.get("machine"),
         "gpu": None if gpu == "none" else gpu,
         "model": model,
-        "whole_file": message in _NO_TEST
-        or bool(_CRASH_AT_EXIT.match(message))
-        or (not classname and message.startswith("failed on setup with")),
+        "suite": suite,
+        "whole_file": whole_file,
     }
     if outcome == "error" and (ours := _OUR_CAUSE.match(message)):
         entry["cause"] = ours[1]
-        # What did not run has no properties, so only its name has the model.
+        # A test that did not run has no properties, so only its name has the model.
         if not model and (named := _WITH_MODEL.fullmatch(str(entry["nodeid"]))):
             entry.update(nodeid=named[1], model=named[2])
     if result is not None:
         entry.update(message=message, details=result.text or "")
+    if outcome in FAILING:
+        entry["failure_kinds"] = _failure_kinds(element)
     return entry
 
 
+def _cases(parent: ElementTree.Element, suite: str = "") -> Iterator[dict[str, Any]]:
+    """`suite` has the names of the suites around `parent`, joined by dots."""
+    for child in parent:
+        if child.tag == "testcase":
+            yield _entry(child, suite)
+        else:
+            name = child.get("name", "").strip() if child.tag == "testsuite" else ""
+            yield from _cases(child, ".".join(filter(None, (suite, name))))
+
+
 def entries_of(root: ElementTree.Element) -> list[dict[str, Any]]:
-    entries = []
-    for element in root.iter("testcase"):
-        entry = _entry(element)
-        # An interrupted pytest leaves an empty case without a name.
-        if entry["nodeid"] or entry["outcome"] != "passed":
-            entries.append(entry)
+    """An entry has `shares_name` if only its suite tells it from another on the same GPU."""
+    # An interrupted pytest leaves an empty case without a name.
+    entries = [each for each in _cases(root) if each["nodeid"] or each["outcome"] != "passed"]
+    suites = defaultdict(set)
+    for entry in entries:
+        suites[_identity(entry)].add(entry["suite"])
+    for entry in entries:
+        if len(suites[_identity(entry)]) > 1:
+            entry["shares_name"] = True
     for suite in root.iter("testsuite"):
         for error in (*suite.findall("error"), *suite.findall("failure")):
             said = {"message": error.get("message", ""), "details": error.text or ""}
             name = suite.get("name", "")
             entries.append({"nodeid": name, "outcome": "error", "whole_file": True, **said})
     return entries
+
+
+def _identity(entry: Entry) -> tuple[str, str | None, str | None]:
+    return entry["nodeid"], entry.get("model"), entry.get("gpu")
 
 
 def merge(roots: Iterable[ElementTree.Element]) -> ElementTree.Element:
@@ -149,5 +189,5 @@ def merge(roots: Iterable[ElementTree.Element]) -> ElementTree.Element:
 
 def repeated(entries: Iterable[dict[str, Any]]) -> list[str]:
     """The tests that have several results on one GPU model."""
-    counts = Counter((each["nodeid"], each.get("model"), each.get("gpu")) for each in entries)
+    counts = Counter(map(_identity, entries))
     return [key[0] for key, number in counts.items() if number > 1]

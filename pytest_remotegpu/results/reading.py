@@ -21,6 +21,8 @@ _TEST = {
     **dict.fromkeys(("nodeid", "outcome", "machine", "gpu", "model"), str),
     **dict.fromkeys(("cause", "message", "details"), str),
     **dict.fromkeys(("duration_s", "call_s", "cpu_s", "peak_memory_mb"), float),
+    "failure_kinds": [str],
+    "suite": str,
     "numbers": {str: object},
     "flaky": [dict.fromkeys(("machine", "gpu", "message"), str)],
 }
@@ -36,7 +38,7 @@ _JOB = {
     "args": [str],
     "settings": {"matrix": [str]},
 }
-_CHANGE = dict.fromkeys(("nodeid", "model"), str)
+_CHANGE = {**dict.fromkeys(("nodeid", "model"), str), "new_kinds": [str]}
 _MEASURE = {**_CHANGE, **dict.fromkeys(("before", "after", "ratio"), float)}
 _REGRESSIONS = {
     "baseline": str,

@@ -25,7 +25,8 @@ BASELINE = "--remote-gpu-baseline=../baseline"
 def known(project):
     project.write(test_a=SUITE)
     outcomes = {"known": "failed", "fixed": "failed", "fine": "passed", "deleted": "passed"}
-    tests = (entry(f"test_a.py::test_{name}", word) for name, word in outcomes.items())
+    tests = [entry(f"test_a.py::test_{name}", word) for name, word in outcomes.items()]
+    tests[0]["failure_kinds"] = ["call", "teardown"]
     save(project.base / "baseline", report(*tests, entry("test_b.py", "error")))
     return project
 
@@ -56,6 +57,32 @@ def test_a_new_failure_against_plain_junit(project):
     assert listed(result, "new_failures") == ["test_a.py::test_fine"]
     assert listed(result, "still_failing") == ["test_a.py::test_known"]
     assert not listed(result, "gone")
+
+
+LAST_TEST_FAILS = """
+    import os, pytest
+
+    @pytest.fixture(scope="session", autouse=True)
+    def device():
+        yield
+        assert os.environ["NOW"] != "teardown"
+
+    def test_first(): pass
+    def test_last():
+        if os.environ["NOW"] == "crash":
+            os.abort()
+        assert False
+"""
+
+
+def test_a_known_failure_excuses_no_other_kind(project):
+    project.write(test_a=LAST_TEST_FAILS)
+    first = project.local("--remote-gpu-env=NOW=call")
+    for kind, file in (("teardown", "report.json"), ("crash", "junit.xml")):
+        baseline = f"--remote-gpu-baseline={first.folder / file}"
+        result = project.local(baseline, f"--remote-gpu-env=NOW={kind}")
+        assert result.code == 1, result
+        assert f"failed (new: {kind})" in result.output
 
 
 CRASH_AT_EXIT = "import atexit, os\ndef test_b(): atexit.register(os.abort)"

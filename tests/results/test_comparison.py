@@ -1,8 +1,10 @@
 import json
 import random
+from pathlib import Path
 
 import pytest
 
+from pytest_remotegpu.results.baseline import Baseline
 from pytest_remotegpu.results.comparison import LISTS, Comparison
 from tests.results.samples import command, entry, not_run, report, save
 
@@ -22,7 +24,8 @@ def changes(before, after, **more):
         ("xfailed", "failed", "new_failures"),
         (None, "failed", "new_failures"),
         ("not run", "error", "new_failures"),
-        ("failed", "error", "still_failing"),
+        ("failed", "failed", "still_failing"),
+        ("failed", "error", "new_failures"),
         ("error", "passed", "fixed"),
         ("not run", "passed", None),
         ("failed", "skipped", "newly_skipped"),
@@ -60,6 +63,97 @@ def test_a_failure_is_known_only_on_its_own_gpu():
     assert not comparison.is_known(on("RTX 4090", "failed"))
     assert not comparison.is_known(on("H100", "failed"))
     assert Comparison(report(on("A100", "failed")), True).is_known(on("H100", "failed"))
+
+
+def failing(name, *kinds):
+    return entry(f"test_a.py::{name}", "failed", failure_kinds=list(kinds))
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "new"),
+    [
+        ("call", "call", None),
+        ("call teardown", "call", None),
+        ("call", "call teardown", ["teardown"]),
+        ("call", "crash", ["crash"]),
+        ("crash", "timeout", ["timeout"]),
+        ("setup", "teardown", ["teardown"]),
+        ("fixture", "teardown", None),
+        ("setup", "fixture", None),
+        ("fixture", "setup teardown", ["teardown"]),
+    ],
+)
+def test_a_known_failure_excuses_only_its_own_kind(before, after, new):
+    comparison = Comparison(report(failing("t", *before.split())), True)
+    found = comparison.changes(report(failing("t", *after.split())))["new_failures"]
+    assert [each["new_kinds"] for each in found] == ([new] if new else [])
+
+
+@pytest.mark.parametrize("name", ["report.json", "junit.xml"])
+def test_what_the_first_release_wrote_is_a_baseline(name):
+    comparison = Baseline(Path(__file__).parents[1] / "data/v1" / name).comparison(None)
+    for kind in ("call", "setup", "crash"):
+        known = [
+            each
+            for each in ("call", "setup", "crash", "timeout")
+            if comparison.is_known(failing(f"test_{kind}", each))
+        ]
+        assert known == [kind]
+        assert not comparison.is_known(failing(f"test_{kind}", kind, "teardown"))
+
+
+def junit(path, **suites):
+    body = "".join(
+        f'<testsuite name="{name}">{cases}</testsuite>' for name, cases in suites.items()
+    )
+    return save(path, f"<testsuites>{body}</testsuites>")
+
+
+def case(*results, classname="a"):
+    return f'<testcase classname="{classname}" name="forward">{"".join(results)}</testcase>'
+
+
+FAILURE = '<failure message="assert 0"/>'
+TEARDOWN = """<error message='failed on teardown with "OSError"'/>"""
+
+
+@pytest.mark.parametrize(
+    ("after", "kind"),
+    [
+        (case(FAILURE) + case(TEARDOWN), "teardown"),
+        (case(FAILURE, TEARDOWN), "teardown"),
+        (case('<failure message="the test process was killed by SIGABRT"/>'), "crash"),
+        (case("""<error message="failed on setup with &quot;worker 'gw0' crashed"/>"""), "crash"),
+        (case('<failure message="Failed: Timeout (&gt;1.0s) from pytest-timeout."/>'), "timeout"),
+    ],
+)
+def test_kinds_of_failure_in_junit(tmp_path, capsys, after, kind):
+    before, after = junit(tmp_path / "a", s=case(FAILURE)), junit(tmp_path / "b", s=after)
+    code, output = command(capsys, "compare", before, after)
+    assert (code, f"(new: {kind})" in output) == (1, True), output
+    assert command(capsys, "compare", after, after)[0] == 0
+
+
+@pytest.mark.parametrize("classname", ["", "Layer"])
+@pytest.mark.parametrize("attention_before", [None, ""])
+def test_junit_cases_that_only_their_suites_tell_apart(
+    tmp_path, capsys, classname, attention_before
+):
+    failed = case(FAILURE, classname=classname)
+    passed = {} if attention_before is None else {"attention": case(classname=classname)}
+    before = junit(tmp_path / "a", conv=failed, **passed)
+    after = junit(tmp_path / "b", conv=failed, attention=failed)
+    found = json.loads(command(capsys, "compare", "--json", before, after)[1])
+    assert (found["exit_code"], len(found["still_failing"])) == (1, 1)
+    assert [each["nodeid"] for each in found["new_failures"]] == [
+        f"{classname or 'attention'}::forward"
+    ]
+    assert command(capsys, "compare", before, before)[0] == 0
+
+
+def test_a_junit_case_may_move_to_another_shards_suite(tmp_path, capsys):
+    files = junit(tmp_path / "a", one=case(FAILURE)), junit(tmp_path / "b", two=case(FAILURE))
+    assert command(capsys, "compare", *files)[0] == 0
 
 
 def test_ids_that_junit_would_confuse_are_told_apart():
