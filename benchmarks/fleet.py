@@ -76,7 +76,7 @@ def play(scenario: Scenario, seed: int, bundle: int = 50) -> World:
 
 def trial(scenario: Scenario, seed: int) -> Trial:
     world = play(scenario, seed)
-    machines = len(world.run.legs[""].scheduler.shards)
+    machines = len(world.run.entries[""].shards.slots)
     ready = [box.ready - START for box in world.boxes.values() if box.ready]
     return Trial(
         Outcome(world.dollars, world.seconds),

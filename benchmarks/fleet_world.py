@@ -15,7 +15,7 @@ from pytest_remotegpu.core import model
 from pytest_remotegpu.core.fleet.machine import Machine
 from pytest_remotegpu.core.fleet.reputation import HostOutcome, apply_history
 from pytest_remotegpu.core.model import Event, Instance, Limits, Status
-from pytest_remotegpu.core.records import Discovered, Record
+from pytest_remotegpu.core.records import Ready, Record
 from pytest_remotegpu.core.run import Run
 from pytest_remotegpu.core.shards.base import Policy
 from pytest_remotegpu.core.shards.plan import PlannedFile, make_plan
@@ -188,7 +188,7 @@ class World:
     def _log_in(self, box: Box) -> None:
         def say(said: list[Record]) -> None:
             if box.machine.is_wanted:
-                box.ready = self.now if isinstance(said[0], Discovered) else box.ready
+                box.ready = self.now if isinstance(said[0], Ready) else box.ready
                 self._later(_LINK_S, lambda: self._post(model.Received(box.machine.number, said)))
 
         def start() -> None:

@@ -116,7 +116,7 @@ def torch(bench):
     runners = {
         "xdist": ["-n2"],
         "remotegpu": TWO_WORKERS,
-        "remotegpu, isolate=none": [*TWO_WORKERS, "--remote-gpu-isolate=none"],
+        "remotegpu, isolate=file": [*TWO_WORKERS, "--remote-gpu-isolate=file"],
     }
     figures = bench.side_by_side({n: lambda a=a: bench.time(40, a) for n, a in runners.items()})
     figures["remotegpu, preload=off, once"] = bench.time(
@@ -148,12 +148,12 @@ def large(bench):
     for files, tests in ((1, 10_000), (1, 100_000), (100, 10_000), (1000, 100_000)):
         bench.project.write(_trivial(files, tests))
         row = [f"{tests:,}", f"{files:,}"]
-        for args in (["-n2"], TWO_WORKERS, [*TWO_WORKERS, "--remote-gpu-isolate=none"]):
+        for args in (["-n2"], TWO_WORKERS, [*TWO_WORKERS, "--remote-gpu-isolate=file"]):
             _forget(bench)
             figure = bench.time(tests, [*args, f"{files}x{tests}"])
             row += [f"{figure.seconds:.1f} s", f"{figure.megabytes:.0f} MB"]
         rows.append(row)
-    runners = [text for name in ("xdist", "remotegpu", "isolate=none") for text in (name, "Memory")]
+    runners = [text for name in ("xdist", "remotegpu", "isolate=file") for text in (name, "Memory")]
     yield table(["Tests", "Files", *runners], rows)
 
 

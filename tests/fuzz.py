@@ -10,11 +10,12 @@ import sys
 import zlib
 
 from pytest_remotegpu.core.decode import Validator
-from pytest_remotegpu.core.records import Collected, Item, Result
+from pytest_remotegpu.core.records import Collected, Result
 from pytest_remotegpu.errors import ProtocolError
 from pytest_remotegpu.frontend import reports as rebuild
 from pytest_remotegpu.links.decoding import FrameDecoder, LineSplitter, StreamDecoder
 from pytest_remotegpu.protocol.frames import encode_frame
+from pytest_remotegpu.protocol.items import Item
 from pytest_remotegpu.protocol.journal import encode_line
 
 WARNING = {"message": "m", "category": "W", "path": "a.py", "line": 1, "source": "s"}
@@ -23,34 +24,41 @@ FAILURE = {"when": "call", "outcome": "failed", "ms": 1, "traceback": "E", "cras
 FAILURE |= {"sections": [["out", "x"]], "status": ["failed", "F", "BAD"], "subtest": "s"}
 SKIP = {"when": "teardown", "outcome": "skipped", "skip": ["a", 1, "r"], "keywords": ["skip"]}
 SKIP |= {"repeats": 1, "properties": [["k", 1.5]], "wasxfail": "why"}
-COLLECTED = {"t": "collected", "w": 0, "file": "a.py", "digest": "0" * 16, "ms": 1, "listed": True}
+COLLECTED = {"t": "collected", "w": 0, "file": None, "digest": "0" * 16, "ends": False}
+COLLECTED["listing"] = {"count": 1, "deselected": 0, "header": ["h"], "notes": ["n"]}
+STOP = {"reason": "exit", "text": "t", "at_end": False, "before": 0}
+STATUS = {"code": 1, "implied": 0, "idle": False, "stop": STOP}
+EXTRA = {"ties": ["g"], "needs": [24.0, 2, 8.9, True], "tree": [["<Dir>", "d"]]}
+
+
+def part(kind, *values):
+    return {"t": "part", "w": 0, "of": kind, "values": list(values)}
+
+
 JOURNAL = [
     {"t": "hello"},
-    {"t": "facts", "root": "/root/project", "cards": [["A", 24564, 8.9]]},
+    {"t": "machine", "root": "/root/project", "gpus": [["A", 24564, 8.9]]},
     {"t": "log", "step": "install", "text": "t"},
     {"t": "phase", "name": "installing"},
-    {"t": "files", "w": 0, "values": ["a.py"]},
-    {"t": "discovered", "workers": 1, "header": ["h"], "empty_code": 5, "skipped_files": 0},
-    {
-        "t": "tests",
-        "w": 0,
-        "rows": [
-            ["a.py::t", 1, {"group": "g", "needs": [24.0, 2, 8.9, True], "tree": [["<Dir>", "d"]]}]
-        ],
-    },
-    {"t": "reports", "w": 0, "values": [{"when": "collect", "outcome": "skipped", "nodeid": "a"}]},
-    {**COLLECTED, "count": 1, "deselected": 0, "failed_before": [[0, 1]]},
-    {"t": "pass", "w": 0, "p": 0, "ms": [0, 1, 0]},
-    {"t": "reports", "w": 0, "values": [FAILURE, SKIP]},
-    {"t": "warnings", "w": 0, "values": [WARNING]},
-    {"t": "result", "w": 0, "p": 0, "mb": 5, "numbers": [["n", 0.5]], "crowded": True},
-    {"t": "yielded", "w": 0, "positions": [[0, 2]]},
-    {"t": "closing", "summary": "s", "properties": [["a", "b"]], "warnings": [WARNING]},
+    part("files", "a.py"),
+    {"t": "ready", "workers": 1, "header": ["h"], "skipped_files": 0, "status": None},
+    part("rows", ["a.py::t", 1, EXTRA]),
+    part("reports", {"when": "collect", "outcome": "skipped", "nodeid": "a"}),
+    COLLECTED,
+    part("rows", [0, 1], ["a.py::u", 2]),
+    {**COLLECTED, "digest": "1" * 16},
+    {"t": "pass", "w": 0, "i": 0, "ms": [0, 1, 0]},
+    part("reports", FAILURE, SKIP),
+    part("warnings", WARNING),
+    {"t": "result", "w": 0, "i": 0, "mb": 5, "numbers": [["n", 0.5]], "crowded": True},
+    {"t": "released", "w": 0, "tests": [[0, 2]]},
+    {"t": "summary", "w": 0, "text": "s", "properties": [["a", "b"]], "warnings": [WARNING]},
     {"t": "coverage", "path": "a.py", "points": [[1, 2]]},
     {"t": "artifact", "path": "a/b", "offset": 0, "data": "AAAA"},
     {"t": "bad_exit", "file": "a.py", "text": "t", "code": 1},
-    {"t": "aborted", "reason": "exit", "text": "t", "code": None},
+    {"t": "ended", "w": 0, "status": STATUS, "left_out": [[0, 1]]},
     {"t": "failed", "step": "install", "text": "t", "host": False},
+    {"t": "kept", "obstacle": ""},
     {"t": "end"},
 ]
 ODD = [None, True, 0, -1, 2**70, 1e308, float("nan"), "", "\0", "\ud800", "../x", "::a::", "é"]

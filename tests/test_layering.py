@@ -12,8 +12,9 @@ BASICS |= {"confinement", "packing", "protocol"}
 MAY_IMPORT = {
     "packing": set(),
     "protocol": {"typing_extensions"},
-    "agent": {"protocol", "pytest", "_pytest"},
-    "core": {"protocol", "errors", "text"},
+    "scheduling": {"protocol"},
+    "agent": {"protocol", "scheduling", "pytest", "_pytest"},
+    "core": {"protocol", "scheduling", "errors", "text"},
     "providers": {"core", "agent", *BASICS, "requests", "tenacity", "pluggy"},
     "project": {"providers", "core", *BASICS, "packaging", "pathspec", "dependency_groups"},
     "links": {"providers", "core", "agent", *BASICS},
@@ -65,7 +66,7 @@ def imports_of(layer):
 def test_imports(layer):
     imported = set(imports_of(layer))
     assert imported - sys.stdlib_module_names - {layer} <= MAY_IMPORT[layer]
-    assert layer != "core" or not imported & NOT_IN_THE_CORE
+    assert layer not in ("core", "scheduling") or not imported & NOT_IN_THE_CORE
 
 
 def test_every_package_has_its_place():

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from pytest_remotegpu.links.bundle import logs_modules
 from pytest_remotegpu.packing import minify, strip_source
 
 PACKAGE = Path(__file__).parents[1] / "pytest_remotegpu"
@@ -61,6 +60,12 @@ LIBRARY = '''
 PROGRAM = """
     from .library import Box, Pair, Plugin, describe
     def main():
+        job = {"fast": False, "name": "x"}
+        if job["fast"] and len(job):
+            from .unneeded import never
+        print("slow" if not job["fast"] or job["other"] else "unused branch")
+        if print("an effect") and job["name"] == "y":
+            print("never")
         id = Plugin().pytest_hook(**{"session": 3, "config": 1})
         print(describe(Pair(1), width=9), Box(4).doubled(), Box(), id, (lambda b: b + id)(1))
 """
@@ -78,15 +83,18 @@ def output_of(folder, modules):
 
 def test_a_minified_program_does_the_same(tmp_path):
     sources = {"library.py": textwrap.dedent(LIBRARY), "program.py": textwrap.dedent(PROGRAM)}
-    packed = minify(sources, ["main"], ["library.py"])
-    assert output_of(tmp_path / "packed", packed) == output_of(tmp_path / "plain", sources)
+    sources["unneeded.py"] = "def never(): pass"
+    expected, known = output_of(tmp_path / "plain", sources), {"job": {"fast": False, "name": "x"}}
+    packed = minify(tmp_path / "plain/package", ["program.py"], ["main"], known)
+    assert output_of(tmp_path / "packed", packed) == expected
+    assert list(packed) == ["library.py", "program.py"]
     for gone in ("docstring", "unused", "json", "TypedDict", "nowhere", "describe", "total"):
         assert gone not in "".join(packed.values())
 
 
 def test_stripping_keeps_every_name():
     source = 'def keeps(its: int) -> str:\n    """Gone."""\n    names: str = "\u00e9"  # Gone.\n'
-    assert strip_source(source) == "def keeps(its):\n names='\u00e9'"
+    assert strip_source(source) == "def keeps(its):names='\u00e9'"
 
 
 @pytest.mark.parametrize("path", SHIPPED, ids=lambda path: str(path.relative_to(PACKAGE)))
@@ -96,6 +104,12 @@ def test_what_machines_run_is_ascii_and_python_39(path):
     ast.parse(source, feature_version=(3, 9))
 
 
-def test_the_packed_agent_is_python_39():
-    for text in logs_modules(()).values():
-        ast.parse(text, feature_version=(3, 9))
+def test_the_daemon_needs_only_the_standard_library(tmp_path):
+    for path in SHIPPED:
+        copy = tmp_path / "shipped" / path.relative_to(PACKAGE)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_text(path.read_text())
+    folders = ("daemon", "setup")
+    names = [f"{path.parent.name}.{path.stem}" for path in SHIPPED if path.parent.name in folders]
+    code = "\n".join(f"import shipped.agent.{name}" for name in names)
+    assert subprocess.call([sys.executable, "-S", "-c", code], cwd=tmp_path) == 0

@@ -149,11 +149,13 @@ def _readable(log: str) -> Iterator[str]:
         match record:
             case records.Phase(name):
                 yield f"phase: {name}"
-            case records.Failed() | records.Aborted() | records.Output() | records.Note():
+            case records.Failed() | records.Output() | records.Note():
                 yield record.text.rstrip()
             case records.Result():
                 results += 1
                 yield from (r.traceback.rstrip() for r in record.reports if r.traceback)
+            case records.Ended(status={"stop": {"text": str(text)}}):
+                yield text.rstrip()
             case records.End():
                 yield "The agent has finished."
     if results:

@@ -1,20 +1,23 @@
-"""Turns the JSON lines of one machine's journal into records, or finds that it misbehaves."""
+"""Turns the lines of a journal into records, or finds that it breaks the protocol."""
 
 from __future__ import annotations
 
 import base64
+import contextlib
 import functools
 import json
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 from ..errors import ProtocolError
+from ..protocol import events
+from ..protocol.items import Item, expand_rows
 from ..protocol.journal import MAX_RECORD_BYTES
 from . import records
-from .fields import MOST_TESTS, Fields, each, expect, one_of, positions, row, seconds, whole
+from .fields import MOST_TESTS, Fields, each, expect, indices, one_of, row, seconds, whole
 from .fleet.machine import SETUP_PHASES, Phase
-from .records import Record, Report, Warned
+from .records import Record, Report
 
 MOST_WORKERS = 64
 # The agent cuts output at these sizes; a machine that sends far more is flooding.
@@ -27,7 +30,8 @@ JOURNAL_BYTES = 256 << 20
 _MOST_CONTAINERS = 1_000_000
 _MACHINE_PHASES = tuple(phase.value for phase in (*SETUP_PHASES, Phase.COLLECTING))
 _STEPS = ("boot", "check", "python", "clone", "install", "build", "framework", "gpu", "agent")
-_ABORT_REASONS = ("usage", "exit", "interrupt", "fail", "internal")
+# In all of a machine's listings. One that refers to the previous costs few bytes, but much work.
+_MOST_ITEMS = 100 * MOST_TESTS
 
 
 @functools.lru_cache(4096)
@@ -48,12 +52,42 @@ def _with_verdict(reports: tuple[Report, ...]) -> tuple[Report, ...]:
 
 
 class Validator:
+    """Reads one machine's journal. Each kind of event has a method of the same name."""
+
     def __init__(self, local_root: str, mask: Callable[[str], str], artifact_bytes: int) -> None:
         self._fields = Fields(local_root, mask)
         self._bytes_left = JOURNAL_BYTES
         self._artifact_bytes_left = artifact_bytes
-        # Parts that came ahead of their record, by kind and worker.
+        # Parts that came ahead of their event, by kind and worker.
         self._parts: dict[tuple[str, int], list[Any]] = {}
+        # By worker: a collection whose `ended` is about to follow.
+        self._ending: dict[int, records.Collected] = {}
+        # The previous listing of the whole suite, to which the next may refer.
+        self._items: tuple[Item, ...] = ()
+        self._items_left = _MOST_ITEMS
+        self._handlers: dict[str, Callable[[Any], Record | None]] = {
+            "hello": self._hello,
+            "phase": self._phase,
+            "machine": self._machine,
+            "log": self._log,
+            "failed": self._failed,
+            "ready": self._ready,
+            "end": lambda _: records.End(),
+            "gpu_used": lambda _: records.GpuUsed(),
+            "kept": self._kept,
+            "part": self._part,
+            "collected": self._collected,
+            "pass": self._pass,
+            "result": self._result,
+            "released": self._released,
+            "ended": self._ended,
+            "output": self._text,
+            "note": self._text,
+            "summary": self._summary,
+            "bad_exit": self._bad_exit,
+            "coverage": self._coverage,
+            "artifact": self._artifact,
+        }
 
     def read(self, body: bytes) -> Record | None:
         """The record that this line completes, if any."""
@@ -62,27 +96,85 @@ class Validator:
         if len(body) > _MOST_CONTAINERS and body.count(b"[") + body.count(b"{") > _MOST_CONTAINERS:
             raise ProtocolError("a record with too many parts")
         try:
-            data = expect(json.loads(body), dict)
+            event = expect(json.loads(body), dict)
         except (ValueError, RecursionError):
             raise ProtocolError("a record that is not JSON") from None
-        kind = expect(data.get("t"), str)
+        kind = expect(event.get("t"), str)
+        if kind not in self._handlers:
+            raise ProtocolError("an unknown kind of record")
         if kind != "artifact":
             # However small a record is, it takes some memory.
             self._bytes_left -= max(len(body), 64)
             if self._bytes_left < 0:
                 raise ProtocolError(f"more than {JOURNAL_BYTES >> 20} MB of records")
-        if "w" in data:
-            return self._of_worker(kind, data, whole(data["w"], MOST_WORKERS - 1))
-        return self._of_machine(kind, data)
+        try:
+            return self._handlers[kind](event)
+        except KeyError as error:
+            raise ProtocolError(f"a record without its {error}") from None
+
+    # The machine.
+
+    def _hello(self, event: events.Hello) -> Record:
+        # A restart may have cut an event short.
+        self._parts.clear()
+        self._ending.clear()
+        return records.Hello()
+
+    def _phase(self, event: events.Phase) -> Record:
+        return records.Phase(one_of(event["name"], _MACHINE_PHASES))
+
+    def _machine(self, event: events.MachineInfo) -> Record:
+        root = expect(event["root"], str)
+        # A short root would let a machine inflate its text by having it replaced.
+        if root.startswith("/") and len(root) > 8:
+            self._fields.remote_root = root
+        return records.MachineInfo(each(event["gpus"], self._fields.gpu)[:MOST_WORKERS])
+
+    def _log(self, event: events.SetupLog) -> Record:
+        return records.SetupLog(one_of(event["step"], _STEPS), self._fields.text(event["text"]))
+
+    def _failed(self, event: events.Failed) -> Record:
+        step, text = one_of(event["step"], _STEPS), self._fields.text(event["text"])
+        return records.Failed(step, text, expect(event["host"], bool))
+
+    def _ready(self, event: events.Ready) -> Record:
+        listing = records.Listing(
+            reports=self._collect_reports(0),
+            warnings=self._take("warnings", 0),
+            header=each(event["header"], self._fields.text),
+        )
+        return records.Ready(
+            whole(event["workers"], MOST_WORKERS, 1),
+            tuple(dict.fromkeys(self._take("files", 0))),
+            listing,
+            whole(event["skipped_files"], MOST_TESTS),
+            self._status(event["status"]),
+        )
+
+    def _kept(self, event: events.Kept) -> Record:
+        return records.Kept(self._fields.text(event["obstacle"]))
+
+    # A worker's process.
+
+    def _part(self, event: events.Part) -> None:
+        fields, values = self._fields, event["values"]
+        kind = one_of(event["of"], ("files", "rows", "reports", "warnings"))
+        kept = self._parts.setdefault((kind, _worker(event["w"])), [])
+        if kind == "reports":
+            kept += tuple(fields.reports(values, kept[-1] if kept else None))
+        else:
+            kept += each(values, {"files": _file_name, "rows": self._row}.get(kind, fields.warning))
+        if len(kept) > MOST_TESTS:
+            raise ProtocolError("too many parts for one record")
+
+    def _row(self, value: object) -> Item | range:
+        columns = expect(value, list)
+        if columns and type(columns[0]) is int:
+            return range(*(whole(end, len(self._items)) for end in row(columns, 2)))
+        return self._fields.item(columns)
 
     def _take(self, kind: str, worker: int) -> tuple[Any, ...]:
         return tuple(self._parts.pop((kind, worker), ()))
-
-    def _keep(self, kind: str, worker: int, values: tuple[Any, ...]) -> None:
-        kept = self._parts.setdefault((kind, worker), [])
-        kept.extend(values)
-        if len(kept) > MOST_TESTS:
-            raise ProtocolError("too many parts for one record")
 
     def _collect_reports(self, worker: int) -> tuple[Report, ...]:
         reports = self._take("reports", worker)
@@ -90,143 +182,130 @@ class Validator:
             raise ProtocolError("a test's report during collection")
         return reports
 
-    def _of_worker(self, kind: str, data: dict[str, Any], worker: int) -> Record | None:
-        fields = self._fields
-        match kind:
-            case "pass":
-                times = (expect(ms, int) for ms in row(data.get("ms"), 3))
-                position = whole(data.get("p"), MOST_TESTS)
-                return records.Result(worker, position, _plain_pass(*times), (), *_measures(data))
-            case "result":
-                reports = self._take("reports", worker)
-                if any(report.when == "collect" for report in reports):
-                    raise ProtocolError("a collection's report as a test's")
-                return records.Result(
-                    worker,
-                    whole(data.get("p"), MOST_TESTS),
-                    _with_verdict(reports),
-                    self._take("warnings", worker),
-                    *_measures(data),
-                    each(data.get("numbers", []), fields.named_number),
-                    expect(data.get("crowded", False), bool),
-                )
-            case "collected":
-                return self._collected(data, worker)
-            case "started":
-                return records.Started(worker)
-            case "idle":
-                return records.Idle(worker)
-            case "yielded":
-                return records.Yielded(worker, positions(data.get("positions")))
-            case "tests":
-                self._keep(kind, worker, each(data.get("rows"), fields.case))
-            case "files":
-                self._keep(kind, worker, each(data.get("values"), _file_name))
-            case "warnings":
-                self._keep(kind, worker, each(data.get("values"), fields.warning))
-            case "reports":
-                previous = (self._parts.get((kind, worker)) or [None])[-1]
-                self._keep(kind, worker, tuple(fields.reports(data.get("values"), previous)))
-            case _:
-                raise ProtocolError("an unknown kind of record")
-        return None
-
-    def _collected(self, data: dict[str, Any], worker: int) -> Record:
-        digest = expect(data.get("digest"), str)
+    def _collected(self, event: events.Collected) -> Record | None:
+        worker, digest = _worker(event["w"]), expect(event["digest"], str)
         if not re.fullmatch("[0-9a-f]{16}", digest):
             raise ProtocolError("a bad digest")
-        listing = None
-        if data.get("listed"):
-            cases = self._take("tests", worker)
-            failed_before = positions(data.get("failed_before"))
-            if failed_before and max(failed_before) >= len(cases):
-                raise ProtocolError("a position past the end of its file")
-            listing = records.Listing(
-                cases,
-                whole(data.get("count"), MOST_TESTS),
-                whole(data.get("deselected"), MOST_TESTS),
-                failed_before,
-                self._collect_reports(worker),
-                self._take("warnings", worker),
-            )
-        file = _file_name(data.get("file"))
-        return records.Collected(worker, file, digest, listing, seconds(data.get("ms", 0)))
+        file = None if event["file"] is None else _file_name(event["file"])
+        listing = self._listing(event["listing"], worker) if "listing" in event else None
+        if listing and not file:
+            self._items = listing.items
+        record = records.Collected(worker, file, digest, listing)
+        if expect(event["ends"], bool):
+            self._ending[worker] = record
+            return None
+        return record
 
-    def _of_machine(self, kind: str, data: dict[str, Any]) -> Record:
+    def _listing(self, listing: events.Listing, worker: int) -> records.Listing:
+        expect(listing, dict)
+        rows = self._take("rows", worker)
+        size = sum(len(each) if isinstance(each, range) else 1 for each in rows)
+        self._items_left -= size
+        if size > MOST_TESTS or self._items_left < 0:
+            raise ProtocolError("too many tests")
+        return records.Listing(
+            tuple(expand_rows(rows, self._items)),
+            whole(listing["count"], MOST_TESTS),
+            whole(listing["deselected"], 100 * MOST_TESTS),
+            self._collect_reports(worker),
+            self._take("warnings", worker),
+            each(listing["header"], self._fields.text),
+            each(listing["notes"], self._fields.text),
+        )
+
+    def _pass(self, event: events.Passed) -> Record:
+        reports = _plain_pass(*(expect(ms, int) for ms in row(event["ms"], 3)))
+        index = whole(event["i"], MOST_TESTS)
+        return records.Result(_worker(event["w"]), index, reports, (), *_measures(event))
+
+    def _result(self, event: events.Result) -> Record:
+        worker = _worker(event["w"])
+        numbers: tuple[tuple[str, float], ...] = ()
+        reports = self._take("reports", worker)
+        if any(report.when == "collect" for report in reports):
+            raise ProtocolError("a collection's report as a test's")
+        # A benchmark with a clock of its own can measure anything.
+        with contextlib.suppress(ProtocolError):
+            numbers = each(event.get("numbers", []), self._fields.named_number)
+        return records.Result(
+            worker,
+            whole(event["i"], MOST_TESTS),
+            _with_verdict(reports),
+            self._take("warnings", worker),
+            *_measures(event),
+            numbers,
+            "crowded" in event,
+            "fatal" in event,
+        )
+
+    def _released(self, event: events.Released) -> Record:
+        return records.Released(_worker(event["w"]), indices(event["tests"]))
+
+    def _ended(self, event: events.Ended) -> Record:
+        worker, status = _worker(event["w"]), self._status(event["status"])
+        left_out = indices(event["left_out"])
+        return records.Ended(worker, status, left_out, self._ending.pop(worker, None))
+
+    def _status(self, status: events.Status | None) -> events.Status | None:
+        if status is None:
+            return None
+        expect(status, dict)
+        stop = None
+        if (said := status["stop"]) is not None:
+            expect(said, dict)
+            one_of(said["reason"], get_args(events.StopReason))
+            text, at_end = self._fields.text(said["text"]), expect(said["at_end"], bool)
+            stop = events.EarlyStop(reason=said["reason"], text=text, at_end=at_end)
+            if "before" in said:
+                stop["before"] = whole(said["before"], MOST_TESTS)
+        # As a shell sees them. A hook may set any number.
+        code, implied = (expect(each, int) % 256 for each in (status["code"], status["implied"]))
+        return events.Status(
+            code=code, implied=implied, idle=expect(status["idle"], bool), stop=stop
+        )
+
+    # These decide nothing about who runs what.
+
+    def _text(self, event: events.Text) -> Record:
+        kind = records.Output if event["t"] == "output" else records.Note
+        return kind(self._fields.text(event["text"]))
+
+    def _summary(self, event: events.Summary) -> Record:
         fields = self._fields
-        match kind:
-            case "hello":
-                self._parts.clear()  # A restart may have cut a record short.
-                return records.Hello()
-            case "phase":
-                return records.Phase(one_of(data.get("name"), _MACHINE_PHASES))
-            case "facts":
-                root = expect(data.get("root"), str)
-                # A short root would let a machine inflate its text by having it replaced.
-                if root.startswith("/") and len(root) > 8:
-                    fields.remote_root = root
-                return records.MachineInfo(each(data.get("cards"), fields.card)[:MOST_WORKERS])
-            case "log":
-                step = one_of(data.get("step"), _STEPS)
-                return records.SetupLog(step, fields.text(data.get("text")))
-            case "gpu_used":
-                return records.GpuUsed()
-            case "kept":
-                return records.Kept(fields.text(data.get("obstacle")))
-            case "failed":
-                step = one_of(data.get("step"), _STEPS)
-                text = fields.text(data.get("text"))
-                return records.Failed(step, text, expect(data.get("host"), bool))
-            case "aborted":
-                code = None if data.get("code") is None else whole(data["code"], 1 << 31, -255)
-                reason = one_of(data.get("reason"), _ABORT_REASONS)
-                return records.Aborted(reason, fields.text(data.get("text")), code)
-            case "discovered":
-                return records.Discovered(
-                    tuple(dict.fromkeys(self._take("files", 0))),
-                    whole(data.get("workers"), MOST_WORKERS, 1),
-                    each(data.get("header"), fields.text),
-                    whole(data.get("empty_code"), 255),
-                    whole(data.get("skipped_files"), MOST_TESTS),
-                    self._collect_reports(0),
-                    self._take("warnings", 0),
-                )
-            case "output":
-                return records.Output(fields.text(data.get("text")))
-            case "note":
-                return records.Note(fields.text(data.get("text")))
-            case "closing":
-                warnings: tuple[Warned, ...] = each(data.get("warnings", []), fields.warning)
-                properties = each(data.get("properties", []), fields.pair)
-                return records.Closing(fields.text(data.get("summary", "")), properties, warnings)
-            case "bad_exit":
-                text, code = fields.text(data.get("text")), whole(data.get("code"), 255, 1)
-                return records.BadExit(fields.name(data.get("file")), text, code)
-            case "coverage":
-                points = each(data.get("points"), _coverage_point)
-                return records.Covered(_file_name(data.get("path")), points)
-            case "artifact":
-                return self._artifact(data)
-            case "end":
-                return records.End()
-        raise ProtocolError("an unknown kind of record")
+        return records.Summary(
+            _worker(event["w"]),
+            fields.text(event["text"]),
+            each(event["properties"], fields.pair),
+            each(event["warnings"], fields.warning),
+        )
 
-    def _artifact(self, data: dict[str, Any]) -> Record:
-        path = _file_name(data.get("path"))
+    def _bad_exit(self, event: events.BadExit) -> Record:
+        text, code = self._fields.text(event["text"]), whole(event["code"], 255, 1)
+        return records.BadExit(self._fields.name(event["file"]), text, code)
+
+    def _coverage(self, event: events.Coverage) -> Record:
+        return records.Covered(_file_name(event["path"]), each(event["points"], _coverage_point))
+
+    def _artifact(self, event: events.Artifact) -> Record:
+        path = _file_name(event["path"])
         if any(part in ("", ".", "..") for part in path.split("/")):
             raise ProtocolError("an artifact outside its folder")
         try:
-            content = base64.b64decode(expect(data.get("data"), str), validate=True)
+            content = base64.b64decode(expect(event["data"], str), validate=True)
         except ValueError:
             raise ProtocolError("an artifact that is not base64") from None
-        offset = whole(data.get("offset"), 1 << 40)
+        offset = whole(event["offset"], 1 << 40)
         self._artifact_bytes_left -= max(len(content), 1 if offset else 4096)
         if self._artifact_bytes_left < 0:
             raise ProtocolError("artifacts past the size limit")
         return records.Artifact(path, offset, content)
 
 
-def _measures(data: dict[str, Any]) -> tuple[int | None, float, bool]:
+def _worker(value: object) -> int:
+    return whole(value, MOST_WORKERS - 1)
+
+
+def _measures(data: events.Measures) -> tuple[int | None, float, bool]:
     peak = whole(data["mb"], 1 << 30) if "mb" in data else None
     return peak, seconds(data["cpu"]) if "cpu" in data else 0.0, "cold" in data
 

@@ -1,20 +1,28 @@
-"""Typed access to the JSON of a machine, which is a stranger. Nothing else is ever read from it."""
+"""Checks single values in the JSON of a machine, which is untrusted."""
 
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 from ..errors import ProtocolError
+from ..protocol import events
 from ..protocol.ids import from_ranges
+from ..protocol.items import Extra, Item
+from ..protocol.requirements import NO_REQUIREMENTS, Requirements
 from ..text import make_safe
-from .records import NO_REQUIREMENTS, Gpu, Item, Report, Requirements, Warned
+from .records import Gpu, Report, Warned
 
 T = TypeVar("T")
 
 MOST_TESTS = 2_000_000
 _YEAR_MS = 32_000_000_000
+# GitHub Actions obeys a line that begins with one of its commands. No Python name has a hyphen.
+_WORKFLOW_COMMAND = re.compile(
+    r"(?i)\s*::(?!(?!(error|warning|notice|debug|(end)?group|echo)\b)\w+(\[|::|$))"
+)
 _OUTCOMES = ("passed", "failed", "skipped")
 
 
@@ -50,7 +58,7 @@ def each(values: object, convert: Callable[[Any], T]) -> tuple[T, ...]:
     return tuple(map(convert, expect(values, list)))
 
 
-def positions(ranges: object) -> tuple[int, ...]:
+def indices(ranges: object) -> tuple[int, ...]:
     pairs = each(ranges, lambda pair: [whole(end, MOST_TESTS) for end in row(pair, 2)])
     if sum(abs(stop - start) for start, stop in pairs) > MOST_TESTS:
         raise ProtocolError("too many tests")
@@ -89,7 +97,16 @@ class Fields:
         """Text for one line. Paths stay as they are, because an id must be found again."""
         return make_safe(self.mask(expect(value, str)).replace("\n", "\\n").replace("\r", "\\r"))
 
-    def optional(self, data: dict[str, Any], key: str) -> str | None:
+    def nodeid(self, value: object) -> str:
+        """An id begins with `::` if its module is outside the rootdir."""
+        name = self.name(f"x{expect(value, str)}")[1:]
+        return self.name(value) if _WORKFLOW_COMMAND.match(name) else name
+
+    def optional(
+        self,
+        data: events.Report,
+        key: Literal["traceback", "message", "coloured", "wasxfail", "subtest"],
+    ) -> str | None:
         return self.text(data[key]) if key in data else None
 
     def pair(self, value: object) -> tuple[str, str]:
@@ -108,10 +125,10 @@ class Fields:
             return self.name(name), value
         return self.name(name), self.text(value)
 
-    def case(self, value: object) -> Item:
+    def item(self, value: object) -> Item:
         columns = expect(value, list)
         raw_id, line, raw_extra = row(columns if len(columns) > 2 else [*columns, {}], 3)
-        nodeid, extra = self.name(raw_id), expect(raw_extra, dict)
+        nodeid, extra = self.nodeid(raw_id), cast(Extra, expect(raw_extra, dict))
         file, _, name = nodeid.partition("::")
         base, bracket, parameters = name.partition("[")
         return Item(
@@ -121,12 +138,13 @@ class Fields:
             self.name(extra["domain"])
             if "domain" in extra
             else base.replace("::", ".") + bracket + parameters,
-            self.optional(extra, "group"),
-            each(extra.get("tree", []), self.pair),
+            each(extra["ties"], lambda tie: expect(tie, str)) if "ties" in extra else (),
             _needs(extra["needs"]) if "needs" in extra else NO_REQUIREMENTS,
+            "failed_before" in extra,
+            each(extra["tree"], self.pair) if "tree" in extra else (),
         )
 
-    def card(self, value: object) -> Gpu:
+    def gpu(self, value: object) -> Gpu:
         name, memory, capability = row(value, 3)
         return Gpu(self.name(name)[:60], whole(memory, 1 << 30), number(capability))
 
@@ -135,7 +153,7 @@ class Fields:
         return self.name(name), number(value)
 
     def warning(self, value: object) -> Warned:
-        data = expect(value, dict)
+        data = cast(events.Warned, expect(value, dict))
         return Warned(
             self.text(data.get("message")),
             self.name(data.get("category")),
@@ -147,12 +165,20 @@ class Fields:
         )
 
     def reports(self, values: object, previous: Report | None) -> Iterator[Report]:
-        """A report may refer to the sections of the one before it."""
+        """A report may refer to the sections of the one before it.
+
+        Any plugin can put anything into a report. That is its test's error, and not the machine's.
+        """
         for value in expect(values, list):
-            previous = self._report(expect(value, dict), previous.sections if previous else ())
+            data = cast(events.Report, expect(value, dict))
+            try:
+                previous = self._report(data, previous.sections if previous else ())
+            except ProtocolError as error:
+                when = "collect" if data.get("when") == "collect" else "call"
+                previous = Report(when, "failed", message=f"Its report cannot be read: {error}.")
             yield previous
 
-    def _report(self, data: dict[str, Any], earlier: tuple[tuple[str, str], ...]) -> Report:
+    def _report(self, data: events.Report, earlier: tuple[tuple[str, str], ...]) -> Report:
         when = one_of(data.get("when"), ("collect", "setup", "call", "teardown"))
         collecting = when == "collect"
         outcome = one_of(data.get("outcome"), _OUTCOMES if collecting else (*_OUTCOMES, "rerun"))

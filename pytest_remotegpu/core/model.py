@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
-from typing import Any
 
 from ..errors import RemoteGpuError
-from .records import NO_REQUIREMENTS, Record, Requirements
+from ..protocol.commands import Command
+from ..protocol.requirements import NO_REQUIREMENTS, Requirements
+from ..protocol.spec import Shard
+from .records import Record
 
 
 @dataclass(frozen=True)
@@ -190,7 +192,7 @@ class Create:
     label: str
     paid_until: float
     # The work that the request must carry, on a one-way link; None on a live link.
-    assignment: dict[str, Any] | None
+    assignment: Shard | None
 
 
 @dataclass(frozen=True)
@@ -223,7 +225,7 @@ class Disconnect:
 @dataclass(frozen=True)
 class Send:
     machine: int
-    message: dict[str, Any]
+    message: Command
 
 
 @dataclass(frozen=True)

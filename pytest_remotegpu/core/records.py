@@ -1,56 +1,18 @@
-"""What a journal says, once `validation` has checked it."""
+"""A machine's events, once `decode` has checked them. `protocol/events.py` says what they mean."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-
-class Requirements(NamedTuple):
-    """What a test asks of its machine, beyond the settings."""
-
-    vram: float = 0.0
-    cards: int = 1
-    capability: float = 0.0
-    exclusive: bool = False
-
-    @property
-    def hardware(self) -> Requirements:
-        return self._replace(exclusive=False) if self.exclusive else self
-
-    @property
-    def alone(self) -> bool:
-        return self.exclusive or self.cards > 1
-
-    def joined(self, other: Requirements) -> Requirements:
-        return Requirements._make(map(max, self, other))
-
-    def __str__(self) -> str:
-        names = ("vram", "count", "capability")
-        asked = zip(names, self, NO_REQUIREMENTS, strict=False)
-        return ", ".join(f"{name}={value:g}" for name, value, usual in asked if value != usual)
-
-
-NO_REQUIREMENTS = Requirements()
+from ..protocol.events import Status
+from ..protocol.items import Item
 
 
 class Gpu(NamedTuple):
     name: str
     memory_mib: int = 0
     capability: float = 0.0
-
-
-class Item(NamedTuple):
-    """One collected test."""
-
-    nodeid: str
-    path: str = ""
-    line: int | None = None
-    domain: str = ""
-    group: str | None = None
-    # Its collectors and itself as `--collect-only` prints them, each with its docstring.
-    tree: tuple[tuple[str, str], ...] = ()
-    needs: Requirements = NO_REQUIREMENTS
 
 
 class Report(NamedTuple):
@@ -83,14 +45,19 @@ class Warned(NamedTuple):
 
 @dataclass(frozen=True)
 class Listing:
-    """One collection of a file."""
+    """What one process has collected."""
 
-    cases: tuple[Item, ...]
+    items: tuple[Item, ...] = ()
     count: int = 0
     deselected: int = 0
-    failed_before: tuple[int, ...] = ()
     reports: tuple[Report, ...] = ()
     warnings: tuple[Warned, ...] = ()
+    header: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def errors(self) -> list[Report]:
+        return [report for report in self.reports if report.outcome == "failed"]
 
 
 @dataclass(frozen=True)
@@ -118,44 +85,28 @@ class Failed:
 
 
 @dataclass(frozen=True)
-class Aborted:
-    """pytest ended a session by itself: usage, exit, interrupt, fail or internal."""
-
-    reason: str
-    text: str
-    code: int | None
-
-
-@dataclass(frozen=True)
-class Discovered:
-    files: tuple[str, ...]
+class Ready:
     workers: int = 1
-    header: tuple[str, ...] = ()
-    empty_code: int = 5
+    # With `isolate=file`, the test files. `listing` has what the search for them has printed.
+    files: tuple[str, ...] = ()
+    listing: Listing = Listing()
     skipped_files: int = 0
-    reports: tuple[Report, ...] = ()
-    warnings: tuple[Warned, ...] = ()
+    status: Status | None = None
 
 
 @dataclass(frozen=True)
 class Collected:
     worker: int
-    file: str
+    file: str | None
     digest: str
     # None if the digest was known already.
     listing: Listing | None
-    seconds: float = 0.0
-
-
-@dataclass(frozen=True)
-class Started:
-    worker: int
 
 
 @dataclass(frozen=True, slots=True)
 class Result:
     worker: int
-    position: int
+    index: int
     reports: tuple[Report, ...]
     warnings: tuple[Warned, ...] = ()
     peak_memory_mb: int | None = None
@@ -166,6 +117,7 @@ class Result:
     numbers: tuple[tuple[str, float], ...] = ()
     # It ran out of GPU memory on a card that other workers were using.
     crowded: bool = False
+    fatal: bool = False
 
     @property
     def failures(self) -> int:
@@ -173,14 +125,18 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Yielded:
+class Released:
     worker: int
-    positions: tuple[int, ...]
+    indices: tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Idle:
+class Ended:
     worker: int
+    status: Status | None = None
+    left_out: tuple[int, ...] = ()
+    # If the session ended while it collected. Nothing may be decided on the collection alone.
+    collected: Collected | None = None
 
 
 @dataclass(frozen=True)
@@ -218,10 +174,11 @@ class Note:
 
 
 @dataclass(frozen=True)
-class Closing:
+class Summary:
     """What a process's plugins said after its last test."""
 
-    summary: str
+    worker: int
+    text: str
     properties: tuple[tuple[str, str], ...]
     warnings: tuple[Warned, ...]
 
@@ -248,6 +205,6 @@ class Artifact:
 
 
 # These decide nothing; the core only passes them on.
-Extra = Output | Note | GpuUsed | Closing | BadExit | Covered | Artifact
-Work = Discovered | Collected | Started | Result | Yielded | Idle | End
-Record = Hello | Phase | MachineInfo | SetupLog | Failed | Aborted | Kept | Work | Extra
+Extra = Output | Note | GpuUsed | Summary | BadExit | Covered | Artifact
+Work = Ready | Collected | Result | Released | Ended | End
+Record = Hello | Phase | MachineInfo | SetupLog | Failed | Kept | Work | Extra

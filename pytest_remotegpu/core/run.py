@@ -6,15 +6,16 @@ import dataclasses
 from collections import deque
 from collections.abc import Mapping, Sequence
 
-from ..errors import INCOMPLETE, ProtocolError
+from ..errors import INCOMPLETE
+from ..protocol.events import Status, stops_the_run
+from ..scheduling.suite import Unexpected
 from ..text import count, dollars, format_duration
 from . import records
-from .backlog import describe_cards, has
 from .fleet import budget, failures
 from .fleet.fleet import Fleet, FleetEvents
 from .fleet.machine import EndReason, Machine, Phase
 from .fleet.offers import Demand
-from .matrix import MatrixEntry, NotRun, Stop
+from .matrix import MatrixEntry, Stop
 from .model import (
     Action,
     Created,
@@ -31,16 +32,26 @@ from .model import (
     ShowLog,
     WarmMachine,
 )
-from .shards import autoscale as sizing
-from .shards.base import Policy, Scheduler
-from .shards.live import QueueScheduler
+from .outputs import Delivered, NotRun, Output
+from .sessions import EarlyEnd
+from .shards import autoscale
+from .shards.base import Policy, Shards
+from .shards.live import LiveShards, has
 from .shards.plan import Plan
-from .shards.static import ShardScheduler
-from .suite import Delivered, Output, Suite
+from .shards.static import StaticShards
+from .tally import Tally, origin_of
 
 # How long stopped machines get to tear down their fixtures, and to send their artifacts.
 _WIND_DOWN_S = 20.0
 _ARTIFACTS_S = 300.0
+
+
+def _describe_gpus(machine: Machine) -> str:
+    if not machine.gpus:
+        return "no GPU"
+    gpu = min(machine.gpus, key=lambda gpu: gpu.memory_mib)
+    memory = f"{gpu.memory_mib / 1024:.0f} GB"
+    return f"{len(machine.gpus)} x {gpu.name} ({memory}, capability {gpu.capability:g})"
 
 
 class Run:
@@ -62,7 +73,7 @@ class Run:
         self.outputs: deque[Output] = deque()
         self.limits, self.policy, self.live = limits, policy, live
         self.fleet = Fleet(limits, identity, now, self.actions, last_gpu, warm)
-        self.legs: dict[str, MatrixEntry] = {}
+        self.entries: dict[str, MatrixEntry] = {}
         for model, plan in plans.items():
             demand = plan.demand if live else Demand(plan.most_shards, plan.demand.seconds)
             self.fleet.offers.of(MachineSpec(model)).demand = demand
@@ -70,9 +81,9 @@ class Run:
             if live and plan.grows_to and 0 < kept < plan.shards:
                 # They can begin at once, and will show whether more are worth their boot.
                 plan = dataclasses.replace(plan, shards=kept)
-            suite = Suite(self.outputs, policy.reruns)
-            self.legs[model] = MatrixEntry(
-                model, plan, suite, self._make_scheduler(model, plan, suite)
+            tally = Tally(policy.reruns, self.outputs, self.actions)
+            self.entries[model] = MatrixEntry(
+                model, plan, tally, self._make_shards(model, plan, tally)
             )
         self.stop_reason: Stop | None = None
         # Set once no more results can come.
@@ -82,36 +93,37 @@ class Run:
         self._never_let_in = 0
         self._give_up_at = self.fleet.deadline
         self._first_searches: dict[str, Searched | None] = {}
-        for leg in self.legs.values():
-            if len(self._warm_for(leg)) < leg.plan.shards:
-                self._first_searches[leg.model] = None
-                self.fleet.search(MachineSpec(leg.model))
+        for entry in self.entries.values():
+            if len(self._warm_for(entry)) < entry.plan.shards:
+                self._first_searches[entry.model] = None
+                self.fleet.search(MachineSpec(entry.model))
 
-    def _make_scheduler(self, model: str, plan: Plan, suite: Suite) -> Scheduler:
-        kind = QueueScheduler if self.live else ShardScheduler
-        return kind(model, self.fleet, suite, plan, self.policy, self.actions)
+    def _make_shards(self, model: str, plan: Plan, tally: Tally) -> Shards:
+        kind = LiveShards if self.live else StaticShards
+        return kind(model, self.fleet, tally, plan, self.policy, self.actions)
 
-    def _warm_for(self, leg: MatrixEntry) -> list[WarmMachine]:
-        return [warm for warm in self.fleet.warm if warm.kind == MachineSpec(leg.model)]
+    def _warm_for(self, entry: MatrixEntry) -> list[WarmMachine]:
+        return [warm for warm in self.fleet.warm if warm.kind == MachineSpec(entry.model)]
 
     def _going(self) -> list[MatrixEntry]:
-        return [leg for leg in self.legs.values() if not leg.over]
-
-    @property
-    def suites(self) -> list[Suite]:
-        return [leg.suite for leg in self.legs.values()]
+        return [entry for entry in self.entries.values() if not entry.over]
 
     @property
     def is_collected(self) -> bool:
-        return all(suite.is_collected for suite in self.suites)
+        return all(entry.collected for entry in self.entries.values())
 
     @property
     def tests_known(self) -> int:
-        return sum(len(file.cases) for suite in self.suites for file in suite.collected_files())
+        return sum(entry.tally.suite.size for entry in self.entries.values())
 
     @property
     def tests_finished(self) -> int:
-        return sum(suite.finished for suite in self.suites)
+        return sum(entry.tally.suite.finished for entry in self.entries.values())
+
+    def place_of(self, machine: Machine) -> tuple[int, int]:
+        """Its shard's number, and how many shards its matrix entry has so far."""
+        slots = self.entries[machine.kind.model].shards.slots
+        return machine.slot, len({slot.number for slot in slots})
 
     def handle(self, event: Event | None, now: float) -> None:
         """Take in an event, or just the time. Afterwards, empty `actions` and `outputs`."""
@@ -133,7 +145,7 @@ class Run:
                 fleet.inventory.keep_failed(event, now)
             case LinkLost():
                 fleet.lose(fleet.machines[event.machine], event.reason, now, not event.misbehaved)
-        # All legs begin together, so that they share the money fairly.
+        # All entries begin together, so that they share the money fairly.
         if not (self._begun or self.over) and all(self._first_searches.values()):
             self._begin(now)
         if self._begun and not self.over:
@@ -159,48 +171,50 @@ class Run:
     def _end(self, reason: EndReason, now: float) -> None:
         self.over = True
         self.fleet.halt(reason, now)
-        for leg in self._going():
-            leg.end()
+        for entry in self._going():
+            entry.end()
 
-    def _give_up(self, leg: MatrixEntry, stop: Stop, now: float) -> None:
+    def _give_up(self, entry: MatrixEntry, stop: Stop, now: float) -> None:
         """The other models of a matrix go on."""
         if stop.exit_code != INCOMPLETE:
             self.abandon(stop, now)
             return
-        for shard in leg.scheduler.open_shards():
-            self.fleet.close_slot(shard, EndReason.STOPPED, now, may_keep=True)
-        leg.stop_reason = leg.stop_reason or self.stop_reason or stop
-        leg.end()
-        if not leg.model:
-            self.stop_reason = leg.stop_reason
+        for slot in entry.shards.open_slots():
+            self.fleet.close_slot(slot, EndReason.STOPPED, now, may_keep=True)
+        entry.stop_reason = entry.stop_reason or self.stop_reason or stop
+        entry.end()
+        if not entry.model:
+            self.stop_reason = entry.stop_reason
         if not self._going():
             self._end(EndReason.STOPPED, now)
 
     def _begin(self, now: float) -> None:
         self._begun, limits = True, self.limits
         offers = {}
-        for leg in self._going():
-            available = self.fleet.offers.of(MachineSpec(leg.model)).available
-            if found := [*(warm.offer for warm in self._warm_for(leg)), *available]:
-                offers[leg] = found
+        for entry in self._going():
+            available = self.fleet.offers.of(MachineSpec(entry.model)).available
+            if found := [*(warm.offer for warm in self._warm_for(entry)), *available]:
+                offers[entry] = found
             elif not self.over:
-                searched = self._first_searches[leg.model]
+                searched = self._first_searches[entry.model]
                 error = searched.error if searched else None
                 cause = str(error or "no offer was found")
-                self._give_up(leg, Stop(cause, "", error.exit_code if error else INCOMPLETE), now)
+                self._give_up(entry, Stop(cause, "", error.exit_code if error else INCOMPLETE), now)
         if self.over:
             return
         chosen = []
         hourly = sum(found[0].price_per_hour for found in offers.values())
-        for leg, found in offers.items():
+        for entry, found in offers.items():
             money = limits.budget * (found[0].price_per_hour / hourly if hourly else 1)
             # Kept machines have no start to pay for.
-            plan = dataclasses.replace(leg.plan, seconds=0) if self._warm_for(leg) else leg.plan
-            most, why = sizing.most_machines(plan, found, money, limits.typical_boot)
-            shards = leg.scheduler.begin(most)
+            plan = (
+                dataclasses.replace(entry.plan, seconds=0) if self._warm_for(entry) else entry.plan
+            )
+            most, why = autoscale.most_machines(plan, found, money, limits.typical_boot)
+            shards = entry.shards.begin(most)
             chosen += found[:shards]
-            if most < leg.plan.shards:
-                model = f" with {leg.model}" if leg.model else ""
+            if most < entry.plan.shards:
+                model = f" with {entry.model}" if entry.model else ""
                 self.actions.append(Notice(f"Using {count(shards, 'machine')}{model}: {why}."))
         seconds = budget.seconds_for(chosen, limits.budget)
         if seconds < limits.timeout:
@@ -218,59 +232,82 @@ class Run:
                     self.fleet.inventory.keep_answered(machine, record.obstacle, now)
                 elif machine.is_wanted:
                     self.fleet.heard(machine, now)
-                    self._record(self.legs[machine.kind.model], machine, record, now)
+                    self._record(self.entries[machine.kind.model], machine, record, now)
                     self._heed_maxfail(now)
-        except ProtocolError as error:
+        except Unexpected as error:
             self.fleet.lose(machine, f"it reported {error}", now, suspect_test=False)
 
     def _record(
-        self, leg: MatrixEntry, machine: Machine, record: records.Record, now: float
+        self, entry: MatrixEntry, machine: Machine, record: records.Record, now: float
     ) -> None:
+        shards = entry.shards
         match record:
             case records.Result():
-                leg.scheduler.receive(machine, record, now)
+                shards.result(machine, record, now)
             case records.Hello():
                 machine.enter(Phase.STARTING, now)
             case records.Phase(name):
                 machine.enter(Phase(name), now)
-            case records.MachineInfo(cards):
-                machine.gpus = cards
-                machine.gpu = machine.gpu or (cards[0].name if cards else "")
+            case records.MachineInfo(gpus):
+                machine.gpus = gpus
+                machine.gpu = machine.gpu or (gpus[0].name if gpus else "")
                 if not has(machine, machine.kind.needs):
-                    self.fleet.lose(machine, f"it has only {describe_cards(machine)}", now, False)
+                    self.fleet.lose(machine, f"it has only {_describe_gpus(machine)}", now, False)
             case records.SetupLog(step, text):
                 self.actions.append(ShowLog(machine.name, step, text))
             case records.Failed():
-                self._setup_failed(leg, machine, record, now)
-            case records.Aborted(reason, text):
-                internal = reason == "internal"
-                cause = f"pytest had an internal error on {machine.name}" if internal else ""
-                self._wind_down(Stop(cause, text if internal else "", aborted=record), now)
+                self._setup_failed(entry, machine, record, now)
+            case records.Ready():
+                machine.workers = record.workers
+                entry.tally.note_files(machine, record)
+                self._session_ended(entry, machine, 0, record.status, now)
+                shards.ready(machine, record, now)
+            case records.Collected():
+                shards.collected(machine, record, now)
+            case records.Released():
+                shards.released(machine, record, now)
+            case records.Ended():
+                if record.collected:
+                    shards.collected(machine, record.collected, now)
+                shards.ended(machine, record, now)
+                self._session_ended(entry, machine, record.worker, record.status, now)
+            case records.End():
+                shards.end(machine, record, now)
             case _ if isinstance(record, records.Extra):
-                self.outputs.append(Delivered(machine, record))
-            case _ if isinstance(record, records.Work):
-                if isinstance(record, records.Discovered):
-                    machine.workers = record.workers
-                leg.scheduler.receive(machine, record, now)
+                self.outputs.append(Delivered(origin_of(machine), record))
+
+    def _session_ended(
+        self, entry: MatrixEntry, machine: Machine, worker: int, status: Status | None, now: float
+    ) -> None:
+        entry.tally.sessions.ended((machine, worker), status)
+        if status and (stop := status["stop"]) and stops_the_run(status):
+            end = EarlyEnd(stop["reason"], stop["text"], status["code"])
+            if end.reason == "internal":
+                cause = f"pytest had an internal error on {machine.name}"
+                self._wind_down(Stop(cause, end.text, by_pytest=end), now)
+            else:
+                self._wind_down(Stop(by_pytest=end), now)
 
     def _setup_failed(
-        self, leg: MatrixEntry, machine: Machine, record: records.Failed, now: float
+        self, entry: MatrixEntry, machine: Machine, record: records.Failed, now: float
     ) -> None:
         self.details = failures.details_of(record)
         if failures.lacks_kernels(machine, record):
             self.fleet.offers.lacks_kernels(machine.offer)
-        peers = (each for each in self.fleet.machines if each.kind.model == leg.model)
-        cause = leg.failures.cause_to_stop(machine, record, peers)
+        peers = (each for each in self.fleet.machines if each.kind.model == entry.model)
+        cause = entry.failures.cause_to_stop(machine, record, peers)
         # A machine for some tests' markers may be unable to do what the others can.
-        if cause and machine.kind == MachineSpec(leg.model):
-            self._give_up(leg, Stop(cause, self.details), now)
+        if cause and machine.kind == MachineSpec(entry.model):
+            self._give_up(entry, Stop(cause, self.details), now)
         else:
             cause = f"{failures.what_failed(record)}: {failures.summary_of(record)}"
             self.fleet.lose(machine, cause, now)
 
     def _heed_maxfail(self, now: float) -> None:
         maxfail = self.policy.maxfail
-        if maxfail and maxfail <= sum(s.failures for s in self.suites if s.is_collected):
+        if maxfail and maxfail <= sum(
+            e.tally.suite.failures for e in self.entries.values() if e.collected
+        ):
             self._wind_down(Stop(), now)
 
     def _wind_down(self, stop: Stop, now: float) -> None:
@@ -278,8 +315,8 @@ class Run:
             self.stop_reason = stop
             patience = _WIND_DOWN_S + (_ARTIFACTS_S if self.policy.artifacts else 0)
             self._give_up_at = min(self._give_up_at, now + patience)
-            for leg in self._going():
-                leg.scheduler.stop(now)
+            for entry in self._going():
+                entry.shards.stop(now)
 
     def _decide(self, now: float) -> None:
         if now >= self._give_up_at:
@@ -290,59 +327,57 @@ class Run:
         self._pass_on_fleet_events(now)
         if self.over:
             return
-        for leg in self._going():
-            if not (leg.suite.is_collected or self.stop_reason):
-                self._close_collection(leg, now)
+        for entry in self._going():
+            if not (entry.collected or self.stop_reason):
+                self._close_collection(entry, now)
         self._heed_maxfail(now)
-        for leg in self._going():
-            leg.scheduler.step(now)
+        for entry in self._going():
+            entry.shards.step(now)
         self.fleet.step(now)
         if self.fleet.events != FleetEvents():
             self._decide(now)
             return
-        for leg in self._going():
-            if not leg.scheduler.open_shards():
-                leg.end()
+        for entry in self._going():
+            if not entry.shards.open_slots():
+                entry.end()
         if not self._going():
             self._end(EndReason.FINISHED, now)
 
-    def _close_collection(self, leg: MatrixEntry, now: float) -> None:
-        if not leg.scheduler.collection_is_complete():
+    def _close_collection(self, entry: MatrixEntry, now: float) -> None:
+        if not entry.shards.collection_is_complete():
             return
-        leg.suite.is_collected = True
-        broken = leg.suite.has_collection_errors() and not self.policy.despite_collection_errors
+        entry.close_collection()
+        broken = entry.tally.has_collection_errors and not self.policy.despite_collection_errors
         if broken or self.policy.collect_only:
             # On a one-way link other shards have run ahead, where plain pytest runs nothing.
-            others = [each for each in self.outputs if each.machine.kind.model != leg.model]
+            others = [each for each in self.outputs if each.origin.model != entry.model]
             self.outputs.clear()
             self.outputs.extend(others)
-            for file in leg.suite.collected_files():
-                file.held.clear()
-            if leg.model:
-                leg.stop_reason = Stop()
-                leg.scheduler.stop(now)
+            for test in entry.tally.suite.tests:
+                test.attempts = ()
+            if entry.model:
+                entry.stop_reason = Stop()
+                entry.shards.stop(now)
             else:
                 self._wind_down(Stop(), now)
-
-    def _warn(self, machine: Machine, text: str) -> None:
-        self.outputs.append(Delivered(machine, records.Note(text)))
 
     def _pass_on_fleet_events(self, now: float) -> None:
         events, self.fleet.events = self.fleet.events, FleetEvents()
         for machine, suspect_test in events.lost:
-            self.legs[machine.kind.model].scheduler.machine_lost(machine, suspect_test)
+            entry = self.entries[machine.kind.model]
+            entry.shards.machine_lost(machine, suspect_test)
             if machine.tests_done and self.policy.coverage:
-                self._warn(machine, "Coverage may be too low, since this machine was lost.")
+                entry.tally.warn(machine, "Coverage may be too low, since this machine was lost.")
             if machine.tests_done and self.policy.artifacts:
-                self._warn(machine, "This machine was lost, and its artifacts with it.")
+                entry.tally.warn(machine, "This machine was lost, and its artifacts with it.")
             self._never_let_in += machine.running_at is not None and machine.heard_at is None
         if events.fatal:
             self.abandon(Stop(str(events.fatal), exit_code=events.fatal.exit_code), now)
         elif self._may_fall_back and self.ssh_is_failing and self._never_let_in > 1:
             self._fall_back(now)
         else:
-            for shard, cause in events.failed_slots:
-                self.legs[shard.kind.model].scheduler.shard_failed(shard, cause)
+            for slot, cause in events.failed_slots:
+                self.entries[slot.kind.model].shards.slot_failed(slot, cause)
 
     @property
     def ssh_is_failing(self) -> bool:
@@ -356,17 +391,17 @@ class Run:
         text = "SSH got through to no machine, so the run goes on over the logs link."
         self.actions.append(Notice(text, warning=True))
         self._may_fall_back = self.live = False
-        for leg in self._going():
-            shards = leg.scheduler.shards
-            for shard in shards:
-                self.fleet.close_slot(shard, EndReason.REPLACED, now)
-            leg.scheduler = self._make_scheduler(leg.model, leg.plan, leg.suite)
-            leg.scheduler.begin(len(shards))
+        for entry in self._going():
+            slots = entry.shards.slots
+            for slot in slots:
+                self.fleet.close_slot(slot, EndReason.REPLACED, now)
+            entry.shards = self._make_shards(entry.model, entry.plan, entry.tally)
+            entry.shards.begin(len(slots))
 
     # The outcome, once the run is over.
 
     def not_run(self) -> list[NotRun]:
-        return [each for leg in self.legs.values() for each in leg.not_run(self.stop_reason)]
+        return [each for entry in self.entries.values() for each in entry.not_run(self.stop_reason)]
 
     def survivors(self) -> list[Machine]:
         return self.fleet.inventory.present()

@@ -23,11 +23,12 @@ from ..core.run import Run
 from ..errors import ProviderError, RemoteGpuError, RentingRefused, UsageError
 from ..frontend.terminal import Console
 from ..job.job import Job
-from ..job.spec import Orders, artifact_limit
+from ..job.spec import Specs, artifact_limit
 from ..links.base import Link
 from ..links.logs import LogsLink
 from ..links.stream import QUIT_S, StreamLink
 from ..project.worktree import WorkTree, pack
+from ..protocol.commands import Start
 from ..providers.base import Launch
 from ..state.ledger import Ledger
 from .awake import stay_awake
@@ -46,14 +47,14 @@ class Controller:
     def __init__(
         self,
         job: Job,
-        orders: Orders,
+        specs: Specs,
         budget: float,
         mask: Callable[[str], str],
         console: Console,
     ) -> None:
         self.job = job
         self.provider = provider = job.provider
-        self._orders = orders
+        self._specs = specs
         self._mask = mask
         self._console = console
         self._show = console.show
@@ -196,7 +197,7 @@ class Controller:
             self._in_thread(self._check_fallback)
 
     def _check_fallback(self) -> None:
-        if self._orders.prepare_fallback():
+        if self._specs.prepare_fallback():
             self._events.put(self.run.allow_fallback)
 
     def _perform(self, action: model.Action) -> None:
@@ -244,7 +245,7 @@ class Controller:
         variables: dict[str, str] = {}
         try:
             if action.assignment is not None:
-                loader, variables = self._orders.recorded(action.assignment, action.offer.count)
+                loader, variables = self._specs.for_logs_link(action.assignment, action.offer.count)
             elif self._key:
                 public_key = self._key.with_suffix(".pub").read_text().strip()
             if self._ledger:
@@ -285,7 +286,11 @@ class Controller:
                 link = StreamLink(*common, self._key, self._whole_upload())
             else:
                 link = LogsLink(*common)
-            link.send(self._orders.start_message(machine.slot, machine.offer.count, live, deleted))
+            if live:
+                spec = self._specs.for_machine(
+                    self.run.place_of(machine), machine.offer.count, True, deleted
+                )
+                link.send(Start(do="start", job=spec))
             self._links[number] = link
         return self._links[number]
 

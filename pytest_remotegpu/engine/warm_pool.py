@@ -71,7 +71,7 @@ class Keeping:
             and offer.price_per_hour <= (settings.max_price or offer.price_per_hour)
             and offer.vram_gb * 1024 >= settings.vram * 1000
             and offer.capability >= (settings.capability or 0)
-            and offer.count == max(settings.count, kept.needs.cards)
+            and offer.count == max(settings.count, kept.needs.gpus)
         )
         for model in job.plans if fits else ():
             wanted = (model,) if model else settings.type

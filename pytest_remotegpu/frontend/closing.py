@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import shutil
 import sys
 import threading
@@ -16,11 +17,14 @@ from ..core.fleet.budget import likely_cost, worst_cost_of
 from ..core.fleet.machine import State
 from ..core.matrix import Stop
 from ..core.model import Notice
+from ..core.sessions import combined_code
+from ..core.verdict import Outcome, exit_code
 from ..engine.loop import Controller
 from ..engine.reap import reap_command
 from ..errors import INCOMPLETE, ProviderError
 from ..job.job import Job
 from ..job.saved import describe_job, seal
+from ..protocol.ids import file_of
 from ..results.closing import tables_of
 from ..results.terminal import as_text
 from ..settings import Settings
@@ -113,12 +117,14 @@ class Closing:
             self.console.hide_fleet()
             self._stopped_early = bool(stop or session.shouldfail)
             self._failed_otherwise = self._regressions.failed_otherwise(session)
-            session.exitstatus = self._exit_code(int(session.exitstatus), stop)
+            outcome = self._outcome(int(session.exitstatus), stop)
+            session.exitstatus = exit_code(outcome)
+            with_loose_ends = exit_code(dataclasses.replace(outcome, has_loose_ends=True))
             if controller:
                 self.send_destroys()
                 if controller.run.survivors():
                     # In case we are killed while waiting.
-                    self._write_report(int(session.exitstatus) or INCOMPLETE)
+                    self._write_report(with_loose_ends)
         finally:
             if controller:
                 survivors = self._confirm_destroyed(controller)
@@ -127,41 +133,40 @@ class Closing:
             self._fetch_transfer_costs(controller)
         if survivors:
             self._name_survivors(survivors)
-            if session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
-                session.exitstatus = INCOMPLETE
+            session.exitstatus = with_loose_ends
         if self.replay.split_cases and getattr(self.config.option, "xmlpath", None):
             join_split_cases(self.config.option.xmlpath)
         self._save_history()
         if not self._write_report(int(session.exitstatus)):
-            session.exitstatus = session.exitstatus or INCOMPLETE
+            session.exitstatus = with_loose_ends
         self._show_tables(int(session.exitstatus))
         if self.console.github:
             self.console.github.finish(self._report, self.config.rootpath)
         self._last_line(bool(survivors))
 
-    def _exit_code(self, code: int, stop: Stop | None) -> int:
-        replay = self.replay
-        if self.exit_code is not None:
-            return self.exit_code
-        if stop and stop.cause and stop.exit_code != INCOMPLETE:
-            return stop.exit_code
-        if stop and stop.aborted and stop.aborted.reason == "internal":
-            return pytest.ExitCode.INTERNAL_ERROR
-        ran = code in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
-        if ran and self._regressions.all_failures_are_known():
-            if self._stopped_early and not (replay.incomplete or (stop and stop.aborted)):
-                replay.problems.append(_STOPPED_BY_KNOWN)
-                self.console.alert(_STOPPED_BY_KNOWN)
-                return INCOMPLETE
-            return INCOMPLETE if replay.incomplete else code
-        if ran and not replay.has_failures:
-            if replay.incomplete:
-                return INCOMPLETE
-            return replay.bad_exit_code or code
-        if code == pytest.ExitCode.NO_TESTS_COLLECTED and self.controller:
-            discovered = self.controller.run.suites[0].discovered
-            return discovered.empty_code if discovered and not replay.incomplete else INCOMPLETE
-        return code
+    def _outcome(self, implied: int, stop: Stop | None) -> Outcome:
+        replay, known = self.replay, self._regressions.all_failures_are_known()
+        stop_code = stop.exit_code if stop and stop.cause and stop.exit_code != INCOMPLETE else None
+        is_cut_short = self._stopped_early and not (
+            stop and stop.by_pytest and stop.by_pytest.reason != "fail"
+        )
+        if known and is_cut_short and implied in (0, 1) and not replay.incomplete:
+            replay.problems.append(_STOPPED_BY_KNOWN)
+            self.console.alert(_STOPPED_BY_KNOWN)
+            replay.incomplete = True
+        entries = self.controller.run.entries.values() if self.controller else ()
+        session_code = combined_code([entry.tally.sessions for entry in entries], implied)
+        if session_code is not None and session_code != implied and not stop:
+            self._failed_otherwise |= bool(session_code)
+            self.console.alert(f"The project's pytest ended with exit code {session_code}.")
+        return Outcome(
+            implied,
+            stop_code if self.exit_code is None else self.exit_code,
+            session_code,
+            replay.bad_exit_code,
+            replay.incomplete,
+            replay.has_failures and not known,
+        )
 
     def _fetch_transfer_costs(self, controller: Controller) -> None:
         def fetch() -> None:
@@ -199,13 +204,12 @@ class Closing:
         picked = getattr(self.config.option, "lf", False) or any(
             "::" in arg for arg in self.job.layout.args
         )
-        return {
-            case.nodeid.partition("::")[0]
-            for suite in self.controller.run.suites
-            for file in suite.collected_files()
-            if not (picked or file.listing.deselected or file.unfinished())
-            for case in file.cases
-        }
+        whole, partial = set[str](), set[str]()
+        for entry in self.controller.run.entries.values():
+            for test in entry.tally.suite.tests:
+                is_whole = test.done and not entry.tally.listings[test.scope].deselected
+                (whole if is_whole and not picked else partial).add(file_of(test.item.nodeid))
+        return whole - partial
 
     def _save_history(self) -> None:
         if self.controller:

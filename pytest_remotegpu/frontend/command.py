@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import pytest
 
-from ..agent.runner.command import EXIT_CODE
 from ..core import records
-from ..core.matrix import NotRun, Stop
+from ..core.matrix import Stop
 from ..core.model import Notice
-from ..core.suite import Delivered, Output
+from ..core.outputs import Delivered, NotRun, Output
+from ..protocol.spec import EXIT_CODE
 from .replay import Replay
 from .terminal import Console
 
@@ -24,7 +24,7 @@ class CommandReplay(Replay):
     def take(self, output: Output) -> None:
         record = output.record if isinstance(output, Delivered) else None
         if isinstance(record, records.Output):
-            model = output.machine.kind.model
+            model = output.origin.model
             lines = record.text.splitlines(True)
             try:
                 sys.stdout.writelines(f"[{model}] {line}" if model else line for line in lines)

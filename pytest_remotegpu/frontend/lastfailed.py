@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from ..core.suite import File
+from ..core.outputs import SuiteCollected
 from ..text import count
 
 
@@ -16,22 +16,24 @@ class LastFailed:
         self._config = config
         self._plugin: Any = config.pluginmanager.get_plugin("lfplugin")
 
-    def collected(self, items: Sequence[Any], files: Sequence[File], skipped_files: int) -> None:
+    def collected(self, items: Sequence[Any], found: SuiteCollected) -> None:
         plugin, option = self._plugin, self._config.option
         if not plugin:
             return
         known = list(map(str, plugin.lastfailed))
-        broken = {report.nodeid for file in files for report in file.listing.reports}
-        names = {file.name for file in files}
+        listings, skipped_files = found.listings.values(), found.skipped_files
+        broken = {report.nodeid for listing in listings for report in listing.reports}
         for key in set(known) - broken - {item.nodeid for item in items}:
             if "[" in key:
                 continue
             # A file, folder or class that failed to collect before hands that on to its tests.
             inside = [item for item in items if item.nodeid.startswith((f"{key}::", f"{key}/"))]
-            if inside or key in names:
+            if inside or key in found.listings:
                 plugin.pytest_collectreport(pytest.CollectReport(key, "passed", None, inside))
 
-        failed = sum(len(file.listing.failed_before) for file in files)
+        if None in found.listings:
+            return  # The machine's own pytest has done the filtering, and says what it did.
+        failed = sum(item.nodeid in plugin.lastfailed for item in items)
         if not known:
             none = option.last_failed_no_failures == "none"
             action = "deselecting all items" if none else "not deselecting items"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter
 from collections.abc import Generator, Hashable, Iterable, Sequence
 from pathlib import Path
@@ -11,13 +12,22 @@ import pytest
 from _pytest.junitxml import xml_key
 
 from ..core import records
-from ..core.fleet.machine import Machine
-from ..core.matrix import MatrixEntry, NotRun, Stop
+from ..core.matrix import Stop
 from ..core.model import Notice
-from ..core.records import Discovered, Item, Report, Warned
-from ..core.suite import Delivered, File, Output, TestDone
+from ..core.outputs import (
+    Delivered,
+    MoreCollected,
+    NotRun,
+    Origin,
+    Output,
+    SuiteCollected,
+    TestDone,
+)
+from ..core.records import Listing, Report, Warned
 from ..engine.artifacts import Artifacts
-from ..text import count, make_safe, one_line
+from ..protocol.ids import file_of
+from ..protocol.items import Item
+from ..text import abbreviate, count, make_safe, one_line
 from . import reports as rebuild
 from .coverage import Coverage
 from .gpu_hints import Health
@@ -30,6 +40,10 @@ T = TypeVar("T", bound=Hashable)
 
 # Past this many, the terminal only counts the tests that did not run. JUnit lists them all.
 _MOST_SHOWN_NOT_RUN = 20
+_SAME_NAMES = (
+    "Two test files have one module name, which plain pytest refuses too. To give each file a "
+    "process of its own, set isolate=file."
+)
 
 
 def _whole_file(name: str) -> Item:
@@ -51,7 +65,7 @@ def _with_earlier_attempts(done: TestDone) -> list[Report]:
     for number, attempt in enumerate(done.earlier, 1):
         failure = next(each for each in attempt.result.reports if each.outcome == "failed")
         reruns.append(failure._replace(outcome="rerun", status=None, subtest=None))
-        title = f"attempt {number}, on {attempt.machine.name}"
+        title = f"attempt {number}, on {attempt.origin.name}"
         sections.append((title, failure.traceback or failure.message or ""))
     return reruns + [
         each._replace(sections=(*each.sections, *sections)) if each.outcome == "failed" else each
@@ -86,8 +100,11 @@ class Replay:
         self._artifacts: Artifacts | None = None
         self._seen: Counter[Hashable] = Counter()
         self._order: dict[str, int] = {}
-        self._sizes: dict[File, int] = {}
-        self._summaries: dict[str, str] = {}
+        self._any_deselected = self._has_one_session = False
+        self._notes: list[str] = []
+        # By its text: the machine of each process that has printed it.
+        self._summaries: dict[str, list[str]] = {}
+        self._last_files: dict[str, str] = {}
         self._bad_exits: list[tuple[records.BadExit, str]] = []
         self._unlisted: set[int] = set()
         self.problems: list[str] = []
@@ -122,36 +139,42 @@ class Replay:
                 }
             )
 
-    def show_header(self, discovered: Discovered | None, model: str) -> None:
-        if discovered and not self.console.quiet_about_machines:
-            for line in discovered.header:
-                self.console.show(Notice(f"{model}: {line}" if model else line))
-        elif discovered:
+    def show_header(self, found: SuiteCollected) -> None:
+        whole = found.listings.get(None, Listing())
+        local = self.console.local_header
+        for line in (*found.opening.header, *whole.header):
+            if not self.console.quiet_about_machines:
+                if line not in local or line.startswith(("platform ", "plugins: ")):
+                    self.console.show(Notice(f"{found.model}: {line}" if found.model else line))
             # The local header has said the rest.
-            for line in discovered.header:
-                if not line.startswith(("platform ", "plugins: ")):
-                    self.console.header(line)
+            elif line not in local and not line.startswith(("platform ", "plugins: ")):
+                self.console.header(line)
 
-    def collection(self, legs: Sequence[MatrixEntry]) -> None:
+    def collection(self, entries: Sequence[SuiteCollected]) -> None:
         session = self.session
         self.is_collected = True
-        found = [leg.suite.discovered or Discovered(()) for leg in legs]
-        self.several_at_once = sum(leg.plan.most_shards for leg in legs) * found[0].workers > 1
+        self.several_at_once = len(entries) > 1 or entries[0].is_parallel
+        self._has_one_session = None in entries[0].listings
         if self.several_at_once:
             self.console.leave_out_file_names()
         try:
-            for leg, discovered in zip(legs, found, strict=True):
-                self._warn(self._new(discovered.warnings))
-                self._collect_reports(discovered.reports, leg.model)
-                for file in leg.suite.collected_files():
+            for found in entries:
+                self._warn(self._new(found.opening.warnings))
+                self._collect_reports(found.opening.reports, found.model)
+                for listing in found.listings.values():
                     if session.shouldfail:
                         raise session.Failed(session.shouldfail)
-                    self._collect_file(file, leg.model)
-            files = legs[0].suite.collected_files()
-            self._last_failed.collected(session.items, files, found[0].skipped_files)
+                    self._collect(listing, found.model)
+            self._last_failed.collected(session.items, entries[0])
         finally:
             self.hook.pytest_collection_finish(session=session)
         session.testscollected = len(session.items)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_report_collectionfinish(self) -> Generator[None, Any, Any]:
+        said = yield
+        # The machine's plugins have seen the real tests, and these only their stand-ins.
+        return [self._notes] if self._has_one_session else said
 
     def _collect_reports(self, reports: Iterable[Report], model: str) -> None:
         for report, _ in self._new((report, model) for report in reports):
@@ -163,6 +186,8 @@ class Replay:
             self.entries.append(entry)
             named = report._replace(nodeid=_on(model, Item(report.nodeid)).nodeid)
             built = rebuild.collect_report(named)
+            if "import file mismatch" in str(built.longrepr):
+                self._advice += self._new([_SAME_NAMES])
             self._fold_if_module_is_missing(built)
             self.hook.pytest_collectreport(report=built)
 
@@ -172,48 +197,50 @@ class Replay:
         elif self.missing and report.skipped and isinstance(report.longrepr, tuple):
             self.missing.note(report.longrepr[2])
 
-    def _collect_file(self, file: File, model: str) -> None:
-        session, listing = self.session, file.listing
+    def _collect(self, listing: Listing, model: str) -> None:
+        session = self.session
         self._warn(self._new(listing.warnings))
         self._collect_reports(listing.reports, model)
-        items: list[Any] = [rebuild.make_item(session, _on(model, case)) for case in file.cases]
-        self._sizes[file] = len(items)
+        self._notes += self._new(listing.notes)
+        items: list[Any] = [rebuild.make_item(session, _on(model, each)) for each in listing.items]
         for item in items:
             self._order.setdefault(item.nodeid, len(self._order))
         session.items.extend(items)
         # Only the number of the others is known, and only that is shown.
-        stand_in = rebuild.make_item(session, Item(make_safe(file.name)))
+        stand_in = rebuild.make_item(session, Item("deselected"))
         counted = (items + [stand_in] * listing.count)[: listing.count]
         self.hook.pytest_collectreport(report=pytest.CollectReport("", "passed", None, counted))
         if listing.deselected:
+            self._any_deselected = True
             self.hook.pytest_deselected(items=[stand_in] * listing.deselected)
 
     def take(self, output: Output) -> None:
         if isinstance(output, Delivered):
-            self._extra(output.machine, output.record)
+            self._extra(output.origin, output.record)
+        elif isinstance(output, MoreCollected):
+            self._more_collected(output)
         elif not self.session.shouldfail:
             self._test(output)
 
+    def _more_collected(self, more: MoreCollected) -> None:
+        self.session.testscollected += more.tests + len(more.errors)
+        for error in more.errors:
+            reports = (error._replace(when="setup"), Report("teardown", "passed"))
+            self._test(
+                TestDone(_whole_file(error.nodeid), records.Result(0, 0, reports), more.origin)
+            )
+
     def _test(self, done: TestDone) -> None:
-        file, case, reports, machine = done.file, done.case, done.result.reports, done.machine
+        case, reports, machine = done.item, done.result.reports, done.origin
         if machine.slot and not self.several_at_once:  # The fleet has grown.
             self.several_at_once = True
             self.console.leave_out_file_names()
-        if not file.stable:
-            # Its ids, and perhaps their number, have changed since it was first collected.
-            change = len(file.cases) - self._sizes.get(file, 0)
-            if change < 0:
-                fewer = count(-change, "test")
-                self._own_warning(
-                    f"{one_line(file.name)} had {fewer} fewer when it was collected again."
-                )
-            self.session.testscollected += change
-            self._sizes[file] = len(file.cases)
+        self._last_files[machine.name] = case.nodeid
         properties: list[tuple[str, object]] = [
             ("machine", machine.name),
             ("gpu", machine.gpu or "none"),
         ]
-        entry, model = entry_for_result(done, self.config.rootpath), machine.kind.model
+        entry, model = entry_for_result(done, self.config.rootpath), machine.model
         case, outcome = _on(model, case), entry["outcome"]
         if model:
             properties.append(("model", model))
@@ -241,25 +268,26 @@ class Replay:
         self.hook.pytest_runtest_logfinish(nodeid=case.nodeid, location=location)
         return built
 
-    def _extra(self, machine: Machine, record: records.Extra) -> None:
+    def _extra(self, machine: Origin, record: records.Extra) -> None:
         match record:
             case records.Output(text):
                 self.console.output(machine.name, text)
             case records.Note(text):
                 for fresh in self._new([text]):
                     self._own_warning(f"{machine.name}: {fresh}")
-            case records.Closing():
+            case records.Summary():
                 self._warn(self._new(record.warnings))
-                if record.summary.strip():
-                    self._summaries.setdefault(record.summary, machine.name)
+                if record.text.strip():
+                    self._summaries.setdefault(record.text, []).append(machine.name)
                 junit = self.config.stash.get(xml_key, None)
                 for name, value in self._new(record.properties) if junit else ():
                     assert junit
                     junit.add_global_property(name, value)
             case records.BadExit():
-                self._bad_exits.append((record, machine.kind.model))
+                file = record.file or file_of(self._last_files.get(machine.name, "."))
+                self._bad_exits.append((dataclasses.replace(record, file=file), machine.model))
             case records.GpuUsed():
-                self.health.used_gpu.add(machine.kind.model)
+                self.health.used_gpu.add(machine.model)
             case records.Covered() if self._coverage:
                 self._coverage.add(record)
             case records.Artifact() if self._artifacts:
@@ -282,7 +310,7 @@ class Replay:
         cause = stop.cause if stop else ""
         # Whoever interrupts a run knows why the rest is missing.
         interrupted = stop and stop.exit_code == pytest.ExitCode.INTERRUPTED
-        self.incomplete = bool(not_run or cause)
+        self.incomplete = bool(not_run or cause or self.problems)
         for index, missing in enumerate(not_run):
             text = f"not run: {self.console.safe(missing.cause)}"
             report = self._error(missing.what, missing.model, text)
@@ -295,7 +323,7 @@ class Replay:
                 self.problems.append(f"{what} did not run{model and f' on {model}'}: {text}")
             self.problems += filter(None, ["" if not_run else cause, details])
         # If `-k` has selected nothing, a module that skips as a whole is beside the point.
-        selected = self.session.items or not any(f.listing.deselected for f in self._sizes)
+        selected = self.session.items or not self._any_deselected
         if selected and not stop and not self.config.option.collectonly:
             self.problems += self.health.problems()
             self.incomplete = bool(self.problems)
@@ -313,7 +341,7 @@ class Replay:
             entry_for_test(case.nodeid, "error", whole_file=case is not what, **more)
         )
         case = _on(model, case)
-        if case.nodeid not in self._order:
+        if case.nodeid not in self._order and isinstance(what, str):
             self.session.testscollected += 1
         failure = Report("setup", "failed", traceback=text + "\n", crash=(case.path, 0, text))
         return self._log(case, [failure, Report("teardown", "passed")], [])[0]
@@ -361,8 +389,13 @@ class Replay:
 
     @pytest.hookimpl(specname="pytest_terminal_summary")
     def pytest_show_remote_summaries(self, terminalreporter: Any) -> None:
-        for text, machine in self._summaries.items():
-            terminalreporter.write_sep("-", f"from plugins on {machine}")
+        processes = sum(map(len, self._summaries.values()))
+        for text, machines in self._summaries.items():
+            # Each process has counted only its own tests.
+            if processes > 1 or self.several_at_once or not self._has_one_session:
+                who = "one process" if len(machines) == 1 else f"each of {len(machines)} processes"
+                where = abbreviate(list(dict.fromkeys(machines)))
+                terminalreporter.write_sep("-", f"from {who} on {where}")
             terminalreporter.write_line(text.strip("\n"))
         if self._artifacts and self._artifacts.written:
             files = count(len(self._artifacts.written), "artifact")

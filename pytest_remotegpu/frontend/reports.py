@@ -8,7 +8,8 @@ from typing import Any
 import pytest
 from _pytest._code.code import ReprFileLocation
 
-from ..core.records import Item, Report, Warned
+from ..core.records import Report, Warned
+from ..protocol.items import Item
 
 
 class Traceback:
@@ -94,6 +95,9 @@ def collect_report(report: Report) -> pytest.CollectReport:
 def phase_report(
     case: Item, report: Report, machine: list[tuple[str, object]]
 ) -> pytest.TestReport:
+    if report.crash and not report.crash[0]:
+        # The daemon does not know where the test is that has killed its process.
+        report = report._replace(crash=(case.path, (case.line or 0) + 1, report.crash[2]))
     extra: dict[str, Any] = {"when": report.when, "outcome": report.outcome}
     for name in ("wasxfail", "subtest"):
         if getattr(report, name) is not None:

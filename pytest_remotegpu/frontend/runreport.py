@@ -13,9 +13,10 @@ from typing import Any
 import pytest
 
 from ..core.fleet.machine import Machine, State
-from ..core.records import Item, Report
-from ..core.suite import TestDone
+from ..core.outputs import Origin, TestDone
+from ..core.records import Report
 from ..paths import write_whole
+from ..protocol.items import Item
 from ..protocol.journal import clip
 from ..results.entries import VERSION
 from ..results.failures import kind_of
@@ -40,7 +41,7 @@ def outcome_of(reports: Sequence[Report]) -> str:
 
 
 def entry_for_test(
-    nodeid: str, outcome: str, seconds: float = 0.0, machine: Machine | None = None, **more: object
+    nodeid: str, outcome: str, seconds: float = 0.0, machine: Origin | None = None, **more: object
 ) -> dict[str, Any]:
     return {
         "nodeid": nodeid,
@@ -80,14 +81,14 @@ def entry_for_result(done: TestDone, rootdir: Path) -> dict[str, Any]:
     own = [report for report in reports if report.subtest is None]
     outcome, seconds = outcome_of(reports), sum(report.seconds for report in own)
     entry = entry_for_test(
-        done.case.nodeid,
+        done.item.nodeid,
         outcome,
         seconds,
-        done.machine,
-        model=done.machine.kind.model,
+        done.origin,
+        model=done.origin.model,
         cold=result.cold,
         cpu_s=result.cpu_seconds,
-        **{} if outcome == "passed" else explanation(reports, done.case, rootdir),
+        **{} if outcome == "passed" else explanation(reports, done.item, rootdir),
     )
     entry["call_s"] = next((each.seconds for each in reversed(own) if each.when == "call"), 0.0)
     if failed := [each for each in reports if each.outcome == "failed"]:
@@ -104,9 +105,9 @@ def entry_for_result(done: TestDone, rootdir: Path) -> dict[str, Any]:
     if attempts and outcome not in ("failed", "error"):
         entry["flaky"] = [
             {
-                "machine": each.machine.name,
-                "gpu": each.machine.gpu or None,
-                "message": explanation(each.result.reports, each.case, rootdir)["message"],
+                "machine": each.origin.name,
+                "gpu": each.origin.gpu or None,
+                "message": explanation(each.result.reports, each.item, rootdir)["message"],
             }
             for each in attempts
         ]

@@ -13,21 +13,23 @@ from typing import Any, NoReturn
 
 import pytest
 
-from ..core.matrix import NotRun, Stop
+from ..core.matrix import Stop
 from ..core.model import Notice
+from ..core.outputs import NotRun, SuiteCollected
+from ..core.sessions import EarlyEnd
 from ..engine.loop import Controller
 from ..engine.preflight import preflight
 from ..engine.signals import Signals
-from ..errors import INCOMPLETE, USAGE, RemoteGpuError
+from ..errors import USAGE, RemoteGpuError
 from ..github.output import GitHubOutput
 from ..job.arguments import Arguments, refuse_what_cannot_work, with_workers
 from ..job.dry_run import dry_run_lines, opening_lines
 from ..job.files import list_test_files
 from ..job.job import Job, named_variables
-from ..job.spec import Orders
+from ..job.spec import Specs
 from ..providers import load_provider
 from ..settings import load_settings
-from ..text import Masker, make_safe
+from ..text import Masker, count, make_safe
 from .closing import Closing
 from .command import CommandReplay
 from .coverage import silence_local_coverage
@@ -86,13 +88,14 @@ class RemoteSession:
 
         self.config._do_configure()
         job = self._make_job()
-        Orders(job, colour=False)  # It refuses what a real run would.
+        Specs(job, colour=False)  # It refuses what a real run would.
         if self.settings.debug:
             job.provider.debug = say
         for line in dry_run_lines(job):
             say(line)
         return 0
 
+    @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self.console = Console(self.config, lambda text: self.mask(text))
         self.replay = (CommandReplay if self.arguments.command else Replay)(session, self.console)
@@ -109,7 +112,7 @@ class RemoteSession:
     def _start(self) -> None:
         console = self.console
         job = self.closing.job = self._make_job()
-        orders = Orders(job, console.has_colour)
+        specs = Specs(job, console.has_colour)
         self.replay.prepare(job.layout.root, job.layout.here, job.policy.coverage)
         self.replay.health.expects_gpu = job.checks_gpu and not self.arguments.command
         console.quiet_about_machines = job.provider.in_place
@@ -120,12 +123,17 @@ class RemoteSession:
         for line in job.notices:
             console.show(Notice(line, warning=True))
         if getattr(self.config.option, "newfirst", False):
-            console.show(Notice("--nf has no effect: the longest files go first.", warning=True))
+            console.show(
+                Notice(
+                    "--nf has no effect: the machines do not know which files are new.",
+                    warning=True,
+                )
+            )
         if self.settings.debug:
             console.verbose = True
             job.provider.debug = lambda line: console.show(Notice(line))
         budget = preflight(job.provider, console.show)
-        controller = Controller(job, orders, budget, self.mask, console)
+        controller = Controller(job, specs, budget, self.mask, console)
         self.signals.wake = controller.wake
         self.controller = self.closing.controller = controller
 
@@ -175,14 +183,25 @@ class RemoteSession:
         self._pump(lambda: run.is_collected)
         self.console.hide_fleet()
         self._raise_usage_error()
-        for leg in run.legs.values():
-            self.replay.show_header(leg.suite.discovered, leg.model)
+        for found in self._collected():
+            self.replay.show_header(found)
         return (yield)
 
     def pytest_collection(self, session: pytest.Session) -> bool:
         if self.controller:
-            self.replay.collection(list(self.controller.run.legs.values()))
+            self.replay.collection(self._collected())
         return True
+
+    def _collected(self) -> list[SuiteCollected]:
+        assert self.controller
+        return [e.collected for e in self.controller.run.entries.values() if e.collected]
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_report_header(self) -> Generator[None, Any, Any]:
+        said = yield
+        for lines in said:
+            self.console.local_header.update([lines] if isinstance(lines, str) else lines)
+        return said
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
@@ -195,36 +214,42 @@ class RemoteSession:
         stop = self._conclude()
         if isinstance(self.replay, CommandReplay) and not stop:
             self.closing.exit_code = self.replay.exit_code
-        aborted = stop.aborted if stop else None
+        end = (stop and stop.by_pytest) or (None if stop and stop.cause else self._exit_call())
         if stop and stop.exit_code == pytest.ExitCode.INTERRUPTED:
             raise session.Interrupted(stop.cause.removeprefix("the run was interrupted "))
-        if errors and not self.config.option.continue_on_collection_errors:
-            raise session.Interrupted(
-                f"{errors} error{'s' if errors != 1 else ''} during collection"
-            )
-        if aborted and aborted.reason == "exit":
-            pytest.exit(aborted.text, aborted.code)
-        if aborted and aborted.reason == "interrupt":
-            raise session.Interrupted(aborted.text)
-        if aborted and aborted.reason == "fail":
-            session.shouldfail = aborted.text
+        if end and end.reason == "exit":
+            pytest.exit(end.text, end.code)
+        if end and end.reason == "interrupt":
+            raise session.Interrupted(end.text)
+        if end and end.reason == "fail":
+            session.shouldfail = session.shouldfail or end.text
+        elif errors and not self.config.option.continue_on_collection_errors:
+            raise session.Interrupted(f"{count(errors, 'error')} during collection")
         if session.shouldfail:
             raise session.Failed(session.shouldfail)
         return True
+
+    def _exit_call(self) -> EarlyEnd | None:
+        """In a matrix, one model's `pytest.exit` must not decide for the others."""
+        entries = list(self.controller.run.entries.values()) if self.controller else []
+        ends = [entry.tally.sessions.exit(bool(entry.tally.suite.size)) for entry in entries]
+        return ends[0] if ends and all(ends) else None
 
     def _stop_reason(self) -> Stop | None:
         return self.controller.run.stop_reason if self.controller else self._refusal
 
     def _raise_usage_error(self) -> None:
         stop = self._stop_reason()
-        if stop and stop.aborted and stop.aborted.reason == "usage":
-            self.closing.exit_code = stop.aborted.code or INCOMPLETE
-            lines = [stop.aborted.text.removeprefix("ERROR: ")]
+        if stop and (end := stop.by_pytest) and end.reason == "usage":
+            lines = [end.text.removeprefix("ERROR: ")]
             if missing := self.replay.missing:
-                missing.is_repeat(stop.aborted.text)
+                missing.is_repeat(end.text)
                 lines += missing.advice()
                 if "unrecognized arguments" in lines[0] or "required plugins" in lines[0]:
                     lines.append("If a pytest plugin is missing on the machines, add it to `with`.")
+            if end.code != USAGE:
+                self.console.plain("\n".join(lines))
+                pytest.exit("pytest could not start on the machine", end.code)
             self._refuse("\n".join(lines))
         if stop and stop.exit_code == USAGE and not self.replay.is_collected:
             self._refuse(stop.cause)
@@ -241,6 +266,8 @@ class RemoteSession:
             details = stop.details if stop else ""
             if self.controller:
                 self._not_run = self.controller.run.not_run()
+                for entry in self.controller.run.entries.values():
+                    self.replay.problems += entry.tally.problems
                 details = details or self.controller.run.details
             elif stop:
                 files = list_test_files(self.config, self.arguments) or ["."]

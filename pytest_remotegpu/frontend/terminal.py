@@ -79,6 +79,8 @@ class Console:
         self.has_colour = bool(self._reporter and self._reporter.hasmarkup)
         self.verbose = bool(self._reporter and self._reporter.verbosity >= 0)
         self.quiet_about_machines = False
+        # What plugins on this side have said at the top, which the machines need not repeat.
+        self.local_header: set[str] = set()
         self._is_terminal = self.has_colour and self._screen.isatty()
         self._drawn_at = 0.0
         self._phases: dict[Machine, Phase] = {}

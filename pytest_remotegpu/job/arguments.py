@@ -25,10 +25,11 @@ LOCAL_OPTIONS = {
     **{f"--remote-gpu-{name}": name not in FLAGS for name in SETTINGS},
     **dict.fromkeys(("--junitxml", "--junit-xml", "--max-warnings"), True),
     **dict.fromkeys(("--cov-report", "--cov-fail-under"), True),
-    **dict.fromkeys(("--dist", "--maxprocesses"), True),
+    "--maxprocesses": True,
     **dict.fromkeys(("--html", "--report-log", "--json-report-file"), True),
     **dict.fromkeys(("--self-contained-html", "--json-report", "--instafail"), False),
 }
+_NUMPROCESSES, _DIST = r"-n|--numprocesses\b", r"--dist\b"
 _NO_TERMINAL = "the tests have no terminal there. Use --tb=long --showlocals, or run them here"
 _NEEDS_PROJECT = "it runs no tests. Leave out --remote-gpu"
 _IN_ORDER = "it needs the tests to run one after another. Use -x, then --lf or --ff"
@@ -58,6 +59,8 @@ class Arguments:
     # The value of `-n`, and whether it was typed rather than found in the project's `addopts`.
     numprocesses: str | None = None
     numprocesses_typed: bool = False
+    # pytest-xdist's `--dist`.
+    dist: str = ""
     # What `remotegpu exec` runs in place of the tests.
     command: tuple[str, ...] = ()
 
@@ -100,12 +103,12 @@ def _without_local(args: Sequence[str], unknown: Sequence[str]) -> Iterator[str]
             next(remaining, None)
 
 
-def _take_numprocesses(args: list[str]) -> str | None:
-    """pytest-xdist need not be installed here for `-n` to mean `workers`."""
+def _take(option: str, args: list[str]) -> str | None:
+    """Remove an option of pytest-xdist's, which need not be installed, and return its value."""
     value, remaining = None, iter(args[:])
     args.clear()
     for arg in remaining:
-        found = re.fullmatch(r"(?:-n|--numprocesses\b)(?:=?(\w+))?", arg)
+        found = re.fullmatch(rf"(?:{option})(?:=?(\w+))?", arg)
         if found:
             value = found[1] or next(remaining, "")
         else:
@@ -128,7 +131,7 @@ def with_workers(settings: Settings, arguments: Arguments) -> Settings:
 def sort_arguments(config: pytest.Config, parser: pytest.Parser, args: list[str]) -> Arguments:
     """Takes what nothing here knows out of `args`, which already include the `addopts`."""
     args[:] = expand_files(args)
-    numprocesses = _take_numprocesses(args)
+    numprocesses, dist = _take(_NUMPROCESSES, args), _take(_DIST, args)
     known, strangers = parser.parse_known_and_unknown_args(args)
     # argparse takes an unknown option for a path if it holds a space.
     options = list(itertools.takewhile(lambda arg: arg != "--", args))
@@ -151,10 +154,13 @@ def sort_arguments(config: pytest.Config, parser: pytest.Parser, args: list[str]
         expand_files([*shlex.split(os.environ.get("PYTEST_ADDOPTS", "")), *map(str, typed)])
     )
     positional = [*paths, *(arg for arg in strangers if arg not in unknown)]
-    is_typed = _take_numprocesses(given) is not None
+    is_typed = _take(_NUMPROCESSES, given) is not None
+    _take(_DIST, given)
     forwarded = list(_without_local(given, unknown))
     command = launched[0].command if launched else ()
-    return Arguments(forwarded, unknown, [*map(str, positional)], numprocesses, is_typed, command)
+    return Arguments(
+        forwarded, unknown, [*map(str, positional)], numprocesses, is_typed, dist or "", command
+    )
 
 
 def refuse_what_cannot_work(config: pytest.Config, arguments: Arguments) -> None:

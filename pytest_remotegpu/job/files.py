@@ -13,10 +13,10 @@ from pathlib import Path
 import pytest
 from _pytest.pathlib import fnmatch_ex
 
-from ..agent.runner import command
 from ..core.shards.plan import PlannedFile
 from ..errors import UsageError
 from ..project.worktree import is_environment
+from ..protocol.spec import COMMAND
 from .arguments import Arguments, relative
 
 _MAKES_CASES = re.compile(rb"param|generate_tests|>>>|class \w+\(|import \*")
@@ -89,7 +89,7 @@ def _walk(config: pytest.Config, top: Path) -> Iterator[Path]:
 
 def list_test_files(config: pytest.Config, arguments: Arguments) -> dict[str, PlannedFile]:
     if arguments.command:
-        return {command.NAME: PlannedFile(1, 1)}
+        return {COMMAND: PlannedFile(1, 1)}
     files: dict[str, PlannedFile] = {}
     counted = 0
     for target in _targets(config, arguments):

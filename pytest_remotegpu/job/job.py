@@ -98,11 +98,10 @@ class Job:
         self.checks_gpu = bool(settings.check) or (settings.check is None and not provider.in_place)
         option = config.option
         self.policy = Policy(
-            isolate=settings.isolate,
+            isolate="none" if arguments.command else settings.isolate,
             maxfail=option.maxfail or 0,
             collect_only=option.collectonly,
             despite_collection_errors=option.continue_on_collection_errors,
-            failed_first=getattr(option, "failedfirst", False),
             artifacts=bool(settings.artifacts),
             coverage=bool(getattr(option, "cov_source", None) and not option.no_cov),
             reruns=settings.reruns,
@@ -129,7 +128,7 @@ class Job:
             settings,
             type=(kind.model,) if kind.model else settings.type,
             vram=max(settings.vram, needs.vram),
-            count=max(settings.count, needs.cards),
+            count=max(settings.count, needs.gpus),
             capability=max(settings.capability or 0, needs.capability) or None,
         )
         offers = self.provider.offers_for(narrowed, self.recipe.workload)

@@ -30,12 +30,12 @@ class Layout:
         self._outputs = {self.here / name for name in written if name}
 
         # The machines must come to the same rootdir and config file as we have.
-        self.args = [f"--rootdir={relative(self.rootdir, self.here)}"]
+        self.location_args = [f"--rootdir={relative(self.rootdir, self.here)}"]
         if config.inipath and config.inipath.is_file() and not is_outside(config.inipath):
             inipath = config.inipath.parent.resolve() / config.inipath.name
-            self.args += ["-c", relative(inipath, self.here)]
+            self.location_args += ["-c", relative(inipath, self.here)]
         if in_place:
-            self.args += arguments.forwarded
+            self.args = arguments.forwarded
             return
         for what, path in (("pytest's rootdir", self.rootdir), ("the current folder", self.here)):
             if not path.is_relative_to(self.root):
@@ -43,7 +43,7 @@ class Layout:
                     f"The machines get only {self.root}, and {what}, {path}, is outside it. "
                     "Run pytest from inside the project, or change `root`."
                 )
-        self.args += relocate(arguments.forwarded, arguments.positional, self.root, self.here)
+        self.args = relocate(arguments.forwarded, arguments.positional, self.root, self.here)
 
     def _find_root(self, given: str | None) -> Path:
         if given:

@@ -1,4 +1,4 @@
-"""The agent's orders: the job as plain data, and how it is packed for each link."""
+"""Fills in the `JobSpec` of `protocol/spec.py`, and packs it for each link."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ import json
 import os
 import random
 import shutil
+import uuid
 from collections.abc import Sequence
-from typing import Any
 
 import pytest
 
-from ..core import decode as validation
+from ..core import decode
 from ..core.shards.plan import pin_files
 from ..errors import UsageError
 from ..links.bundle import logs_bundle
-from ..protocol.spec import SetupSpec
+from ..protocol.spec import JobSpec, LogsStart, SessionSpec, SetupSpec, Shard, Source
 from .arguments import relative, started_as_module
 from .job import Job
 
@@ -27,7 +27,7 @@ _REPORTER_OPTIONS = ("htmlpath", "report_log", "json_report")
 
 
 def artifact_limit(live: bool) -> int:
-    return validation.LIVE_ARTIFACT_BYTES if live else validation.LOGS_ARTIFACT_BYTES
+    return decode.LIVE_ARTIFACT_BYTES if live else decode.LOGS_ARTIFACT_BYTES
 
 
 def _streams_output(config: pytest.Config) -> bool:
@@ -67,30 +67,35 @@ def _for_setting_up(job: Job) -> SetupSpec:
     }
 
 
-def _for_pytest(job: Job, colour: bool) -> dict[str, Any]:
+def _for_pytest(job: Job, colour: bool) -> SessionSpec:
     config, layout, policy = job.config, job.layout, job.policy
     option = config.option
     seed = random.SystemRandom().randrange(1, 1 << 32)
-    # One hash seed for all, or a set of parameters would come out in many orders.
-    own_seed = os.environ.get("PYTHONHASHSEED", "")
-    variables = {name: os.environ[name] for name in _PYTEST_VARIABLES if name in os.environ}
-    variables["PYTHONHASHSEED"] = own_seed if own_seed.isdecimal() else str(seed)
-    variables["COLUMNS"] = str(shutil.get_terminal_size().columns)
-    if _streams_output(config):
-        variables["PYTHONUNBUFFERED"] = "1"
+    # pytest-randomly may have chosen one here, and printed it.
+    if isinstance(chosen := getattr(option, "randomly_seed", None), int):
+        seed = chosen
+    failed_first = getattr(option, "failedfirst", False)
     junit = bool(getattr(option, "xmlpath", None))
     only_failed = getattr(option, "lf", False)
-    last_failed = job.last_failed() if only_failed or policy.failed_first else None
+    last_failed = job.last_failed() if only_failed or failed_first else None
     return {
         "args": layout.args,
         "cwd": relative(layout.here, layout.root),
         "rootdir": relative(layout.rootdir, layout.root),
         "cwd_on_path": started_as_module(),
-        "env": {**variables, **job.variables},
+        "location_args": layout.location_args,
+        "run_id": uuid.uuid4().hex,
+        "shard": 0,
+        "shards": 1,
+        "dist": job.arguments.dist,
+        "despite_errors": policy.despite_collection_errors,
+        "has_baseline": bool(job.baseline),
+        "failed_first": failed_first,
+        "shortcuts": False,
         "seed": seed,
-        "artifacts": job.settings.artifacts,
+        "artifacts": list(job.settings.artifacts),
         "preload": [],
-        "command": [],
+        "command": list(job.arguments.command),
         "isolate": policy.isolate,
         "maxfail": policy.maxfail,
         "reruns": policy.reruns,
@@ -102,7 +107,7 @@ def _for_pytest(job: Job, colour: bool) -> dict[str, Any]:
         "junit": junit,
         "coverage": policy.coverage,
         "colour": colour,
-        "stream": _streams_output(config),
+        "stream": _streams_output(config) or bool(job.arguments.command),
         "passed_output": bool(
             set(getattr(option, "reportchars", "")) & set("PXaA")
             or (junit and config.getini("junit_logging") != "no")
@@ -111,65 +116,87 @@ def _for_pytest(job: Job, colour: bool) -> dict[str, Any]:
     }
 
 
-class Orders:
+def _variables(job: Job, session: SessionSpec) -> dict[str, str]:
+    # One hash seed for all, or a set of parameters would come out in many orders.
+    own_seed = os.environ.get("PYTHONHASHSEED", "")
+    variables = {name: os.environ[name] for name in _PYTEST_VARIABLES if name in os.environ}
+    variables["PYTHONHASHSEED"] = own_seed if own_seed.isdecimal() else str(session["seed"] % 2**32)
+    variables["COLUMNS"] = str(shutil.get_terminal_size().columns)
+    if session["stream"]:
+        variables["PYTHONUNBUFFERED"] = "1"
+    return {**variables, **job.variables}
+
+
+class Specs:
+    """Makes each machine's `JobSpec`."""
+
     def __init__(self, job: Job, colour: bool) -> None:
         self._job = job
-        self._shared: dict[str, Any] = {**_for_setting_up(job), **_for_pytest(job, colour)}
-        text = json.dumps([self._shared, job.settings.label, job.arguments.command])
+        self._setup, self._session = _for_setting_up(job), _for_pytest(job, colour)
+        self._variables = _variables(job, self._session)
+        text = json.dumps([self._setup, self._session, self._variables, job.settings.label])
         if any(key in text for key in job.provider.secrets):
             raise UsageError("An argument or setting holds the account key. No machine gets it.")
         if job.source.commit:
             self._check_size()
 
-    def start_message(
-        self, shard: int, cards: int, live: bool, deleted: Sequence[str] = ()
-    ) -> dict[str, Any]:
-        root, commit = self._job.layout.root, self._job.source.commit
-        settings = self._job.settings
-        source: dict[str, Any] = {"name": root.name or "project"}
-        if self._job.provider.in_place:
+    def for_machine(
+        self, place: tuple[int, int], gpus: int, live: bool, deleted: Sequence[str] = ()
+    ) -> JobSpec:
+        """`place` is its shard's number, and the number of shards."""
+        job, root = self._job, self._job.layout.root
+        source = Source(name=root.name or "project")
+        if job.provider.in_place:
             source["path"] = str(root)
-        elif not live:
-            assert commit
-            source["clone"] = self._job.source.clone_command
-        job = {
-            **self._shared,
+        elif live:
+            source["deleted"] = list(deleted)
+        else:
+            source["clone"] = job.source.clone_command
+        spec: JobSpec = {
+            **self._setup,
+            **self._session,
             "source": source,
-            "worker_per_gpu": self._job.provider.worker_per_gpu or max(cards, settings.count) > 1,
-            "env": {**self._shared["env"], "REMOTE_GPU_SHARD": str(shard)},
-            "output_limit": validation.LIVE_OUTPUT_BYTES if live else validation.LOGS_OUTPUT_BYTES,
+            "env": {**self._variables, "REMOTE_GPU_SHARD": str(place[0])},
+            "output_limit": decode.LIVE_OUTPUT_BYTES if live else decode.LOGS_OUTPUT_BYTES,
             "artifact_limit": artifact_limit(live),
         }
-        if live:
-            job.update(preload=self._job.preload)
-        if live and not self._job.provider.in_place:
-            source["deleted"] = deleted
-        if command := self._job.arguments.command:
-            job.update(command=command, workers=1, worker_per_gpu=False, preload=None, stream=True)
-        return {"do": "start", "job": job}
+        spec["shard"], spec["shards"] = place
+        spec["worker_per_gpu"] |= gpus > 1
+        if spec["command"]:
+            spec["workers"], spec["worker_per_gpu"] = 1, False
+        elif live and spec["isolate"] == "file":
+            spec["shortcuts"], spec["preload"] = True, job.preload
+        return spec
 
-    def recorded(self, share: dict[str, Any], cards: int) -> tuple[str, dict[str, str]]:
-        """The loader and variables for a machine on the logs link."""
+    def for_logs_link(self, shard: Shard, gpus: int) -> tuple[str, dict[str, str]]:
+        """The loader and its variables."""
         provider = self._job.provider
-        pace = {
-            "interval": provider.log_interval(share["shards"] * len(self._job.plans)),
-            "lease": provider.settings.lease,
-        }
-        start = self.start_message(share["shard"], cards, live=False)
-        start["share"] = {**share, **pace}
+        start = LogsStart(
+            job=self.for_machine((shard["number"], shard["count"]), gpus, live=False),
+            shard=shard,
+            interval=provider.log_interval(shard["count"] * len(self._job.plans)),
+            lease=provider.settings.lease,
+        )
         rooms = (provider.variables_room, provider.loader_room)
         try:
-            return logs_bundle(start["job"], start["share"], *rooms)
+            return logs_bundle(start, *rooms)
         except UsageError:
             # Without the list of what is done, tests run again, and the second result is dropped.
-            start["share"].update(files_done=[], tests_done={})
-            return logs_bundle(start["job"], start["share"], *rooms)
+            start["shard"] = {**shard, "files_done": [], "tests_done": {}}
+            return logs_bundle(start, *rooms)
 
     def _check_size(self) -> None:
         plan = max(self._job.plans.values(), key=lambda plan: plan.most_shards)
-        pins = sorted(pin_files(plan.weights, plan.most_shards).items())
-        other_fields = os.urandom(150).hex()
-        self.recorded({"shard": 0, "shards": plan.most_shards, "pins": pins, "": other_fields}, 1)
+        shard = Shard(
+            number=0,
+            count=plan.most_shards,
+            pins=sorted(pin_files(plan.weights, plan.most_shards).items()),
+            # Leaves a margin for what differs between machines.
+            files_digest=os.urandom(150).hex(),
+            files_done=[],
+            tests_done={},
+        )
+        self.for_logs_link(shard, 1)
 
     def prepare_fallback(self) -> bool:
         """Whether the logs link could stand in for SSH, with nothing left out."""

@@ -5,11 +5,11 @@ from __future__ import annotations
 import abc
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from ..core.decode import Validator
 from ..core.model import Event, Instance, LinkLost, Received
 from ..errors import ProtocolError
+from ..protocol.commands import Command
 
 _BATCH = 500
 _BATCHES_IN_FLIGHT = 2
@@ -34,7 +34,7 @@ class Link(abc.ABC):
         if first:
             self._thread.start()
 
-    def send(self, message: dict[str, Any]) -> None:  # noqa: B027 (one-way links send nothing)
+    def send(self, message: Command) -> None:  # noqa: B027 (one-way links send nothing)
         pass
 
     def lease(self, until: float) -> None:  # noqa: B027

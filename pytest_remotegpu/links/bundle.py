@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import ast
 import base64
 import bz2
 import functools
 import hashlib
 import json
-import posixpath
+import threading
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from ..errors import UsageError
 from ..packing import minify
-from ..protocol.spec import JobSpec
+from ..protocol.spec import JobSpec, LogsStart
 
 # Reads the program from stdin, where no limit on a command's length applies.
 STREAM_LOADER = (
@@ -26,6 +25,9 @@ _LIVE_ENTRY = "agent/daemon/server.py"
 _LOGS_ENTRY = "agent/daemon/static.py"
 # These are started as processes of their own, so no import leads to them.
 _PROGRAMS = ("agent/runner/forkserver.py", "agent/setup/probe.py")
+_DIFFER_BY_MACHINE = ("env", "shard", "shards")
+# Machines are rented on several threads, and one packing serves them all.
+_PACKING = threading.Lock()
 # Expects MODULES, ENTRY, HOME and START. It is in old syntax, to be able to refuse an old Python.
 # Tools such as Hypothesis take any module outside a `site-packages` for the project's own.
 _LAUNCHER = """
@@ -51,39 +53,7 @@ _LOGS_LOADER = """\
 import os,base64,bz2,zlib
 text=os.environ.pop("REMOTE_GPU_CODE")+{rest!r}
 assert zlib.crc32(text.encode())=={checksum},"the agent was damaged on its way here"
-exec(bz2.decompress(base64.b64decode(text)))"""
-
-
-def optional_modules(job: JobSpec) -> tuple[str, ...]:
-    """What this job needs of the modules that the agent imports only inside a function.
-
-    The logs link has room for no others.
-    """
-    needed = {
-        "agent/setup/venv.py": job["own_environment"],
-        "agent/setup/activation.py": job["activate"] is not None,
-    }
-    return tuple(path for path, is_needed in needed.items() if is_needed)
-
-
-def _imported_by(path: str, source: str) -> Iterator[str]:
-    for node in ast.parse(source).body:
-        if isinstance(node, ast.ImportFrom) and node.level:
-            parts = [path, *[".."] * node.level, *(node.module or "").split(".")]
-            base = posixpath.normpath(posixpath.join(*parts))
-            for name in (base, *(f"{base}/{alias.name}" for alias in node.names)):
-                if (_PACKAGE / f"{name}.py").is_file():
-                    yield f"{name}.py"
-
-
-def _with_imports(paths: Iterable[str]) -> dict[str, str]:
-    sources: dict[str, str] = {}
-    unread = list(paths)
-    while unread:
-        if (path := unread.pop()) not in sources:
-            sources[path] = (_PACKAGE / path).read_text()
-            unread += _imported_by(path, sources[path])
-    return dict(sorted(sources.items()))
+exec(bz2.decompress(base64.b64decode(text))[::-1])"""
 
 
 def _program(entry: str, modules: Mapping[str, str]) -> str:
@@ -116,21 +86,31 @@ def stream_program(home: str, start: Mapping[str, object]) -> bytes:
     return base64.b64encode(zlib.compress(source.encode())) + b"\n"
 
 
+def logs_modules(job: JobSpec) -> dict[str, str]:
+    """The agent without all that this job does not need."""
+    alike = {key: value for key, value in job.items() if key not in _DIFFER_BY_MACHINE}
+    with _PACKING:
+        return _minified(json.dumps(alike))
+
+
 @functools.cache
-def logs_modules(optional: tuple[str, ...]) -> dict[str, str]:
-    sources = _with_imports([_LOGS_ENTRY, *_PROGRAMS, *optional])
-    libraries = [path for path in sources if not path.startswith("agent/")]
-    return minify(sources, ("main", "serve"), libraries)
+def _minified(job_text: str) -> dict[str, str]:
+    job = json.loads(job_text)
+    # The project is always cloned. The scheduler knows no durations, and may have one worker.
+    known = {"job": job, "uploaded": False, "in_place": False, "durations": {}}
+    if job["workers"] == 1 and not job["worker_per_gpu"]:
+        known["expected"] = 1
+    return minify(_PACKAGE, [_LOGS_ENTRY, *_PROGRAMS], ("main", "serve"), known)
 
 
 def logs_bundle(
-    job: JobSpec, shard: Mapping[str, object], variables_room: int, loader_room: int
+    start: LogsStart, variables_room: int, loader_room: int
 ) -> tuple[str, dict[str, str]]:
     """A loader and the variables that it reads. What overflows those goes in the loader."""
-    start = json.loads(json.dumps({"job": job, "share": shard}))
-    program = _program(_LOGS_ENTRY, logs_modules(optional_modules(job)))
+    program = _program(_LOGS_ENTRY, logs_modules(start["job"]))
     source = f"HOME = '~/remotegpu'\nSTART = {start!a}\n{program}"
-    text = base64.b64encode(bz2.compress(source.encode())).decode()
+    # bz2 predicts each byte from those after it, and code is easier to predict from those before.
+    text = base64.b64encode(bz2.compress(source.encode()[::-1])).decode()
     loader = _LOGS_LOADER.format(rest=text[variables_room:], checksum=zlib.crc32(text.encode()))
     if len(loader) > loader_room:
         raise UsageError(

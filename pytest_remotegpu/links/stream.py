@@ -12,11 +12,11 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from ..agent.daemon.server import GONE, HEARTBEAT, READY
 from ..core.decode import Validator
 from ..core.model import Event, Status
 from ..errors import MachineGone, ProviderError
-from ..protocol.journal import dump
+from ..protocol import commands
+from ..protocol.journal import GONE, HEARTBEAT, READY, dump
 from ..providers.base import Provider, Route, Tunnel
 from ..text import format_duration
 from .base import Link
@@ -62,7 +62,7 @@ class StreamLink(Link):
         self._expect_by: float | None = None
         self._silence = max(5.0, min(15.0, provider.settings.lease / 3))
 
-    def send(self, message: dict[str, Any]) -> None:
+    def send(self, message: commands.Command) -> None:
         with self._changed:
             self._outbox.append(dump(message) + b"\n")
             self._changed.notify_all()
@@ -211,7 +211,7 @@ class StreamLink(Link):
         greeting: Future[tuple[int, int] | None],
         ended: threading.Event,
     ) -> None:
-        start = {
+        start: commands.Attach = {
             "detach": self._provider.reconnects,
             "disposable": self._provider.rents,
             "first": not self._was_ready,
@@ -225,23 +225,25 @@ class StreamLink(Link):
 
     def _outgoing(self, sent: int, uploaded: int, ended: threading.Event) -> Iterator[bytes]:
         """The upload, then the messages; a renewed lease goes ahead of both."""
-        yield _line(do="follow", after=self._decoder.count)
+        yield _line(commands.Follow(do="follow", after=self._decoder.count))
         until, upload = None, self._upload
         while not ended.is_set():
             if self._closed.is_set():
                 if not self._provider.rents:
-                    yield _line(do="quit")
+                    yield _line(commands.Quit(do="quit"))
                 return
             if self._until is not None and self._until != until:
                 until = self._until
-                yield _line(do="lease", until=until, seconds=until - self._provider.now())
+                yield _line(
+                    commands.Lease(do="lease", until=until, seconds=until - self._provider.now())
+                )
             elif upload and upload.done() and not upload.exception():
                 with upload.result().open("rb") as archive:
                     archive.seek(uploaded)
                     chunk = archive.read(_CHUNK_BYTES)
                 uploaded += len(chunk)
                 if chunk:
-                    yield _line(do="chunk", size=len(chunk)) + chunk
+                    yield _line(commands.Chunk(do="chunk", size=len(chunk))) + chunk
                 else:
                     upload = None
             elif not upload and sent < len(self._outbox):
@@ -254,5 +256,5 @@ class StreamLink(Link):
                         self._changed.wait(0.05 if upload else 1)
 
 
-def _line(**message: object) -> bytes:
-    return dump(message) + b"\n"
+def _line(command: commands.Command) -> bytes:
+    return dump(command) + b"\n"

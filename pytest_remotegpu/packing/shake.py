@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Collection, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+
+_SCOPES = (ast.Module, ast.ClassDef)
 
 
 def is_called_from_outside(name: str) -> bool:
@@ -19,46 +22,53 @@ def defined_name(node: ast.stmt) -> str | None:
     return None
 
 
-def _names_read(tree: ast.AST) -> Iterator[str]:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Store):
-            yield node.id
+def _optional_name(node: ast.stmt) -> str | None:
+    """The name of a definition that matters only if something uses it."""
+    name = defined_name(node)
+    # pytest finds a fixture by its decorator.
+    decorators = map(ast.unparse, getattr(node, "decorator_list", ()))
+    is_found = not name or is_called_from_outside(name) or any("pytest" in d for d in decorators)
+    return None if is_found else name
 
 
-def _drop_imports(tree: ast.Module) -> None:
-    used = set(_names_read(tree))
-    for node in tree.body[:]:
-        if isinstance(node, (ast.Import, ast.ImportFrom)):
-            node.names = [a for a in node.names if (a.asname or a.name).split(".")[0] in used]
-            if not node.names:
-                tree.body.remove(node)
+def _names_read(node: ast.AST) -> Iterator[str]:
+    for each in ast.walk(node):
+        if isinstance(each, ast.Name) and not isinstance(each.ctx, ast.Store):
+            yield each.id
+        elif isinstance(each, ast.Attribute):
+            yield each.attr
 
 
-def _drop_definitions(body: list[ast.stmt], used: Collection[str]) -> bool:
-    names = ((node, defined_name(node)) for node in body)
-    unused = [n for n, name in names if name and not (name in used or is_called_from_outside(name))]
-    body[:] = [node for node in body if node not in unused] or [ast.Pass()]
-    return bool(unused)
+def _prune(scope: ast.Module | ast.ClassDef, kept: Collection[ast.stmt]) -> None:
+    scope.body = [node for node in scope.body if node in kept] or [ast.Pass()]
+    for node in scope.body:
+        if isinstance(node, ast.ClassDef):
+            _prune(node, kept)
 
 
-def drop_unused(
-    trees: Mapping[str, ast.Module], entries: Collection[str], libraries: Collection[str]
-) -> None:
+def drop_unused(trees: Collection[ast.Module], entries: Iterable[str]) -> None:
     """It goes by name alone, so a definition stays if any other of that name is used."""
-    changed = True
-    while changed:
-        changed = False
-        for tree in trees.values():
-            _drop_imports(tree)
-        nodes = [node for tree in trees.values() for node in ast.walk(tree)]
-        attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-        imported = {node.name for node in nodes if isinstance(node, ast.alias)}
-        for path, tree in trees.items():
-            used = {*entries, *imported, *_names_read(tree)}
-            # A module that is imported whole is used through attributes.
-            if path.rpartition("/")[2].removesuffix(".py") in imported:
-                used |= attributes
-            changed |= _drop_definitions(tree.body, used)
-            for node in tree.body if path in libraries else ():
-                if isinstance(node, ast.ClassDef):
-                    changed |= _drop_definitions(node.body, attributes)
+    used, kept = set(entries), set[ast.stmt]()
+    unused: defaultdict[str, list[ast.stmt]] = defaultdict(list)
+    reached: list[ast.Module | ast.stmt] = [*trees]
+    while reached:
+        node = reached.pop()
+        read: list[ast.AST] = [node]
+        if isinstance(node, _SCOPES):
+            read = [*node.bases, *node.decorator_list] if isinstance(node, ast.ClassDef) else []
+            for each in node.body:
+                name = _optional_name(each)
+                (reached if not name or name in used else unused[name]).append(each)
+        if isinstance(node, ast.stmt):
+            kept.add(node)
+        for name in {name for each in read for name in _names_read(each)} - used:
+            used.add(name)
+            reached += unused.pop(name, ())
+    for tree in trees:
+        _prune(tree, kept)
+        own = set(_names_read(tree))
+        for each in tree.body[:]:
+            if isinstance(each, (ast.Import, ast.ImportFrom)):
+                each.names = [a for a in each.names if (a.asname or a.name).split(".")[0] in own]
+                if not each.names:
+                    tree.body.remove(each)

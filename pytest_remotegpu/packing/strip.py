@@ -69,7 +69,7 @@ class _TypeEraser(ast.NodeTransformer):
         return node
 
     def visit_Assert(self, node: ast.Assert) -> None:
-        """The agent's assertions only narrow types."""
+        """The agent's assertions only narrow types, and are never alone in a block."""
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.AST | None:
         return None if node.module == "__future__" else node

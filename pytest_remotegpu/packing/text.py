@@ -55,14 +55,31 @@ def _tokens(source: str) -> Iterator[tuple[int, str]]:
             yield token.type, token.string
 
 
-def _squeeze(source: str) -> str:
-    lines, line, depth = [], "", 0
+def _logical_lines(source: str) -> Iterator[tuple[int, str]]:
+    """Each line's depth and text."""
+    line, depth = "", 0
     for kind, text in _tokens(source):
         depth += (kind == tokenize.INDENT) - (kind == tokenize.DEDENT)
         if kind == tokenize.NEWLINE:
-            lines.append(line)
+            yield depth, line
             line = ""
         elif kind in (tokenize.NAME, tokenize.NUMBER, tokenize.STRING, tokenize.OP):
             touching = re.fullmatch(r"\w[\w'\"]|['\"]{2}", line[-1:] + text[0])
-            line += (" " if touching else "" if line else " " * depth) + text
-    return "\n".join(lines)
+            line += " " * bool(touching) + text
+
+
+def _is_simple(line: str) -> bool:
+    return not (line.endswith(":") or line.startswith("@"))
+
+
+def _squeeze(source: str) -> str:
+    """Simple statements share a line, and a block that has no others joins its heading."""
+    lines: list[tuple[int, str]] = []
+    runs = itertools.groupby(_logical_lines(source), lambda line: (line[0], _is_simple(line[1])))
+    for (depth, is_simple), run in runs:
+        lines += [(depth, ";".join(text for _, text in run))] if is_simple else run
+    written, depths = "", [0, *(depth for depth, _ in lines), 0]
+    for place, (depth, text) in enumerate(lines):
+        is_whole_block = _is_simple(text) and depths[place] < depth > depths[place + 2]
+        written += text if is_whole_block else "\n" + " " * depth + text
+    return written[1:]

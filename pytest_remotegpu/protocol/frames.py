@@ -6,8 +6,11 @@ import base64
 import itertools
 import random
 import zlib
+from typing import TYPE_CHECKING
 
-from .journal import Journal
+# A start command that mirrors the journal holds this module, and has no use for the others.
+if TYPE_CHECKING:
+    from .journal import Journal
 
 FRAME_TAG = "RGPU1"
 FRAME_BYTES = 273  # With its header, a frame stays under 400 characters.

@@ -5,11 +5,18 @@ from __future__ import annotations
 import os
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from json import dumps  # Bound now, out of reach of a test's mocks.
-from typing import Any
+from typing import Any, TypeVar, cast
 
-Record = dict[str, Any]
+from .events import Event
+
+T = TypeVar("T")
+
+# On a live link, the lines that are not records: the daemon's greeting, its absence, and its pulse.
+READY = b"REMOTEGPU-READY"
+GONE = b"REMOTEGPU-GONE"
+HEARTBEAT = b"-\n"
 
 MAX_RECORD_BYTES = 8 << 20
 MAX_TEXT = 500_000
@@ -68,6 +75,8 @@ class Journal:
         self.size = 0
         self.output_left = 64 << 20
         self.changed = threading.Condition()
+        # Hears each event, in order.
+        self.listener: Callable[[Event], object] = id
         self._file = open(path, "ab", buffering=0)  # noqa: SIM115 (open for the agent's life)
         for line in self.lines():
             self.count += 1
@@ -79,16 +88,17 @@ class Journal:
         with open(self.path, "rb") as file:
             yield from (line for line in file if line.endswith(b"\n"))
 
-    def append(self, kind: str, **fields: object) -> None:
-        body = dump({"t": kind, **fields})
+    def append(self, event: Event) -> None:
+        body = dump(event)
         with self.changed:
             self.count += 1
             line = encode_line(self.count, body)
             self._file.write(line)
             self.size += len(line)
+            self.listener(event)
             self.changed.notify_all()
 
-    def fit(self, value: Any) -> Any:
+    def fit(self, value: T) -> T:
         """Charge `value` to the allowance of output, cutting its texts as far as needed."""
         limit = MAX_TEXT if self.output_left > 0 else SHORT_TEXT
         while True:
@@ -96,5 +106,5 @@ class Journal:
             size = len(dump(fitted))
             if size < MAX_RECORD_BYTES // 4 or limit <= SHORT_TEXT:
                 self.output_left -= size
-                return fitted
+                return cast(T, fitted)
             limit //= 2

@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING, TypedDict
 if TYPE_CHECKING:
     from typing_extensions import NotRequired
 
+# Under `remotegpu exec`: the id of the one test, and the name of the number that holds its code.
+COMMAND, EXIT_CODE = "command", "exit code"
+
 
 class Source(TypedDict):
     """Where the project comes from: a folder here, a git commit, or else an upload."""
@@ -64,7 +67,9 @@ class SetupSpec(TypedDict):
 class SessionSpec(TypedDict):
     """How to run pytest. `agent/daemon/` and `agent/runner/` read this."""
 
+    # The user's own, and those that make pytest find the same rootdir and config file here.
     args: list[str]
+    location_args: list[str]
     # Relative to the root.
     cwd: str
     rootdir: str
@@ -72,15 +77,28 @@ class SessionSpec(TypedDict):
     cwd_on_path: bool
     # For plugins that shuffle tests, so that all processes agree.
     seed: int
+    # The same on all machines of a run: `PYTEST_XDIST_TESTRUNUID`.
+    run_id: str
+    # This machine's number among so many.
+    shard: int
+    shards: int
     isolate: str
+    # pytest-xdist's `--dist`.
+    dist: str
+    # With `isolate=file` on a live link: whether to save on starting processes, and what to import
+    # ahead of them.
+    shortcuts: bool
     preload: list[str]
     maxfail: int
     reruns: int
     test_timeout: float | None
     collect_only: bool
-    # The ids in the controller's `cache/lastfailed`, and whether to run only those.
+    despite_errors: bool
+    has_baseline: bool
+    # The ids in the controller's `cache/lastfailed`, and whether to run only those, or those first.
     lastfailed: list[str]
     lf: bool
+    failed_first: bool
     # Whether the controller has pytest's cache, a JUnit file, coverage and a colour terminal.
     cache: bool
     junit: bool
@@ -102,6 +120,30 @@ class JobSpec(SetupSpec, SessionSpec):
     # Bytes.
     output_limit: int
     artifact_limit: int
+
+
+class Shard(TypedDict):
+    """On the logs link: a machine's part of the suite. `scheduling/shard.py` reads this."""
+
+    number: int
+    count: int
+    # `path_hash` and shard of the heaviest files. The others go by their hash.
+    pins: list[tuple[int, int]]
+    # What earlier machines have finished: whole files by their index in the list with this digest,
+    # and other tests by their index in a file whose ids have that digest.
+    files_digest: str
+    files_done: list[list[int]]
+    tests_done: dict[str, list[list[int]]]
+
+
+class LogsStart(TypedDict):
+    """All that a machine on the logs link is ever told."""
+
+    job: JobSpec
+    shard: Shard
+    # Seconds: between two readings of its log, and for which it stays up once all is shown twice.
+    interval: float
+    lease: float
 
 
 class Job(JobSpec):

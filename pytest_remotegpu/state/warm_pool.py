@@ -17,8 +17,8 @@ from typing import Any
 import filelock
 
 from ..core.model import Instance, Offer, Status
-from ..core.records import Requirements
 from ..paths import state_folder
+from ..protocol.requirements import Requirements
 
 _VERSION = 1
 

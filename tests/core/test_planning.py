@@ -4,11 +4,8 @@ from hypothesis import strategies as st
 from pytest_remotegpu.core.fleet.labels import Label, parse_label
 from pytest_remotegpu.core.fleet.offers import Demand, shortlist
 from pytest_remotegpu.core.model import Offer
-from pytest_remotegpu.core.pieces import long_cases_first
-from pytest_remotegpu.core.records import Item, Listing
-from pytest_remotegpu.core.shards.plan import MOST_PINS, Plan, PlannedFile, make_plan, pin_files
-from pytest_remotegpu.core.suite import File
-from pytest_remotegpu.protocol.ids import match_ids, shard_of
+from pytest_remotegpu.core.shards.plan import MOST_PINS, PlannedFile, make_plan, pin_files
+from pytest_remotegpu.protocol.ids import shard_of
 
 
 def division(weights, shards):
@@ -48,12 +45,6 @@ def test_the_shortlist_keeps_to_one_model_and_to_distinct_hosts():
     assert shortlist(offers, Demand(1), "Z")[0].id == "4"
 
 
-def test_ids_match_by_name_then_by_place_within_a_function():
-    old = ["f::a[x]", "f::a[y]", "f::b[1]", "f::b[2]", "f::c[1]", "f::c[2]", "f::d"]
-    new = ["f::a[y]", "f::a[x]", "f::b[7]", "f::b[8]", "f::c[9]"]
-    assert match_ids(old, new) == {0: 1, 1: 0, 2: 2, 3: 3}
-
-
 def test_labels_of_version_1():
     label = Label("0123456789ab", 3, 1800000000, "nightly run")
     assert str(label) == "remotegpu-v1-0123456789ab-m3-1800000000 nightly run"
@@ -74,12 +65,3 @@ def test_auto_explains_itself_and_starts_small_when_unsure():
     assert make_plan(dict.fromkeys(files, PlannedFile(100)), {}, None, 180, 64).shards == 4
     assert make_plan(files, durations, None, 180, 3).grows_to == 3
     assert make_plan(files, durations, 2, 180, 64).grows_to == 0
-
-
-def test_a_helper_starts_with_the_long_cases_that_may_be_moved():
-    names = ["a[0]", "plain", "a[1]", "grouped[0]", "a[2]", *(f"b[{n}]" for n in range(20))]
-    cases = tuple(Item(name, group="g" if "grouped" in name else None) for name in names)
-    durations = {**dict.fromkeys(names, 0.1), "plain": 9, "a[1]": 5, "grouped[0]": 9, "a[2]": 7}
-    file = File("f", Listing(cases), "", 0, cases, {})
-    order = long_cases_first(file, list(range(len(names))), Plan({}, 1, 1, durations))
-    assert order == [4, 2, 0, 1, 3, *range(5, len(names))]

@@ -11,7 +11,8 @@ from pytest_remotegpu.core.fleet.inventory import Inventory
 from pytest_remotegpu.core.fleet.machine import State
 from pytest_remotegpu.core.fleet.teardown import Teardown
 from pytest_remotegpu.core.run import Run
-from pytest_remotegpu.core.suite import Suite
+from pytest_remotegpu.scheduling import worksteal
+from pytest_remotegpu.scheduling.suite import Suite
 from tests.simulators.virtual.invariants import check
 
 SCHEDULES = 2000
@@ -73,11 +74,15 @@ def any_machine_is_kept(original):
 
 
 def second_results_count(original):
-    def finish(self, view, *args, **options):
-        view.file.done.discard(view.in_book(args[0].position))
-        return original(self, view, *args, **options)
+    def finish(self, test, *args, **options):
+        test.done = False
+        return original(self, test, *args, **options)
 
     return finish
+
+
+def forget_dependencies(original):
+    return lambda tests: [test for test in original(tests) if not test.done]
 
 
 @pytest.mark.parametrize(
@@ -91,6 +96,7 @@ def second_results_count(original):
         (Fleet, "_money_left", lambda _: lambda *_: 1e6, "over budget"),
         (hedging, "patience", lambda _: lambda _: 10, "a hedge too early"),
         (Suite, "finish", second_results_count, "two results"),
+        (worksteal, "with_chains", forget_dependencies, "without those that it depends on"),
         (Run, "not_run", lambda _: lambda _: [], "no result"),
     ],
 )

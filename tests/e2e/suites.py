@@ -87,3 +87,11 @@ TORCH = {
     "torch.py": (STANDINS / "torch.py").read_text(),
     "pytest.ini": "[pytest]\npythonpath = .\naddopts = --strict-markers\n",
 }
+
+
+def tally(project):
+    """Source that notes a value in a file, and a function that reads the notes back."""
+    path = project.base / "tally"
+    path.touch()
+    source = f"def note(value):\n    with open({str(path)!r}, 'a') as f: f.write(f'{{value}}\\n')\n"
+    return source, lambda: path.read_text().splitlines()

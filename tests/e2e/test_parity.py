@@ -261,7 +261,7 @@ def test_usage_errors_of_the_machine(project, files, args, words):
 
 
 def test_an_internal_error_on_the_machine(project):
-    project.write(conftest="def pytest_runtest_logfinish(): 1 / 0", test_a="def test_a(): pass")
+    project.write(conftest="def pytest_runtest_logstart(): 1 / 0", test_a="def test_a(): pass")
     result = project.local()
     assert (result.code, result.totals) == (3, {"error": 1}), result
     assert "ZeroDivisionError" in result.output
@@ -280,9 +280,10 @@ def test_summaries_and_suite_properties_of_remote_plugins(project):
         test_a="def test_a(record_testsuite_property): record_testsuite_property('cuda', 12)",
         test_b="def test_b(record_testsuite_property): record_testsuite_property('cuda', 12)",
     )
-    result = project.local()
+    plain, result = project.pytest(), project.local()
     assert result.output.count("peak: 3") == 1
-    assert [(each.name, each.value) for each in result.suite.properties()] == [("cuda", "12")]
+    ours, theirs = ([(p.name, p.value) for p in run.suite.properties()] for run in (result, plain))
+    assert ours == theirs == [("cuda", "12")] * 2
 
 
 @pytest.mark.parametrize("launcher", [False, True])

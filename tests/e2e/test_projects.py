@@ -89,9 +89,10 @@ def test_a_dependency_cannot_replace_the_images_torch(project, sim, wheels):
     assert "name its version in `with`" in result.output
 
 
-def test_a_project_that_needs_a_newer_torch_gets_it(project, sim):
-    project.write({"requirements.txt": "torch>=2.11"})
-    project.write(test_a="import torch\ndef test_a(): assert torch.version == '2.11'")
+def test_a_project_that_needs_a_newer_torch_gets_it(project, sim, wheels):
+    make_wheel(wheels, "torch", "2.30")
+    project.write({"requirements.txt": "torch>=2.30"})
+    project.write(test_a="import torch\ndef test_a(): assert torch.version == '2.30'")
     assert_green(project.pytest(*SSH))
     assert sim.calls("search")[0].body["cuda_max_good"] == {"gte": 13.0}
 

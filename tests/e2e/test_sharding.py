@@ -1,23 +1,15 @@
 """Each test runs exactly once, however the suite is divided."""
 
 import json
-from collections import Counter
 
 import pytest
 
-from tests.e2e.suites import MIXED, passing
+from tests.e2e.suites import MIXED, passing, tally
 from tests.harness import LOCAL, gate, reached
 
-# With such a conftest, the process that has collected a file does not wait to run it.
+FILE = "--remote-gpu-isolate=file"
+# With `isolate=file` and such a conftest, the process that collects a file does not run it.
 COLLECTS_TWICE = {"conftest.py": "def pytest_sessionstart(): pass"}
-
-
-def tally(project):
-    """Source that notes a value in a file, and a function that reads the notes back."""
-    path = project.base / "tally"
-    path.touch()
-    source = f"def note(value):\n    with open({str(path)!r}, 'a') as f: f.write(f'{{value}}\\n')\n"
-    return source, lambda: path.read_text().splitlines()
 
 
 def record_durations(project, durations):
@@ -70,7 +62,7 @@ def test_a_random_number_of_parameters(project, remote):
         def test_growing(x): pass
         """
     )
-    result = remote()
+    result = remote(FILE)
     assert (result.code, result.totals) == (0, {"passed": 3}), result
 
 
@@ -86,7 +78,7 @@ def test_tests_that_disappear_are_errors(project, remote):
         def test_a(): pass
         """
     )
-    result = remote()
+    result = remote(FILE)
     assert (result.code, result.outcomes) == (3, {"test_a.py::test_a": "error"}), result
     assert "the GPU has gone" in result.output
 
@@ -108,8 +100,8 @@ def test_no_machine_for_an_empty_shard(project, remote):
 def test_each_file_has_its_own_globals(project, remote):
     body = "import shared\nshared.MODE = {0!r}\ndef test_mode(): assert shared.MODE == {0!r}"
     project.write(shared="", test_a=body.format("a"), test_b=body.format("b"))
-    assert remote().totals == {"passed": 2}
-    assert remote("--remote-gpu-isolate=none").totals == {"passed": 1, "failed": 1}
+    assert remote(FILE).totals == {"passed": 2}
+    assert remote().totals == {"passed": 1, "failed": 1}
 
 
 def test_a_file_that_relies_on_the_import_of_another(project, remote):
@@ -119,10 +111,10 @@ def test_a_file_that_relies_on_the_import_of_another(project, remote):
         test_b="import library.part\ndef test_b(): pass",
     )
     args = ("--remote-gpu-shards=2", "-k", "not left_out")
-    result = remote(*args, "--remote-gpu-isolate=none")
+    result = remote(*args)
     assert (result.code, result.totals) == (0, {"passed": 2}), result
     assert "collected 3 items / 1 deselected" in result.output
-    assert "uses library.part without importing it" in remote(*args).output
+    assert "uses library.part without importing it" in remote(*args, FILE).output
 
 
 def test_files_that_the_plan_did_not_foresee(project, remote):
@@ -219,33 +211,14 @@ def test_own(x): run(__name__, x)
         assert ran == sorted(ran)
 
 
-def test_the_longest_file_goes_first(project):
+def test_with_isolation_the_longest_file_goes_first(project):
     source, notes = tally(project)
     held = project.base / "held"
     body = f"{source}def test_it(): note(__name__); {gate(held)}"
     project.write({f"test_{name}.py": body for name in "abcd"})
     record_durations(project, {f"test_{n}.py::test_it": s for n, s in zip("abcd", (1, 9, 2, 8))})  # noqa: B905
-    run = project.start(*LOCAL, "--remote-gpu-shards=2")
+    run = project.start(*LOCAL, "--remote-gpu-shards=2", FILE)
     run.wait_for(lambda: reached(held) == 2)
     assert sorted(notes()) == ["test_b", "test_d"]
     held.touch()
     assert run.finish().code == 0
-
-
-def test_session_fixtures_are_set_up_once_without_isolation(project):
-    source, notes = tally(project)
-    fixture = "@pytest.fixture(scope='session', autouse=True)\ndef once(): note('up'); yield"
-    project.write(passing(3), conftest=f"import pytest\n{source}{fixture}; note('down')")
-    assert project.local("--remote-gpu-isolate=none").code == 0
-    assert Counter(notes()) == {"up": 1, "down": 1}
-
-
-def test_machines_that_disagree_about_a_file_lose_no_test(project, remote):
-    ignore = "collect_ignore_glob = ['test_gpu*'] * (os.environ['REMOTE_GPU_SHARD'] == '1')"
-    project.write({f"test_gpu{n}.py": "def test(): assert 0" for n in range(4)})
-    project.write(passing(2), conftest=f"import os\n{ignore}")
-    result = remote("--remote-gpu-shards=2", "--remote-gpu-retries=0")
-    reported = [outcome for name, outcome in result.outcomes.items() if "gpu" in name]
-    # On a live link the first machine decides, as if pytest had run there alone.
-    assert len(reported) == 4 or (remote == project.local and not reported), result
-    assert "passed" not in reported

@@ -18,6 +18,11 @@ USER = """
 """
 
 
+@pytest.fixture(autouse=True)
+def _isolate_files(project):
+    project.environment["REMOTE_GPU_ISOLATE"] = "file"
+
+
 @pytest.fixture
 def run(project, tmp_path):
     def run(source=HEAVY):

@@ -69,7 +69,7 @@ def test_one_shard_fails_and_the_other_counts(project, sim):
     project.push()
     sim.inject("boot_error", skip=1, times=None)
     result = project.pytest(*LOGS, "--remote-gpu-shards=2", "--remote-gpu-retries=1")
-    assert (result.code, result.totals) == (3, {"passed": 2, "error": 1}), result
+    assert (result.code, result.totals) == (3, {"passed": 2, "error": 2}), result
 
 
 def test_credit_running_out_mid_run(project, sim):

@@ -1,38 +1,49 @@
+import ast
 import os
 
 import pytest
 
 from pytest_remotegpu.errors import UsageError
-from pytest_remotegpu.links.bundle import logs_bundle
+from pytest_remotegpu.links.bundle import logs_bundle, logs_modules
+from pytest_remotegpu.protocol.spec import JobSpec
 from pytest_remotegpu.providers.base import Launch
 from pytest_remotegpu.providers.vast import VastProvider
-from pytest_remotegpu.providers.vast.onstart import onstart_script, split_variables
+from pytest_remotegpu.providers.vast.onstart import onstart_script
 
 ROOMS = (VastProvider.variables_room, VastProvider.loader_room)
 
 
-class Job(dict):
-    """A job in which every setting that is not given is off."""
+def make_job(**settings):
+    job = dict.fromkeys(JobSpec.__annotations__)
+    usual = {"isolate": "none", "workers": 1, "install": "pip install -e .", "keep_torch": True}
+    return {**job, **usual, "source": {"clone": "git"}, "needs": {"pytest": 8}, **settings}
 
-    def __missing__(self, key):
-        return None
+
+def room_left(job):
+    loader, variables = logs_bundle({"job": job}, 10**6, 10**6)
+    return sum(ROOMS) - len(loader) - sum(map(len, variables.values()))
 
 
 def test_the_largest_job_fits_in_a_request():
     with pytest.raises(UsageError, match="too long for the logs link"):  # noqa: PT012
         for size in range(4_000, 20_000, 100):
-            loader, variables = logs_bundle(Job(args=os.urandom(size).hex()), {}, *ROOMS)
-            variables, pieces = split_variables(variables)  # The longer of the two forms.
-            launch = Launch("label", 2e9 / 3, 2e9 / 3, None, loader)
-            script = onstart_script(launch, "https://console.example", 360.0, pieces)
-            assert "$" not in script
+            start = {"job": make_job(env={"A": os.urandom(size).hex()})}
+            loader, variables = logs_bundle(start, *ROOMS)
+            script = onstart_script(Launch("label", 1e9, 1e9, None, loader), "https://host", 180)
             assert len(script) < 16_000
             assert script.isascii()
-            assert sum(len(f"{name}={value}") for name, value in variables.items()) < 32_000
+            assert sum(len(name) + len(value) for name, value in variables.items()) < 32_000
     assert size > 4_000
 
 
 def test_two_thousand_file_names_fit():
-    names = [f"tests/ops/test_kernel_{number}.py" for number in range(2000)]
-    loader, _ = logs_bundle(Job(args=names), {}, *ROOMS)
-    assert len(loader) <= VastProvider.loader_room
+    assert room_left(make_job(args=[f"tests/ops/test_kernel_{n}.py" for n in range(2000)])) > 0
+
+
+def test_a_job_with_every_feature_leaves_room_for_its_arguments():
+    only_live = ("shortcuts", "preload", "command", "keep", "own_environment")
+    settings = {name: True for name in JobSpec.__annotations__ if name not in only_live}
+    job = make_job(**{**settings, "isolate": "file", "workers": 4, "check": None, "source": {}})
+    assert room_left(job) > 1500
+    for text in logs_modules(job).values():
+        ast.parse(text, feature_version=(3, 9))

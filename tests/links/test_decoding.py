@@ -16,7 +16,7 @@ from pytest_remotegpu.protocol.journal import Journal, encode_line
 def journal_of(folder, texts):
     journal = Journal(str(folder / "journal"))
     for text in texts:
-        journal.append("note", text=text)
+        journal.append({"t": "note", "text": text})
     return journal
 
 

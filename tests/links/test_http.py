@@ -201,7 +201,8 @@ def test_a_connection_says_why_it_ended(gateway):
 def test_the_start_program_defines_no_name_twice_and_imports_none_of_ours():
     tree = ast.parse(standalone(container), feature_version=(3, 9))
     names = [node.name for node in tree.body if hasattr(node, "name")]
-    names += [node.targets[0].id for node in tree.body if isinstance(node, ast.Assign)]
+    targets = [node.targets[0] for node in tree.body if isinstance(node, ast.Assign)]
+    names += [name.id for each in targets for name in ast.walk(each) if isinstance(name, ast.Name)]
     assert len(names) == len(set(names))
     imports = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
     assert {node.module.partition(".")[0] for node in imports} <= sys.stdlib_module_names

@@ -1,4 +1,4 @@
-"""The supervisor's handles on the fork server and on one test process."""
+"""The daemon's handles on the fork server and on one test process."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import contextlib
 import glob
 import json
 import os
-import re
 import select
 import shutil
 import signal
@@ -14,23 +13,15 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from ...protocol.journal import Record, dump
+from ...protocol.journal import dump
+from ...protocol.runner import PROCESS_VARIABLE, Batch, Begin, Message, Order
+from ...protocol.spec import Job
 
 # The folder that the agent's package was unpacked into.
 _SITE = __file__.rpartition("/remotegpu_agent/")[0]
 _TAIL_BYTES = 16_000
-# A file in a process's scratch folder: it has asked for everything that was preloaded.
-ALL_TAKEN = "preloaded"
-PROCESS_VARIABLE = "REMOTE_GPU_PROCESS"
-
-
-def describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"exited with code {code}"
-    name = {each.value: each.name for each in signal.Signals}.get(-code, f"signal {-code}")
-    return f"was killed by {name}" + (" (perhaps it ran out of memory)" if code == -9 else "")
 
 
 def tail_of(path: str) -> str:
@@ -42,18 +33,21 @@ def tail_of(path: str) -> str:
         return ""
 
 
+def process_table() -> Iterator[tuple[int, list[bytes]]]:
+    """Each process's id, and the fields of its `stat` that follow its name."""
+    for path in glob.glob("/proc/[0-9]*/stat"):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            yield int(path[6:-5]), file.read().rpartition(b")")[2].split()
+
+
 def kill_descendants(variable: str, value: str, parent: int = 0) -> None:
     """Find them by a variable that they inherit too, since a test's servers may have detached."""
     mark, doomed = os.fsencode(f"{variable}={value}"), set()
-    parents = {}
-    for folder in glob.glob("/proc/[0-9]*"):
-        pid = int(folder[6:])
-        with contextlib.suppress(OSError):
-            with open(folder + "/stat", "rb") as file:
-                parents[pid] = int(file.read().rpartition(b")")[2].split()[1])
-            with open(folder + "/environ", "rb") as file:
-                if mark in file.read().split(b"\0"):
-                    doomed.add(pid)
+    parents = {pid: int(fields[1]) for pid, fields in process_table()}
+    for pid in parents:
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb") as file:
+            if mark in file.read().split(b"\0"):
+                doomed.add(pid)
     children = {parent} - {0}
     while children:
         doomed |= children
@@ -64,7 +58,9 @@ def kill_descendants(variable: str, value: str, parent: int = 0) -> None:
 
 
 class ForkServer:
-    def __init__(self, job: Record, python: str, environment: dict[str, str]) -> None:
+    """The process in the project's Python that `runner/forkserver.py` runs."""
+
+    def __init__(self, job: Job, python: str, environment: dict[str, str]) -> None:
         self.home = job["home"]
         self.log = os.path.join(self.home, "forkserver.log")
         self.socket, theirs = socket.socketpair()
@@ -95,8 +91,10 @@ class ForkServer:
 
 
 class TestProcess:
+    """A child of the fork server: its messages, its output and its exit code."""
+
     def __init__(
-        self, server: ForkServer, order: Record, on_output: Callable[[str], None] | None
+        self, server: ForkServer, order: Order, on_output: Callable[[str], None] | None
     ) -> None:
         self.server = server
         self.on_output = on_output
@@ -104,9 +102,9 @@ class TestProcess:
         self.code: int | None = None
         self.output = self.unsent = b""
         self.received = bytearray()
+        order["scratch"] = order["env"][PROCESS_VARIABLE] = self.scratch
         with open(os.path.join(self.scratch, "order"), "wb") as file:
-            order["env"][PROCESS_VARIABLE] = self.scratch
-            file.write(dump({**order, "scratch": self.scratch}))
+            file.write(dump(order))
         self.control, theirs = socket.socketpair()
         self.pipe, writer = os.pipe()
         # Pipes can outlive the process in its children, so only the fork server tells its end.
@@ -125,11 +123,11 @@ class TestProcess:
             return int(os.read(self.ending, 12))
         raise RuntimeError(f"the process that starts pytest has died:\n{tail_of(self.server.log)}")
 
-    def send(self, order: object) -> None:
+    def send(self, message: Begin | Batch) -> None:
         with contextlib.suppress(OSError):
-            self.control.sendall(dump(order) + b"\n")
+            self.control.sendall(dump(message) + b"\n")
 
-    def end_orders(self) -> None:
+    def end_input(self) -> None:
         with contextlib.suppress(OSError):
             self.control.shutdown(socket.SHUT_WR)
 
@@ -138,22 +136,23 @@ class TestProcess:
             with contextlib.suppress(OSError):
                 os.kill(self.pid, number)
 
-    def receive(self, timeout: float = 1e8) -> Record | None:
-        """The next message; None once the process is dead, or after `timeout`."""
+    def receive(self, timeout: float = 1e8, wake: int | None = None) -> Message | None:
+        """The next message. None if the process is dead, after `timeout`, or on `wake`."""
         deadline = time.monotonic() + timeout
-        ending = self.ending
+        ending, polled = self.ending, False
         while True:
             end = self.received.find(b"\n")
             if end >= 0:
-                message: Record = json.loads(self.received[:end])
+                message: Message = json.loads(self.received[:end])
                 del self.received[: end + 1]
                 return message
             left = deadline - time.monotonic()
             alive = self.code is None
-            watched = [*self.sources, ending] if alive else self.sources
+            watched = [*self.sources, ending, *filter(None, [wake])] if alive else self.sources
             ready = select.select(watched, [], [], max(0, left) if alive else 0)[0]
-            if not ready or left < 0:
+            if not ready or wake in ready or (left < 0 and polled):
                 return None
+            polled = True
             for source in ready:
                 if source != ending:
                     self.read_from(source)
@@ -182,17 +181,6 @@ class TestProcess:
     def kill_all(self) -> None:
         kill_descendants(PROCESS_VARIABLE, self.scratch, self.pid if self.code is None else 0)
         self.signal(signal.SIGKILL)
-
-    def stack(self) -> str:
-        """faulthandler writes it from a signal handler, so it needs no turn of the interpreter."""
-        self.signal(signal.SIGXCPU)
-        text = ""
-        for _ in range(50):
-            time.sleep(0.1)
-            before, text = text, tail_of(os.path.join(self.scratch, "stack"))
-            if text and text == before:
-                break
-        return re.sub(r'  File ".*(/(_pytest|pluggy|remotegpu_agent)/|<string>).*\n', "", text)
 
     def last_words(self) -> str:
         captured = tail_of(os.path.join(self.scratch, "stderr"))

@@ -1,4 +1,4 @@
-"""The agent on a two-way stream: messages come in on stdin, the journal goes out on stdout.
+"""The agent on a two-way stream: commands come in on stdin, the journal goes out on stdout.
 
 On a remote machine it is a daemon that outlives the connection, and each login attaches to it.
 """
@@ -15,16 +15,15 @@ import threading
 import time
 from typing import IO
 
-from ...protocol.journal import Journal, Record
+from ...protocol.commands import Attach, Command, Stop
+from ...protocol.events import Hello, Kept, Phase
+from ...protocol.journal import GONE, HEARTBEAT, READY, Journal
 from ..setup.upload import archive_path
 from ..setup.venv import remove_home
-from .dispatch import Dispatcher
 from .lease import ask_watchdog, set_deadline
 from .process import kill_descendants
+from .supervisor import Supervisor
 
-READY = b"REMOTEGPU-READY"
-GONE = b"REMOTEGPU-GONE"
-HEARTBEAT = b"-\n"
 HEARTBEAT_S = 1.0
 _OWNER_VARIABLE = "REMOTE_GPU_AGENT"
 
@@ -35,14 +34,14 @@ class Agent:
         self.disposable = disposable
         os.environ[_OWNER_VARIABLE] = home
         self.journal = Journal(os.path.join(home, "journal"))
-        self.boss = Dispatcher(home, self.journal)
+        self.supervisor = Supervisor(home, self.journal)
         self.obeyed = 0
         self.uploaded = 0
         self.expires = float("inf")
-        # Held by the one connection that may deliver messages.
+        # Held by the one connection that may deliver commands.
         self.turn = threading.Lock()
         self.kept = False
-        self.journal.append("hello")
+        self.journal.append(Hello(t="hello"))
 
     def serve(self, reader: IO[bytes], writer: IO[bytes]) -> None:
         """Talk over one connection until it ends."""
@@ -56,26 +55,25 @@ class Agent:
         if self.kept:
             os.killpg(0, signal.SIGKILL)
 
-    def receive(self, message: Record, reader: IO[bytes], writer: IO[bytes]) -> None:
-        action = message["do"]
-        if action == "follow":
-            arguments = (message["after"], writer)
+    def receive(self, command: Command, reader: IO[bytes], writer: IO[bytes]) -> None:
+        if command["do"] == "follow":
+            arguments = (command["after"], writer)
             threading.Thread(target=self.send_journal, args=arguments, daemon=True).start()
-        elif action == "lease":
-            self.expires = time.monotonic() + message["seconds"]
-            set_deadline(self.home, str(message["until"]))
-        elif action == "chunk":
+        elif command["do"] == "lease":
+            self.expires = time.monotonic() + command["seconds"]
+            set_deadline(self.home, str(command["until"]))
+        elif command["do"] == "chunk":
             if not self.uploaded:
-                self.journal.append("phase", name="uploading")
+                self.journal.append(Phase(t="phase", name="uploading"))
             with open(archive_path(self.home), "ab") as archive:
-                self.uploaded += archive.write(reader.read(message["size"]))
-        elif action == "keep":
-            self.keep(message["until"])
-        elif action == "quit":
+                self.uploaded += archive.write(reader.read(command["size"]))
+        elif command["do"] == "keep":
+            self.keep(command["until"])
+        elif command["do"] == "quit":
             self.quit()
         else:
             self.obeyed += 1
-            self.boss.obey(message)
+            self.supervisor.obey(command)
 
     def send_journal(self, after: int, writer: IO[bytes]) -> None:
         journal = self.journal
@@ -89,34 +87,33 @@ class Agent:
                 writer.write(file.read(min(waiting, 1 << 20)) or HEARTBEAT)
                 writer.flush()
                 # Quick tests travel in batches, so that the controller need not wake for each.
-                if any(worker.running_ahead for worker in self.boss.workers):
-                    self.boss.awaits_orders.wait(0.03)
-                self.boss.awaits_orders.clear()
+                if self.supervisor.has_quick_tests():
+                    self.supervisor.needs_answer.wait(0.03)
+                self.supervisor.needs_answer.clear()
 
     def keep(self, until: float) -> None:
         """Leave the machine as the next run, or a shell, needs it. We end with the connection."""
-        self.boss.stopped = self.kept = True
+        self.supervisor.stopped = self.kept = True
         kill_descendants(_OWNER_VARIABLE, self.home)
-        machine, job = self.boss.machine, self.boss.job
+        machine, job = self.supervisor.machine, self.supervisor.job
         variables = {k: v for k, v in machine.environment.items() if k not in job["secrets"]}
         with open(os.path.join(self.home, "shell"), "w") as file:
             json.dump([os.path.join(job["root"], job["cwd"]), variables], file)
         set_deadline(self.home, str(until))
         for name in ("socket", "journal", os.path.basename(archive_path(self.home))):
             os.unlink(os.path.join(self.home, name))
-        self.journal.append("kept", obstacle=ask_watchdog(self.home))
+        self.journal.append(Kept(t="kept", obstacle=ask_watchdog(self.home)))
 
     def quit(self) -> None:
         """Leave no process behind, and no file on a machine that stays."""
         try:
-            self.boss.obey({"do": "stop"})
+            self.supervisor.obey(Stop(do="stop"))
             # A moment for the fixtures of an interrupted test to be torn down.
             deadline = time.monotonic() + 3
-            while self.boss.workers and time.monotonic() < deadline:
-                if not any(inbox.unfinished_tasks for inbox in self.boss.inboxes):
-                    break
+            workers = self.supervisor.workers
+            while any(worker.session for worker in workers) and time.monotonic() < deadline:
                 time.sleep(0.02)
-            self.boss.end_servers()
+            self.supervisor.end_servers()
             kill_descendants(_OWNER_VARIABLE, self.home)
             if not self.disposable:
                 remove_home(self.home)
@@ -125,7 +122,7 @@ class Agent:
             os.killpg(0, signal.SIGKILL)
 
 
-def main(home: str, start: Record) -> None:
+def main(home: str, start: Attach) -> None:
     if not start["detach"]:
         with contextlib.suppress(OSError):
             os.setsid()
@@ -154,7 +151,7 @@ def main(home: str, start: Record) -> None:
     _relay(connection)
 
 
-def _become_daemon(home: str, start: Record, listener: socket.socket) -> None:
+def _become_daemon(home: str, start: Attach, listener: socket.socket) -> None:
     os.setsid()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     log = os.open(os.path.join(home, "agent.log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)

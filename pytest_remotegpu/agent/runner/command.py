@@ -6,34 +6,58 @@ import os
 import subprocess
 import time
 
-from ...protocol.journal import Record, dump
-from ..daemon.process import describe_exit
+from ...protocol import runner
+from ...protocol.events import Listing, Report
+from ...protocol.ids import digest
+from ...protocol.journal import dump
+from ...protocol.spec import COMMAND, EXIT_CODE
 
-NAME = "command"
-EXIT_CODE = "exit code"
 
+def run_command(control: int, command: list[str]) -> int:
+    def send(message: runner.Message) -> None:
+        os.write(control, dump(message) + b"\n")
 
-def run_command(order: Record, control: int, command: list[str]) -> int:
-    def send(kind: str, **fields: object) -> None:
-        os.write(control, dump({"t": kind, "reports": [], "warnings": [], **fields}) + b"\n")
-
+    listing = Listing(count=1, deselected=0, header=[], notes=[])
     send(
-        "collected",
-        rows=[[NAME, None]],
-        count=1,
-        deselected=0,
-        found={NAME: ""},
-        header=[],
-        hooked=[],
+        runner.Collected(
+            t="collected",
+            digest=digest([COMMAND]),
+            rows=[[COMMAND, None]],
+            listing=listing,
+            reports=[],
+            warnings=[],
+            waits=True,
+        )
     )
-    for _ in os.fdopen(control, "rb", closefd=False):
+    status = 0
+    if os.fdopen(control, "rb", closefd=False).readline():
         began = time.monotonic()
         # Through a shell, which says what is wrong with a program that cannot be started.
         code = subprocess.call(["sh", "-c", 'exec "$@"', "remotegpu", *command])
-        call = {"when": "call", "outcome": "failed" if code else "passed"}
+        report = Report(when="call", outcome="passed", ms=round((time.monotonic() - began) * 1000))
         if code:
-            call["message"] = f"The command {describe_exit(code)}."
-        reports = [{**call, "ms": round((time.monotonic() - began) * 1000)}]
-        send("result", reports=reports, numbers=[[EXIT_CODE, code if code >= 0 else 128 - code]])
-    send("finished", code=0)
-    return 0
+            report["outcome"], report["message"] = (
+                "failed",
+                f"The command {runner.describe_exit(code)}.",
+            )
+            status = 1
+        numbers = [[EXIT_CODE, code if code >= 0 else 128 - code]]
+        send(
+            runner.Result(
+                t="result", i=0, reports=[report], warnings=[], measures={}, numbers=numbers
+            )
+        )
+    send(runner.Ending(t="ending"))
+    send(
+        runner.Finished(
+            t="finished",
+            code=status,
+            implied=status,
+            stop=None,
+            summary="",
+            properties=[],
+            warnings=[],
+            notes=[],
+        )
+    )
+    return status

@@ -5,14 +5,17 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import gc
+import glob
 import os
 import re
 import sys
 import threading
+import warnings
 from time import monotonic  # Bound now, out of reach of a test's mocks.
 from typing import Any
 
-from ...protocol.journal import Record
+from ...protocol.events import Report
+from ...protocol.runner import Result
 
 # After one of these, every CUDA call in the process fails.
 _STICKY = re.compile(
@@ -34,10 +37,21 @@ def driver() -> Any:
 
 
 def may_fork() -> bool:
-    """Neither threads nor CUDA survive it."""
+    """Neither threads nor CUDA survive a fork, but the locks that they hold do."""
     if sys.platform == "darwin":
         return False  # Nor do macOS's system frameworks, which any import may have started.
-    return threading.active_count() == 1 and not driver() and not _torch_cuda()
+    if threading.active_count() > 1 or driver() or _torch_cuda():
+        return False
+    if _native_threads() > 1:
+        # OpenBLAS ends its threads before a fork, and starts them again later. OpenMP does not.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            os.waitpid(os.fork() or os._exit(0), 0)
+    return _native_threads() <= 1
+
+
+def _native_threads() -> int:
+    return len(glob.glob("/proc/self/task/*"))
 
 
 def _torch_cuda() -> Any:
@@ -48,7 +62,7 @@ def _torch_cuda() -> Any:
         return None
 
 
-def _on_each_card(cuda: Any, method: str) -> list[Any]:
+def _on_each_gpu(cuda: Any, method: str) -> list[Any]:
     with contextlib.suppress(Exception):
         call, cards = getattr(cuda, method), range(1, getattr(cuda, "device_count", int)())
         return [call(card) for card in (0, *cards)] if cards else [call()]
@@ -71,15 +85,15 @@ class GpuWatch:
     def before_test(self) -> None:
         self.began = monotonic()
         if cuda := _torch_cuda():
-            _on_each_card(cuda, "reset_peak_memory_stats")
+            _on_each_gpu(cuda, "reset_peak_memory_stats")
 
-    def synchronize(self, found: Record) -> str:
+    def synchronize(self, found: Result) -> str:
         """Launches are asynchronous, so a fault would otherwise show in the next test."""
         if cuda := _torch_cuda():
-            found["used"] = True
-            peaks = _on_each_card(cuda, "max_memory_allocated")
+            found["gpu_used"] = True
+            peaks = _on_each_gpu(cuda, "max_memory_allocated")
             if peaks and type(peaks[0]) is int:
-                found["mb"] = sum(peaks) >> 20
+                found["measures"]["mb"] = sum(peaks) >> 20
             try:
                 cuda.synchronize()
             except Exception as error:
@@ -91,14 +105,14 @@ class GpuWatch:
                 with contextlib.suppress(AttributeError):
                     cuda.cuDevicePrimaryCtxGetState(card, ctypes.byref(flags), ctypes.byref(active))
                 if active or not code:
-                    found["used"] = True
+                    found["gpu_used"] = True
             if code in _STICKY_CODES:
                 return f"CUDA error {code}"
         return ""
 
-    def after_test(self, reports: list[Record]) -> Record:
-        """What the supervisor must know. A test that has spoilt CUDA is failed in `reports`."""
-        found: Record = {}
+    def after_test(self, found: Result) -> None:
+        """Add what the daemon must know. A test that has corrupted the CUDA context is failed."""
+        reports = found["reports"]
         fault = self.synchronize(found)
         failed = [each for each in reports if each["outcome"] == "failed"]
         errors = " ".join(
@@ -106,16 +120,16 @@ class GpuWatch:
             for each in reports
         )
         if fault or _STICKY.search(errors):
-            found["spoilt"] = True
+            found["corrupted"] = True
         if fault and not failed and not any("wasxfail" in r and "traceback" in r for r in reports):
             text = f"This test left CUDA unusable in its process: {fault}"
-            failure = {"when": "call", "outcome": "failed", "message": text}
+            failure = Report(when="call", outcome="failed", message=text)
             reports[:] = [r for r in reports if r["when"] != "call" or "subtest" in r]
             reports.insert(-1, failure)
         if failed:
-            found["oom"] = bool(_OUT_OF_MEMORY.search(errors))
-            self.release_memory("used" in found or found["oom"])
-        return found
+            if _OUT_OF_MEMORY.search(errors):
+                found["oom"] = True
+            self.release_memory("gpu_used" in found or "oom" in found)
 
     def release_memory(self, urgent: bool) -> None:
         """pytest keeps a failure's frames, and with them whatever the test had allocated."""

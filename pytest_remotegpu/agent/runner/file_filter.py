@@ -1,98 +1,129 @@
-"""A pytest plugin that narrows a session to some of its files, keeping the user's arguments."""
+"""`isolate=file`: a pytest plugin that narrows a session to one file, keeping the arguments."""
 
 from __future__ import annotations
 
 import os
+import pkgutil
 import sys
-from collections.abc import Generator, Iterable
+import types
+from collections.abc import Generator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
-from _pytest.main import search_pypath
 
 from ...protocol.ids import NO_FILE
-from ...protocol.journal import Record
+from ...protocol.runner import Collected, FileFacts
+from . import compat
+from .cuda import may_fork
+
+if TYPE_CHECKING:
+    from .plugin import Runner
 
 # Hook wrappers would otherwise show in the user's tracebacks.
 __tracebackhide__ = True
 
 
 def _unless_empty(items: list[pytest.Item]) -> Generator[None, Any, Any]:
-    """A hook may object to having no tests, but the suite has more than this process sees."""
+    """A hook may object to being shown no tests, but the suite has more than this process sees."""
+    was_empty = not items
     try:
         return (yield)
     except Exception:
-        if items:
+        if not was_empty:
             raise
 
 
-class Scope:
-    """Collects only the files in `order["paths"]`; with none, it just finds every file."""
+def _file_of(node: Any) -> Any:
+    """The outermost file collector. One file may yield the collectors of others."""
+    return next((each for each in node.listchain() if isinstance(each, pytest.File)), None)
 
-    def __init__(self, job: Record) -> None:
-        self.root = Path(job["root"])
-        self.last_failed = set(job["lastfailed"])
+
+class FileFilter:
+    """Without a path it imports no file: it finds them all, and keeps the tests that have none."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
+        self.root = Path(runner.job["root"])
+        self.last_failed = set(runner.job["lastfailed"])
         self.found: dict[str, str] = {}
         self.failed_at_top_level = False
+        runner.on_collected.append(self.describe)
 
-    def narrow_to(self, order: Record) -> None:
-        self.paths = {Path(path) for path in order["paths"]}
-        self.loose_tests = order["loose"]
-        # Imported as in plain pytest, but their tests are another shard's.
-        self.others = {Path(path) for path in order["others"]}
-        self.folders = {folder for path in self.paths for folder in path.parents}
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        order = self.runner.order["file"]
+        assert order
+        self.config = session.config
+        self.path = Path(order["path"]) if order["path"] else None
+        self.folders = set(self.path.parents if self.path else ())
         for path in map(Path, order["hooked"]):
             self.folders.update([path, *path.parents])
         self.last_failed_mode = order["lf"]
+        # The controller stops at `--maxfail` collection errors; it needs to see them all.
+        self.maxfail, self.config.option.maxfail = self.config.option.maxfail, 0
 
-    def name_of(self, path: Path, config: pytest.Config) -> str:
+    def describe(self, message: Collected) -> None:
+        self.config.option.maxfail = self.maxfail
+        failed = [bool(self.last_failed) and self.failed_before(i) for i in self.runner.items]
+        for row, has_failed in zip(message["rows"] or (), failed):
+            if has_failed and self.runner.job["failed_first"]:
+                row[2:] = [{**(row[2] if row[2:] else {}), "failed_before": True}]
+        message["listing"]["notes"] = []
+        message["file"] = FileFacts(
+            found=self.found,
+            hooked=self.folders_with_hooks("collection_modifyitems"),
+            quiet=may_fork(),
+            sets_up=bool(self.folders_with_hooks("sessionstart", "sessionfinish", "unconfigure")),
+            has_failed=any(failed),
+            failed_at_top_level=self.failed_at_top_level,
+        )
+
+    def name_of(self, path: Path) -> str:
         """A name for a file that is the same on every machine."""
         if not path.is_relative_to(self.root):
             homes = [home for home in sys.path if home and path.is_relative_to(home)]
-            if homes and config.option.pyargs:
+            if homes and self.config.option.pyargs:
                 return "<installed>/" + os.path.relpath(path, max(homes, key=len))
-        return os.path.relpath(path, config.rootpath)
+        return os.path.relpath(path, self.config.rootpath)
 
-    def folders_with_hooks(self, config: pytest.Config, *hooks: str) -> list[str]:
-        modules = [getattr(each, "__dict__", {}) for each in config.pluginmanager.get_plugins()]
+    def folders_with_hooks(self, *hooks: str) -> list[str]:
+        plugins = self.config.pluginmanager.get_plugins()
         return [
             os.path.dirname(module["__file__"])
-            for module in modules
+            for module in (getattr(each, "__dict__", {}) for each in plugins)
             if str(module.get("__file__")).endswith("/conftest.py")
             and any(f"pytest_{hook}" in module for hook in ("configure", *hooks))
         ]
 
-    def count_own(self, nodes: Iterable[object]) -> int:
-        return sum(isinstance(n, pytest.Item) and n.path not in self.others for n in nodes)
-
     def failed_before(self, item: pytest.Item) -> bool:
         return any(node.nodeid in self.last_failed for node in item.listchain()[1:])
 
+    def is_wanted(self, path: Path) -> bool:
+        return path == self.path or path in self.folders
+
     @pytest.hookimpl(tryfirst=True)
-    def pytest_collection(self, session: pytest.Session) -> None:
-        config = session.config
-        kept = []
+    def pytest_collection(self) -> None:
+        config, kept = self.config, []
         for arg in config.args:
             name, separator, _ = arg.partition("::")
-            target = (config.option.pyargs and search_pypath(name)) or name
+            target = (config.option.pyargs and compat.find_module(name)) or name
             path = Path(os.path.abspath(config.invocation_params.dir / target))
-            if path in self.paths or path in self.folders or not os.path.exists(path):
+            if self.is_wanted(path) or not os.path.exists(path):
                 kept.append(arg)
-            elif self.loose_tests:
+            elif not self.path:
                 # Names inside a file are checked by the process that collects that file.
                 kept.append(name if separator and path.is_file() else arg)
         config.args[:] = kept
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
-        wanted = collection_path in self.paths or collection_path in self.folders
-        return None if wanted or self.loose_tests else True
+        return True if self.path and not self.is_wanted(collection_path) else None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Any:
-        if isinstance(collector, pytest.File) and collector.path not in self.paths:
-            self.found[self.name_of(collector.path, collector.config)] = str(collector.path)
+        if _file_of(collector) is collector and collector.path != self.path:
+            self.found[self.name_of(collector.path)] = str(collector.path)
             return pytest.CollectReport(collector.nodeid, "passed", None, [])
         return None
 
@@ -102,9 +133,8 @@ class Scope:
         if isinstance(collector, pytest.File) and self.last_failed:
             if any(node.nodeid in self.last_failed for node in report.result):
                 self.failed_at_top_level = True
-            if self.last_failed_mode == "prune" and not collector.session.isinitpath(
-                collector.path
-            ):
+            is_named = collector.session.isinitpath(collector.path)
+            if self.last_failed_mode == "prune" and not is_named:
                 # As under plain `--lf`, these are neither collected nor counted as deselected.
                 report.result[:] = [
                     node
@@ -114,20 +144,29 @@ class Scope:
         return report
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_collection_modifyitems(
-        self, config: pytest.Config, items: list[pytest.Item]
-    ) -> Generator[None, Any, Any]:
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, Any, Any]:
         result = yield from _unless_empty(items)
-        items[:] = [item for item in items if item.path not in self.others]
-        if not self.loose_tests:
-            items[:] = [item for item in items if item.getparent(pytest.File)]  # type: ignore[type-abstract]
+        if self.path:
+            items[:] = filter(_file_of, items)
         elif items:
             self.found[NO_FILE] = ""
         if self.last_failed_mode:
-            config.hook.pytest_deselected(items=[i for i in items if not self.failed_before(i)])
+            others = [item for item in items if not self.failed_before(item)]
+            self.config.hook.pytest_deselected(items=others)
             items[:] = filter(self.failed_before, items)
         return result
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> Generator[None, Any, Any]:
         return (yield from _unless_empty(session.items))
+
+    def pytest_exception_interact(self, call: pytest.CallInfo[Any]) -> None:
+        error = call.excinfo and call.excinfo.value
+        package, name = getattr(error, "obj", None), getattr(error, "name", None)
+        if isinstance(error, AttributeError) and isinstance(package, types.ModuleType):
+            modules = pkgutil.iter_modules(package.__dict__.get("__path__", []))
+            if any(name == each.name for each in modules):
+                self.runner.finished["notes"][:] = [
+                    f"A test uses {package.__name__}.{name} without importing it. If another file "
+                    "did that for it, add the import, or leave out isolate=file."
+                ]

@@ -21,67 +21,82 @@ from typing import Any
 
 import pytest
 
-from ...protocol.journal import Record
+from ...protocol.runner import Order
+from ...protocol.spec import Job
 from .cuda import may_fork
-from .plugin import RemoteSession
+from .plugin import Runner
 
 _START_OVER = 77
 
 
 def serve(descriptor: int) -> None:
-    supervisor = socket.socket(fileno=descriptor)
-    supervisor.set_inheritable(False)
-    job = json.loads(sys.stdin.buffer.read())
+    daemon = socket.socket(fileno=descriptor)
+    daemon.set_inheritable(False)
+    job: Job = json.loads(sys.stdin.buffer.read())
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     sys.path[:1] = [os.getcwd()] if job["cwd_on_path"] else []
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    if job.get("command"):
+    if job["command"]:
         from .command import run_command
 
-        sys.exit(run_command(*fork_for_orders(supervisor, job), job["command"]))
-    session, plugins = RemoteSession(job), []
-    if job.get("live"):
-        from .shortcuts import Shortcuts
-
-        plugins.append(Shortcuts(session.scope))
+        sys.exit(run_command(fork_for_orders(daemon, job)[1], job["command"]))
+    runner = Runner(job)
+    features = _features(runner)
     pid = os.fork()
     if pid == 0:
         try:
-            session.run(ForkPoint(supervisor, session), *plugins)
+            runner.run(ForkPoint(daemon, runner), *features)
         finally:
-            if not session.pid:
+            if not runner.pid:
                 os._exit(_START_OVER)
     # After an error too: it will come again, in a process whose output reaches the user.
     if os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
-        session.begin(*fork_for_orders(supervisor, job))
-        session.run(*plugins)
+        runner.begin(*fork_for_orders(daemon, job))
+        runner.run(*features)
+
+
+def _features(runner: Runner) -> list[object]:
+    """The pytest plugins that only some jobs need."""
+    job, plugins = runner.job, list[object]()
+    if job["isolate"] == "file":
+        from .file_filter import FileFilter
+
+        plugins.append(files := FileFilter(runner))
+        if job["shortcuts"]:
+            from .shortcuts import Shortcuts
+
+            plugins.append(Shortcuts(files))
+    if job["coverage"]:
+        from .coverage import CoverageReader
+
+        plugins.append(CoverageReader(runner.finished))
+    return plugins
 
 
 class ForkPoint:
-    def __init__(self, supervisor: socket.socket, session: RemoteSession) -> None:
-        self.supervisor = supervisor
-        self.session = session
+    def __init__(self, daemon: socket.socket, runner: Runner) -> None:
+        self.daemon = daemon
+        self.runner = runner
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: Any) -> Generator[None, Any, Any]:
         __tracebackhide__ = True
+        job = self.runner.job
         # The first process to end would clean up, say, a temporary folder that all of them use.
-        cleans_up = weakref.finalize._registry  # type: ignore[attr-defined]
+        cleans_up = getattr(weakref.finalize, "_registry", True)
         # A plugin of the project's own may have asked which worker it is in.
-        files = (
-            str(getattr(plugin, "__file__", ""))
-            for plugin in early_config.pluginmanager.get_plugins()
-        )
-        own = any(f.startswith(self.session.job["root"]) and "-packages/" not in f for f in files)
+        plugins = early_config.pluginmanager.get_plugins()
+        files = (str(getattr(plugin, "__file__", "")) for plugin in plugins)
+        own = any(file.startswith(job["root"]) and "-packages/" not in file for file in files)
         if cleans_up or own or not may_fork():
             os._exit(_START_OVER)
-        self.session.begin(*fork_for_orders(self.supervisor, self.session.job))
+        self.runner.begin(*fork_for_orders(self.daemon, job))
         return (yield)
 
 
-def fork_for_orders(supervisor: socket.socket, job: Record) -> tuple[Record, int]:
+def fork_for_orders(daemon: socket.socket, job: Job) -> tuple[Order, int]:
     """Returns only in a child, with its order and the descriptor on which to answer."""
-    if job.get("preload"):
+    if job["preload"]:
         from .preload import preload
 
         preload(job["preload"], job["root"])
@@ -99,7 +114,7 @@ def fork_for_orders(supervisor: socket.socket, job: Record) -> tuple[Record, int
             os.write(children[pid], b"%11d\n" % number)
 
     while True:
-        if woken in select.select([supervisor.fileno(), woken], [], [])[0]:
+        if woken in select.select([daemon.fileno(), woken], [], [])[0]:
             os.read(woken, 64)
             for pid in [*children]:
                 ended, status = os.waitpid(pid, os.WNOHANG)
@@ -110,7 +125,7 @@ def fork_for_orders(supervisor: socket.socket, job: Record) -> tuple[Record, int
                     tell(pid, os.waitstatus_to_exitcode(status))
                     os.close(children.pop(pid))
             continue
-        name, descriptors, _, _ = socket.recv_fds(supervisor, 64, 3)
+        name, descriptors, _, _ = socket.recv_fds(daemon, 64, 3)
         if not name:
             for pid in children:
                 with contextlib.suppress(OSError):
@@ -128,14 +143,14 @@ def fork_for_orders(supervisor: socket.socket, job: Record) -> tuple[Record, int
     os.setsid()
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGCHLD, handler)
-    supervisor.close()
+    daemon.close()
     os.dup2(output, 1)
     os.dup2(output, 2)
     for unused in (output, woken, wake, *children.values()):
         os.close(unused)
     os.set_inheritable(control, False)
     with open(f"{job['home']}/{name.decode().strip()}/order", "rb") as file:
-        order = json.load(file)
+        order: Order = json.load(file)
     os.environ.update(order["env"], COVERAGE_FILE=order["scratch"] + "/coverage")
     if job["test_timeout"]:
         stack = os.open(order["scratch"] + "/stack", os.O_WRONLY | os.O_CREAT)

@@ -6,21 +6,20 @@ The project's `addopts` reaches this side too, so the options are overridden aft
 from __future__ import annotations
 
 import os
-from collections.abc import Generator
+import shlex
+from collections.abc import Generator, Mapping
 from typing import Any
 
 import pytest
 
-from ...protocol.journal import Record
+from ...protocol.spec import Job
 
+_ADDOPTS = "PYTEST_ADDOPTS"
 _FLAGS = ("--remote-gpu", "--remote-gpu-debug", "--remote-gpu-dry-run")
 _NO_XDIST = {"numprocesses": 0, "dist": "no", "distload": False, "tx": []}
 _CONTROLLERS = {
-    "lf": False,
-    "failedfirst": False,
     "newfirst": False,
     "cacheclear": False,
-    "collectonly": False,
     "durations": None,
     "max_warnings": 1 << 62,
     "pastebin": None,
@@ -31,15 +30,21 @@ _CONTROLLERS = {
 }
 
 
-def _override(namespace: object, values: Record) -> None:
+def _override(namespace: object, values: Mapping[str, object]) -> None:
     for name, value in values.items():
         if hasattr(namespace, name):
             setattr(namespace, name, value)
 
 
 class Overrides:
-    def __init__(self, job: Record) -> None:
+    def __init__(self, job: Job) -> None:
         self.job = job
+
+    def add_location(self) -> None:
+        """Through the variable, so that hooks see the user's arguments as they were typed."""
+        job, self.addopts = self.job, os.environ.get(_ADDOPTS)
+        cache = ["-o", f"cache_dir={job['home']}/cache"] * job["cache"]
+        os.environ[_ADDOPTS] = f"{shlex.join(cache + job['location_args'])} {self.addopts or ''}"
 
     def pytest_addhooks(self, pluginmanager: pytest.PytestPluginManager) -> None:
         # However the controller's plugin is asked for, and whether or not it is installed here.
@@ -50,6 +55,9 @@ class Overrides:
     def pytest_load_initial_conftests(
         self, early_config: pytest.Config, args: list[str]
     ) -> Generator[None, Any, Any]:
+        os.environ[_ADDOPTS] = self.addopts or ""
+        if self.addopts is None:
+            del os.environ[_ADDOPTS]
         early: Any = early_config.known_args_namespace
         remaining = iter(args[:])
         args.clear()
@@ -69,10 +77,9 @@ class Overrides:
         _override(option, {**_NO_XDIST, **_CONTROLLERS})
         # It is never written, but makes `record_testsuite_property` work.
         option.xmlpath = os.path.join(self.job["home"], "junit.xml") if self.job["junit"] else None
-        if option.basetemp:
-            # Each process empties its base folder when it starts.
-            os.makedirs(option.basetemp, exist_ok=True)
-            option.basetemp = os.path.join(option.basetemp, f"process-{os.getpid()}")
+        if self.job["isolate"] == "file":
+            # One file's process cannot tell whether any other file has a last failure.
+            _override(option, {"lf": False, "failedfirst": False})
         if getattr(option, "randomly_seed", None) == "default":
             option.randomly_seed = self.job["seed"]
         return (yield)

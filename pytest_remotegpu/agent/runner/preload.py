@@ -19,7 +19,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-from ..daemon.process import ALL_TAKEN, PROCESS_VARIABLE
+from ...protocol.runner import ALL_TAKEN, PROCESS_VARIABLE
 from .cuda import may_fork
 
 # No module reads these while it is imported.

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import io
 import linecache
 import math
-import os
 import warnings
 from typing import Any
 
 import pytest
-from _pytest._io import TerminalWriter
 
-from ...protocol.journal import Record
-from ...protocol.requirements import read_marker
+from ...protocol.events import Report, Warned
+from ...protocol.items import Extra, Row
+from . import compat
+from .markers import read_marker
 
+# These keep a record within its limit, whatever a test does.
+_MOST_PARTS = 1000
+_LONGEST_ID = 100_000
 _USUAL_STATUS = {
     ("", "", ""),
     ("passed", ".", "PASSED"),
@@ -43,58 +45,84 @@ def _property_value(value: object) -> object:
     return text_of(value)
 
 
-def _render(longrepr: Any, colour: bool) -> str:
-    buffer = io.StringIO()
-    writer = TerminalWriter(buffer)
-    writer.hasmarkup = colour
-    longrepr.toterminal(writer)
-    return buffer.getvalue()
+def _integer(value: object) -> int:
+    return value if type(value) is int and 0 <= value < 1 << 31 else 0
 
 
-def report_data(report: Any, colour: bool, status: Any = None) -> Record:
-    """A test or collect report. Tracebacks travel as the text that pytest would print."""
+def report_data(report: Any, colour: bool, status: Any) -> Report:
+    """A test or collect report. One that a plugin has made unreadable becomes a failure."""
+    # pytest-forked has "???" for a test that crashed.
+    is_collecting = isinstance(report, pytest.CollectReport)
+    when = report.when if report.when in ("setup", "teardown") else "call"
+    data = Report(when="collect" if is_collecting else when)
+    try:
+        _fill(data, report, colour, status)
+    except Exception as error:
+        message = f"A plugin has made a report that cannot be read: {error!r}"
+        data = Report(when=data["when"], outcome="failed", message=message)
+    if is_collecting:
+        data["nodeid"] = text_of(report.nodeid)
+    return data
+
+
+def _fill(data: Report, report: Any, colour: bool, status: Any) -> None:
     # Plugins that retry have words of their own for an attempt that does not count.
-    known = report.outcome in ("passed", "failed", "skipped")
-    data: Record = {"when": report.when, "outcome": report.outcome if known else "rerun"}
+    is_usual = report.outcome in ("passed", "failed", "skipped")
+    data["outcome"] = report.outcome if is_usual else "rerun"
     longrepr = report.longrepr
-    if isinstance(longrepr, tuple):
-        data["skip"] = [str(longrepr[0]), longrepr[1], str(longrepr[2])]
+    if isinstance(longrepr, tuple) and len(longrepr) == 3:
+        data["skip"] = [text_of(longrepr[0]), _integer(longrepr[1]), text_of(longrepr[2])]
         # The only keywords that a reporter reads: they decide how skips are folded.
-        data["keywords"] = [
-            k for k in ("skip", "pytestmark") if k in getattr(report, "keywords", ())
-        ]
+        keywords = getattr(report, "keywords", ())
+        data["keywords"] = [each for each in ("skip", "pytestmark") if each in keywords]
     elif hasattr(longrepr, "toterminal"):
-        data["traceback"] = _render(longrepr, False)
+        data["traceback"] = compat.render(longrepr, False)
         if colour:
-            data["coloured"] = _render(longrepr, True)
-        crash = getattr(longrepr, "reprcrash", None)
-        if crash:
-            data["crash"] = [str(crash.path), crash.lineno, crash.message]
+            data["coloured"] = compat.render(longrepr, True)
+        if crash := getattr(longrepr, "reprcrash", None):
+            data["crash"] = [text_of(crash.path), _integer(crash.lineno), text_of(crash.message)]
     elif longrepr is not None:
         data["message"] = text_of(longrepr)
     if report.sections:
-        data["sections"] = [[text_of(title), text_of(text)] for title, text in report.sections]
-    if report.when == "collect":
-        data["nodeid"] = report.nodeid
-        return data
-    data["ms"] = max(0, round(report.duration * 1000))
+        data["sections"] = [
+            [text_of(title), text_of(text)] for title, text in report.sections[:_MOST_PARTS]
+        ]
+    if data["when"] == "collect":
+        return
+    # A test that mocks the clock can take any time at all.
+    data["ms"] = round(report.duration * 1000) if 0 < (report.duration or 0) < 1e7 else 0
     if hasattr(report, "wasxfail"):
         data["wasxfail"] = text_of(report.wasxfail)
     if report.user_properties and report.when == "teardown":
-        data["properties"] = [[text_of(k), _property_value(v)] for k, v in report.user_properties]
-    if type(report).__name__.lower() == "subtestreport":
-        data["subtest"] = report.head_line
+        data["properties"] = [
+            [text_of(k), _property_value(v)] for k, v in report.user_properties[:_MOST_PARTS]
+        ]
+    if compat.is_subtest(report):
+        data["subtest"] = text_of(report.head_line)
     if status:
         category, letter, word = status
         words = (category, letter, word[0] if isinstance(word, tuple) else word)
         if words not in _USUAL_STATUS or "subtest" in data:
             data["status"] = [text_of(each) for each in words]
-    return data
 
 
-def final_reports(reports: list[Record], keep_passed_output: bool) -> list[Record]:
+def has_outcome(reports: list[Report]) -> bool:
+    own = (each for each in reports if "subtest" not in each and each["outcome"] != "rerun")
+    return any(each["when"] == "call" or each["outcome"] != "passed" for each in own)
+
+
+def benchmark_numbers(benchmarks: list[Any]) -> list[list[Any]]:
+    """Those of the last that pytest-benchmark has completed."""
+    return [
+        [f"benchmark {name} (s)", getattr(benchmark.stats, name)]
+        for benchmark in [*filter(None, benchmarks)][-1:]
+        for name in ("min", "median", "mean")
+    ]
+
+
+def final_reports(reports: list[Report], keep_passed_output: bool) -> list[Report]:
     """Drop what a rerun superseded, and output that is repeated or that nobody will show."""
-    attempts: list[list[Record]] = [[]]
+    attempts: list[list[Report]] = [[]]
     for report in reports:
         if report["when"] == "setup":
             attempts.append([])
@@ -118,41 +146,39 @@ def final_reports(reports: list[Record], keep_passed_output: bool) -> list[Recor
     return reports
 
 
-def warning_data(warning: warnings.WarningMessage, when: str, nodeid: str) -> Record:
-    return {
-        "message": text_of(warning.message),
-        "category": warning.category.__name__,
-        "path": os.fspath(warning.filename),
-        "line": warning.lineno or 0,
-        "source": warning.line or linecache.getline(warning.filename, warning.lineno or 0),
-        "when": when,
-        "nodeid": nodeid,
-    }
+def warning_data(warning: warnings.WarningMessage, when: str, nodeid: str) -> Warned:
+    path, line = text_of(warning.filename), _integer(warning.lineno)
+    return Warned(
+        message=text_of(warning.message),
+        category=text_of(getattr(warning.category, "__name__", "Warning")),
+        path=path,
+        line=line,
+        source=text_of(warning.line or linecache.getline(path, line)),
+        when=when if when in ("config", "collect") else "runtest",
+        nodeid=text_of(nodeid),
+    )
 
 
-def item_row(item: pytest.Item, with_tree: bool) -> list[Any]:
-    """`[id, line]`, then a table of whatever does not follow from the id."""
+def item_row(item: pytest.Item, ties: list[str] | None, with_tree: bool) -> Row:
     path, line, domain = item.location
-    file, _, name = item.nodeid.partition("::")
+    nodeid, domain = (text_of(text)[:_LONGEST_ID] for text in (item.nodeid, domain))
+    file, _, name = nodeid.partition("::")
     base, bracket, parameters = name.partition("[")
-    extra: Record = {}
+    extra = Extra()
     if path != file:
-        extra["path"] = path
+        extra["path"] = text_of(path)
     if domain != base.replace("::", ".") + bracket + parameters:
         extra["domain"] = domain
-    groups = {
-        text_of(mark.args[0] if mark.args else mark.kwargs.get("name", "default"))
-        for mark in item.iter_markers("xdist_group")
-    }
-    if groups:
-        extra["group"] = "_".join(sorted(groups))
-    # One that cannot be read fails its test when that is set up. A skip needs no card.
+    if ties:
+        extra["ties"] = ties
+    # One that cannot be read fails its test when that is set up. A skip needs no GPU.
     with contextlib.suppress(ValueError):
-        if not item.get_closest_marker("skip") and (needs := read_marker(item)):
-            extra["needs"] = needs
+        if (needs := read_marker(item)) and not item.get_closest_marker("skip"):
+            extra["needs"] = list(needs)
     if with_tree:
-        extra["tree"] = [[str(node), _doc(node)] for node in item.listchain()[1:]]
-    return [item.nodeid, line, extra] if extra else [item.nodeid, line]
+        extra["tree"] = [[text_of(node), _doc(node)] for node in item.listchain()[1:]]
+    line = line if type(line) is int and -2 <= line < 1 << 31 else None
+    return [nodeid, line, extra] if extra else [nodeid, line]
 
 
 def _doc(node: Any) -> str:

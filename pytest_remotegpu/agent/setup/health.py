@@ -10,6 +10,7 @@ import threading
 import time
 from typing import Any
 
+from ...protocol.events import Phase
 from ...protocol.spec import Job
 from .probe import CPU_ONLY
 from .shell import SetupError, Shell
@@ -76,7 +77,7 @@ class Health:
     def check_project(self, python: str) -> None:
         job, passed = self.job, os.path.join(self.shell.home, "checked")
         if job["check"] != "":
-            self.shell.journal.append("phase", name="checking")
+            self.shell.journal.append(Phase(t="phase", name="checking"))
         if job["check"]:
             self.shell.run("check", job["check"], True)
         elif job["check"] is None and job["frameworks"] and not os.path.exists(passed):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import filecmp
 import glob
 import json
 import os
@@ -13,6 +12,7 @@ import shutil
 import sys
 import time
 
+from ...protocol.events import MachineInfo, Phase
 from ...protocol.journal import Journal
 from ...protocol.spec import Job
 from .health import Health
@@ -69,7 +69,9 @@ class Machine:
             began = time.time() - 1
             recipe = sync.receive(job, saved)
             self.fresh_since = began if recipe else 0.0
-        self.journal.append("facts", root=self.root, cards=[*self.health.cards.values()])
+        self.journal.append(
+            MachineInfo(t="machine", root=self.root, gpus=[*self.health.cards.values()])
+        )
         self.health.check_driver()
         self.seat_workers()
         if not self.in_place:
@@ -79,7 +81,7 @@ class Machine:
             self.environment["PATH"] = f"{path}:{self.home}/tools/bin"
         self.newly_installed = not os.path.exists(saved)
         if self.newly_installed and "clone" in self.source:
-            self.journal.append("phase", name="cloning")
+            self.journal.append(Phase(t="phase", name="cloning"))
             shell.folder = self.root
             shell.run("clone", self.source["clone"], variables={"GIT_TERMINAL_PROMPT": "0"})
         if job["own_environment"]:
@@ -104,7 +106,7 @@ class Machine:
                 self.use_python(file.read())
             self.activate()
         if job["build"] and (self.newly_installed or "clone" not in self.source):
-            self.journal.append("phase", name="building")
+            self.journal.append(Phase(t="phase", name="building"))
             shell.run("build", job["build"], variables=self.install_env)
         with open(saved, "w") as file:
             file.write(self.python)
@@ -205,7 +207,7 @@ class Machine:
     def fetch_tools(self) -> None:
         job = self.job
         if job["install"]:
-            self.journal.append("phase", name="installing")
+            self.journal.append(Phase(t="phase", name="installing"))
         if re.search(r"(^|[\s;&(])uv\s", f"{job['tools']} {job['install']}"):
             self.need_uv()
         if job["tools"]:
@@ -267,15 +269,3 @@ class Machine:
             self.shell.run("install", self.job["uv_install"], variables={**variables, **chosen})
             return True
         return False  # pip is more forgiving.
-
-    def source_name(self, path: str) -> str | None:
-        """The project's name for a measured file, which may be an installed copy."""
-        path = os.path.realpath(os.path.join(self.root, self.job["cwd"], path))
-        package_path = path.rpartition("-packages/")[2]
-        if package_path == path:
-            return os.path.relpath(path, self.root) if path.startswith(self.root + "/") else None
-        for folder in (self.project, self.project + "/src"):
-            with contextlib.suppress(OSError):
-                if filecmp.cmp(path, os.path.join(folder, package_path), False):
-                    return os.path.relpath(os.path.join(folder, package_path), self.root)
-        return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import resource
 
 _CGROUP = "/sys/fs/cgroup"
 _BYTES_PER_COMPILER = 4 << 30
@@ -42,6 +43,8 @@ def usable_memory(cgroup: str = _CGROUP) -> int:
     return min(
         [
             os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+            # As `ulimit -m` and Slurm set it.
+            *(limit for limit in resource.getrlimit(resource.RLIMIT_RSS) if limit > 0),
             *_numbers(cgroup, "memory.max"),
             *_numbers(cgroup, "memory/memory.limit_in_bytes"),
         ]

@@ -7,8 +7,10 @@ import re
 import shutil
 import subprocess
 
+from ...protocol.events import SetupLog
 from ...protocol.journal import Journal
-from ..daemon.process import describe_exit, tail_of
+from ...protocol.runner import describe_exit
+from ..daemon.process import tail_of
 
 _HOST_TROUBLE = re.compile(
     "Could not resolve host|Temporary failure in name resolution|Connection timed out"
@@ -54,7 +56,7 @@ class Shell:
         printed = tail_of(log).rstrip()
         text = f"$ {command}\n{printed}"
         if self.show_logs and step != "gpu":
-            self.journal.append("log", step=step, text=text)
+            self.journal.append(SetupLog(t="log", step=step, text=text))
         if ending:
             text += f"\nThe command {ending}."
             raise SetupError(step, text, blames_host or bool(_HOST_TROUBLE.search(text)))

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable
 
 from ...errors import RemoteGpuError
+from ...protocol.commands import Keep
 from ...text import one_line
 from ..model import (
     Action,
@@ -73,7 +74,7 @@ class Inventory:
     def keep(self, machine: Machine, now: float) -> None:
         """Leave a machine up until its paid-until time, provided that it confirms it."""
         machine.mark_released(End(EndReason.KEPT), now)
-        self._actions.append(Send(machine.number, {"do": "keep", "until": machine.paid_until}))
+        self._actions.append(Send(machine.number, Keep(do="keep", until=machine.paid_until)))
 
     def _being_kept(self) -> list[Machine]:
         return [m for m in self.machines if m.end_reason is EndReason.KEPT and m.state is State.UP]

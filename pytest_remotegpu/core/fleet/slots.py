@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
+from ...protocol.spec import Shard
 from ..model import Limits, MachineSpec
 from .machine import End, Machine
 
@@ -39,7 +40,7 @@ class FixedLease:
 
     renewable: ClassVar[bool] = False
     # Describes the work that is left, at the moment when a machine is rented for it.
-    assignment: Callable[[], dict[str, Any]]
+    assignment: Callable[[], Shard]
 
     def first_term(self, limits: Limits) -> float:
         return limits.timeout

@@ -11,7 +11,7 @@ from ..fleet.fleet import Fleet
 from ..fleet.offers import Demand, cost_to_start
 from ..fleet.slots import Slot
 from ..model import Action, MachineSpec, Notice, Offer
-from .estimate import Pace
+from .estimate import Estimator
 from .plan import Plan, machines_for
 
 # To end the run a minute sooner is worth so many minutes of the best offer.
@@ -53,8 +53,8 @@ def most_machines(plan: Plan, offers: list[Offer], dollars: float, boot: float) 
     return bounds[why], why
 
 
-class Growth:
-    """Decides on more ordinary machines for one leg. Work is in seconds of one machine."""
+class Autoscaler:
+    """Decides on more ordinary machines for one matrix entry. Work is in seconds of one machine."""
 
     def __init__(self, fleet: Fleet, kind: MachineSpec, plan: Plan, actions: list[Action]) -> None:
         self._fleet, self._kind, self._plan, self._actions = fleet, kind, plan, actions
@@ -63,21 +63,26 @@ class Growth:
         self._nearly_done_since: float | None = None
 
     def step(
-        self, shards: list[Slot], pace: Pace, first_tests: list[float], free: int, now: float
+        self,
+        shards: list[Slot],
+        estimator: Estimator,
+        first_tests: list[float],
+        free: int,
+        now: float,
     ) -> int:
         """Returns how many shards to add, and tells those for which it is too late to rent."""
         up = [s.machine.workers for s in shards if s.machine and s.machine.workers]
         workers = sum(up) / len(up) if up else 1
-        seconds, enough = pace.seconds_left(first_tests), _LEAST_EVIDENCE * self._boot
+        seconds, enough = estimator.seconds_left(first_tests), _LEAST_EVIDENCE * self._boot
         is_late = self._is_nearly_done(len(up), seconds / workers, now)
         for shard in shards:
             has_tried = bool(shard.failures or shard.machine)
-            shard.too_late = is_late and has_tried and pace.measured_s >= enough
+            shard.too_late = is_late and has_tried and estimator.measured_s >= enough
         if not self._plan.grows_to:
             return 0
-        if pace.has_guesses and pace.measured_s + sum(first_tests) < enough:
+        if estimator.has_guesses and estimator.measured_s + sum(first_tests) < enough:
             return 0
-        parts = min(pace.parts_left(), sum(up) + free)
+        parts = min(estimator.parts_left(), sum(up) + free)
         more = self._more(shards, seconds / workers, int(parts / workers), now)
         if more:
             model = f" with {self._kind.model}" if self._kind.model else ""

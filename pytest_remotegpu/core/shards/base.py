@@ -1,81 +1,95 @@
-"""What the two ways of handing out work have in common."""
+"""What the live link's shards and the logs link's have in common."""
 
 from __future__ import annotations
 
 import abc
 from dataclasses import dataclass
 
+from ...protocol.requirements import Requirements
 from ..fleet.fleet import Fleet
 from ..fleet.machine import Machine
 from ..fleet.slots import Slot
 from ..model import Action
-from ..records import Requirements, Work
-from ..suite import Suite, View
+from ..records import Collected, End, Ended, Ready, Released, Result
+from ..tally import Tally
 from .plan import Plan
+
+LEFT_OUT = "the project's own `pytest_runtestloop` did not run it"
 
 
 @dataclass(frozen=True)
 class Policy:
     """pytest's options and our settings, as far as they decide who runs what."""
 
-    isolate: str = "file"
+    isolate: str = "none"
     maxfail: int = 0
     collect_only: bool = False
     despite_collection_errors: bool = False
-    failed_first: bool = False
     artifacts: bool = False
     coverage: bool = False
     reruns: int = 0
-
-
-def not_collected_again(view: View) -> str:
-    cause = "a later collection of its file did not have this test"
-    return f"{cause}\n{view.trouble}" if view.trouble else cause
 
 
 def unmet(needs: Requirements, cause: str) -> str:
     return f"its marker needs {needs}, and no such machine could be had: {cause}"
 
 
-class Scheduler(abc.ABC):
+class Shards(abc.ABC):
+    """The handlers raise `Unexpected` for a record that does not follow from the machine's work."""
+
     def __init__(
         self,
         model: str,
         fleet: Fleet,
-        suite: Suite,
+        tally: Tally,
         plan: Plan,
         policy: Policy,
         actions: list[Action],
     ) -> None:
         self.model = model
-        self.shards: list[Slot] = []
+        self.slots: list[Slot] = []
         self.fleet = fleet
-        self.suite = suite
+        self.tally = tally
+        self.suite = tally.suite
         self.plan = plan
         self.policy = policy
         self.actions = actions
         self.stopping = False
         self.last_cause = ""
 
-    def open_shards(self) -> list[Slot]:
-        return [shard for shard in self.shards if shard.open]
+    def open_slots(self) -> list[Slot]:
+        return [slot for slot in self.slots if slot.open]
 
     @abc.abstractmethod
     def begin(self, most_machines: int) -> int:
-        """Open the first shards, and return how many."""
+        """Open the first slots, and return how many."""
 
     @abc.abstractmethod
-    def receive(self, machine: Machine, record: Work, now: float) -> None:
-        """Raises ProtocolError for a record that does not follow from the machine's orders."""
+    def ready(self, machine: Machine, record: Ready, now: float) -> None: ...
+
+    @abc.abstractmethod
+    def collected(self, machine: Machine, record: Collected, now: float) -> None: ...
+
+    @abc.abstractmethod
+    def result(self, machine: Machine, record: Result, now: float) -> None: ...
+
+    @abc.abstractmethod
+    def released(self, machine: Machine, record: Released, now: float) -> None: ...
+
+    @abc.abstractmethod
+    def ended(self, machine: Machine, record: Ended, now: float) -> None: ...
+
+    @abc.abstractmethod
+    def end(self, machine: Machine, record: End, now: float) -> None: ...
 
     @abc.abstractmethod
     def machine_lost(self, machine: Machine, suspect_test: bool) -> None: ...
 
-    def shard_failed(self, shard: Slot, cause: str) -> None:
+    def slot_failed(self, slot: Slot, cause: str) -> None:
         self.last_cause = cause
 
     def unheard_of(self) -> list[str]:
-        """Files that are due but not in the book, because no machine has reported on them."""
+        """Files that are due but not in the suite, because no machine has reported on them."""
         return []
 
     @abc.abstractmethod
@@ -83,8 +97,8 @@ class Scheduler(abc.ABC):
 
     @abc.abstractmethod
     def step(self, now: float) -> None:
-        """Hand out work, and close the shards that have none. The run ends with the last."""
+        """Hand out work, and close the slots that have none. The entry ends with the last."""
 
     @abc.abstractmethod
     def stop(self, now: float) -> None:
-        """Start no more tests. A machine may stay to send its artifacts."""
+        """Start no more tests. A machine may stay to end its sessions and send its artifacts."""

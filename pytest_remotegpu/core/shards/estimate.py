@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ..records import NO_REQUIREMENTS, Result
-from ..suite import File
+from ...protocol.requirements import NO_REQUIREMENTS
+from ...scheduling.suite import Test
+from ..records import Result
 from .plan import Plan
 
 # No more is inferred than this many times what has been measured.
@@ -46,37 +48,42 @@ class _Left:
     begun: bool = False
 
 
-class Pace:
+class Estimator:
     """Counts the tests that ordinary machines run."""
 
-    def __init__(self, files: Iterable[File], plan: Plan) -> None:
+    def __init__(self, tests: Iterable[Test], plan: Plan, process_per_file: bool) -> None:
+        self._process_per_file = process_per_file
         self._durations = plan.durations
-        self._files: dict[File, _Left] = {}
+        self._files: dict[str, _Left] = {}
         # The first test of a process also pays for CUDA and for the fixtures.
         self._cold, self._warm = _Sample(), _Sample()
         self._longest_in: _Left | None = None
         self._expected_s = self._taken_s = _WEIGHT_OF_RECORDS_S
         self.measured_s = 0.0
-        for file in files:
-            cases = [case for case in file.cases if case.needs.hardware == NO_REQUIREMENTS]
-            known = [plan.durations[c.nodeid] for c in cases if c.nodeid in plan.durations]
-            parts = len({case.group or case.nodeid for case in cases})
+        files = defaultdict(list)
+        for test in tests:
+            if test.item.needs.hardware == NO_REQUIREMENTS:
+                files[test.file].append(test)
+        for file, cases in files.items():
+            ids = (test.item.nodeid for test in cases)
+            known = [plan.durations[nodeid] for nodeid in ids if nodeid in plan.durations]
+            parts = sum(not test.group or test is test.group[0] for test in cases)
             self._files[file] = _Left(
-                plan.weights.get(file.name, 0.0),
+                plan.weights.get(file, 0.0),
                 parts,
                 sum(known),
                 len(cases),
                 len(cases) - len(known),
             )
 
-    def note(self, file: File, position: int, result: Result) -> None:
-        left, case = self._files[file], file.cases[position]
-        if case.needs.hardware != NO_REQUIREMENTS:
+    def note(self, test: Test, result: Result) -> None:
+        left = self._files.get(test.file)
+        if not left or test.item.needs.hardware != NO_REQUIREMENTS:
             return
         seconds = sum(report.seconds for report in result.reports if report.subtest is None)
         self.measured_s += seconds
         left.tests, left.begun = max(0, left.tests - 1), True
-        if (recorded := self._durations.get(case.nodeid)) is not None:
+        if (recorded := self._durations.get(test.item.nodeid)) is not None:
             left.recorded_s -= recorded
             if not result.cold:
                 self._expected_s += recorded
@@ -98,9 +105,7 @@ class Pace:
 
     def parts_left(self) -> int:
         """The most workers that could be busy at once."""
-        return sum(
-            min(left.tests, left.parts if file.stable else 1) for file, left in self._files.items()
-        )
+        return sum(min(left.tests, left.parts) for left in self._files.values())
 
     def seconds_left(self, first_tests: Sequence[float]) -> float:
         """`first_tests` says how long each process has run that has no result yet."""
@@ -115,11 +120,14 @@ class Pace:
             if left.unknown and not left.measured:
                 # A file may hold thousands of quick cases, or much text and few tests.
                 by_size = whole * left.weight / weight if weight and left.weight else float("inf")
-                guessed += min(self._warm.mean * (left.unknown - (not left.begun)), by_size)
+                is_cold = self._process_per_file and not left.begun
+                guessed += min(self._warm.mean * (left.unknown - is_cold), by_size)
                 waiting += not left.begun
         # A test that has not ended may hang, so little is inferred from it.
         running = min(2 * sum(first_tests), waiting * max(first_tests, default=0.0))
-        guessed = min(guessed + waiting * self._cold.mean, _FURTHEST_GUESS * self.measured_s)
+        # Until a process has run a second test, its first is all there is to go by.
+        cold = waiting if self._process_per_file or not self._warm.count else 0
+        guessed = min(guessed + cold * self._cold.mean, _FURTHEST_GUESS * self.measured_s)
         return max(0.0, recorded) + max(guessed, running)
 
     def _mean(self, left: _Left) -> float:

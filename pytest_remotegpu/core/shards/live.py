@@ -1,332 +1,294 @@
-"""Scheduling on a live link: one queue, from which idle workers take, or from each other."""
+"""Shards on a live link: one scheduler feeds all machines, and each is released when it is idle."""
 
 from __future__ import annotations
 
-from collections import Counter, deque
+from collections import Counter
 
-from ...errors import ProtocolError
-from ...protocol.ids import MANY_FILES
-from ...text import abbreviate, count
-from ..backlog import Backlog
-from ..fleet.machine import EndReason, Machine
+from ...protocol import commands
+from ...protocol.requirements import NO_REQUIREMENTS, Requirements, fits
+from ...scheduling.stealing import victims_for
+from ...scheduling.suite import Test, Unexpected
+from ...scheduling.units import Unit
+from ...scheduling.workers import Host, Worker
+from ...scheduling.worksteal import Scheduler
+from ...text import count
+from ..fleet.machine import EndReason, Machine, Phase
 from ..fleet.offers import Demand
 from ..fleet.slots import Slot
-from ..helping import Helping
 from ..model import MachineSpec, Notice, Send
-from ..pieces import Piece, Task, make_tasks, shared_groups, weight_of
-from ..records import (
-    NO_REQUIREMENTS,
-    Collected,
-    Discovered,
-    End,
-    Idle,
-    Report,
-    Requirements,
-    Result,
-    Started,
-    Work,
-    Yielded,
-)
-from ..suite import View
-from ..workers import Crew, Doing, Worker
-from .autoscale import Growth
-from .base import Scheduler, not_collected_again, unmet
-from .estimate import Pace
+from ..records import Collected, End, Ended, Gpu, Ready, Released, Report, Result
+from .autoscale import Autoscaler
+from .base import LEFT_OUT, Shards, unmet
+from .estimate import Estimator
 
 _RESIZE_EVERY_S = 2.0
+# A machine that is nearly ready may collect other tests than the first. It gets so long to tell.
+_WAIT_FOR_OTHERS_S = 10.0
 
 
-class QueueScheduler(Scheduler):
+def has(machine: Machine, needs: Requirements) -> bool:
+    """Whether its GPUs fit. Until it has reported them, its offer is believed."""
+    offer = machine.offer
+    if machine.gpus is not None:
+        return fits(needs, machine.gpus)
+    if not offer.vram_gb or needs.joined(machine.kind.needs).hardware == machine.kind.needs:
+        return True
+    return fits(needs, [Gpu("", round(offer.vram_gb * 1024), offer.capability)] * offer.count)
+
+
+class LiveShards(Shards):
     def begin(self, most_machines: int) -> int:
-        self._most = min(self.plan.most_shards, most_machines)
-        self._crew = Crew(self.suite, self.plan, self.actions)
+        plan = self.plan
+        self._most = min(plan.most_shards, most_machines)
+        self.scheduler = Scheduler(self.suite, self._send, plan.durations, plan.weights)
+        self._hosts: dict[Machine, Host] = {}
+        self._machines: dict[Host, Machine] = {}
+        # Told to finish, and no longer the scheduler's.
         self._finishing: set[Machine] = set()
-        self._uncollected: deque[str] = deque()
-        self._backlog = Backlog()
-        self._is_queued = False
-        self._helping = Helping(self._crew, self._backlog, self.shards, self.plan)
+        self._began_at: float | None = None
         # By the hardware that markers ask for: why no machine can be had.
         self._unmet: dict[Requirements, str] = {}
-        self._strikes: Counter[tuple[str, int]] = Counter()
-        self._growth = Growth(self.fleet, MachineSpec(self.model), self.plan, self.actions)
+        # Set once no ordinary machine can be had.
+        self._any_machine_will_do = False
+        self._strikes: Counter[Test] = Counter()
+        self._autoscaler = Autoscaler(self.fleet, MachineSpec(self.model), plan, self.actions)
         self._resized_at = float("-inf")
-        for _ in range(min(self.plan.shards, self._most)):
-            self._add_shard(NO_REQUIREMENTS)
-        return len(self.shards)
+        for _ in range(min(plan.shards, self._most)):
+            self._add_slot(NO_REQUIREMENTS)
+        return len(self.slots)
 
-    def _add_shard(self, needs: Requirements) -> None:
-        self.shards.append(Slot(len(self.shards), MachineSpec(self.model, needs)))
-        self.fleet.open_slot(self.shards[-1])
+    def _add_slot(self, needs: Requirements) -> None:
+        self.slots.append(Slot(len(self.slots), MachineSpec(self.model, needs)))
+        self.fleet.open_slot(self.slots[-1])
+
+    def _send(self, worker: Worker, command: commands.WorkerCommand) -> None:
+        self.actions.append(Send(self._machines[worker.host].number, command))
 
     # What machines report.
 
-    def receive(self, machine: Machine, record: Work, now: float) -> None:
-        if isinstance(record, Discovered):
-            self._discovered(machine, record)
-        elif isinstance(record, End):
-            if machine not in self._finishing:
-                raise ProtocolError("its end, without having been asked to")
-            self._crew.of.pop(machine)
-            reason = EndReason.STOPPED if self.stopping else EndReason.FINISHED
-            self.fleet.close_slot(self.shards[machine.slot], reason, now, may_keep=True)
-        elif record.worker >= len(self._crew.of.get(machine, ())):
-            raise ProtocolError("a record of a worker that it does not have")
-        elif not self.stopping:
-            worker = self._crew.of[machine][record.worker]
-            match record:
-                case Result():
-                    self._result(worker, record)
-                case Collected():
-                    self._collected(worker, record)
-                case Started():
-                    worker.started_at = now
-                case Yielded():
-                    self._helping.yielded(worker, record, now)
-                case Idle():
-                    self._idle(worker, now)
+    def _worker(self, machine: Machine, index: int) -> Worker | None:
+        """None if what it says no longer matters."""
+        if index >= machine.workers or machine not in self._hosts:
+            raise Unexpected("a record of a worker that it does not have")
+        is_heard = not self.stopping and machine not in self._finishing
+        return self._hosts[machine].workers[index] if is_heard else None
 
-    def _discovered(self, machine: Machine, record: Discovered) -> None:
-        if machine in self._crew.of:
-            raise ProtocolError("its list of files twice")
-        # The first machine's collection is the truth, and the others must be able to follow it.
-        truth = self.suite.discovered or record
-        if lacking := sorted(set(truth.files) - set(record.files)):
-            raise ProtocolError(
-                f"other test files than the first machine: not {abbreviate(lacking)}"
-            )
-        self._crew.of[machine] = [Worker(machine, index) for index in range(record.workers)]
-        if self.suite.discovered is None:
-            self.suite.discovered = record
-            names = [MANY_FILES] if record.files and self.policy.isolate == "none" else record.files
-            self.suite.expect(names)
-            self._uncollected.extend(names)
+    def ready(self, machine: Machine, record: Ready, now: float) -> None:
+        if machine in self._hosts:
+            raise Unexpected("twice that it was ready")
+        files = record.files if self.policy.isolate == "file" else None
+        host = Host(record.workers, machine.gpus or (), None if files is None else set(files))
+        self._hosts[machine], self._machines[host] = host, machine
+        if not self.stopping:
+            self.scheduler.add_host(host, files, now)
 
-    def _collected(self, worker: Worker, record: Collected) -> None:
-        if worker.doing is Doing.NOTHING or record.file != worker.file:
-            raise ProtocolError("a file that is not its own")
-        alone = worker.whole and not worker.asked and worker.started_at is None
-        worker.view = view = self.suite.view(record, alone)
-        if alone:
-            worker.owed = dict.fromkeys(view.file.unfinished())
-        if view.to_book is not None:
-            worker.keeps_the_rest = True
+    def collected(self, machine: Machine, record: Collected, now: float) -> None:
+        if worker := self._worker(machine, record.worker):
+            items = record.listing.items if record.listing else None
+            found, is_new = self.scheduler.collected(worker, record.file, record.digest, items, now)
+            if is_new:
+                self.tally.note_collection(machine, record, found)
 
-    def _result(self, worker: Worker, record: Result) -> None:
-        position = worker.view.in_book(record.position) if worker.view else None
-        if worker.doing is not Doing.RUNNING or position not in worker.owed or not worker.view:
-            raise ProtocolError("a test that is not its own")
-        assert position is not None
-        del worker.owed[position]
-        worker.reported += 1
-        if self.suite.finish(worker.view, record, worker.machine):
-            self._pace.note(worker.view.file, position, record)
-        else:
-            needs = worker.needs.joined(Requirements(exclusive=record.crowded))
-            again = Piece(worker.view.file, (position,))
-            self._backlog.put_first(Task((again,), needs, worker.machine))
+    def result(self, machine: Machine, record: Result, now: float) -> None:
+        if worker := self._worker(machine, record.worker):
+            process, (test,) = self.scheduler.pending(worker, [record.index])
+            assert process.collection
+            was_done, attempt = test.done, self.tally.attempt(machine, record, process.collection)
+            self.scheduler.finished(worker, record.index, attempt, now)
+            if test.done and not was_done:
+                self._estimator.note(test, record)
 
-    def _idle(self, worker: Worker, now: float) -> None:
-        doing, view = worker.doing, worker.view
-        if view is None or doing in (Doing.NOTHING, Doing.WAITING_TO_HELP):
-            raise ProtocolError("that it was done, without having done anything")
-        worker.doing = Doing.NOTHING
-        if doing is Doing.OPENING_TO_HELP:
-            self._helping.ask_for_tests(worker, view)
-        elif doing is Doing.OPENING and view.from_book(worker.owed):
-            self._crew.run(worker, list(worker.owed), now)
-        elif doing is not Doing.COLLECTING:
-            view.file.causes.update(dict.fromkeys(worker.owed, not_collected_again(view)))
-            worker.owed = {}
+    def released(self, machine: Machine, record: Released, now: float) -> None:
+        if worker := self._worker(machine, record.worker):
+            self.scheduler.released(worker, record.indices, now)
+
+    def ended(self, machine: Machine, record: Ended, now: float) -> None:
+        if worker := self._worker(machine, record.worker):
+            if cut := self.scheduler.cut_at(worker, record.status):
+                self.tally.cut_before(cut)
+            for test in self.scheduler.ended(worker, record.left_out):
+                test.cause = LEFT_OUT
+
+    def end(self, machine: Machine, record: End, now: float) -> None:
+        if machine not in self._finishing:
+            raise Unexpected("its end, without having been asked to")
+        reason = EndReason.STOPPED if self.stopping else EndReason.FINISHED
+        self.fleet.close_slot(self.slots[machine.slot], reason, now, may_keep=True)
+        self._forget(machine)
+
+    def _forget(self, machine: Machine) -> None:
+        self._finishing.discard(machine)
+        if host := self._hosts.pop(machine, None):
+            del self._machines[host]
+            if host in self.scheduler.hosts:
+                self.scheduler.remove_host(host)
 
     def machine_lost(self, machine: Machine, suspect_test: bool) -> None:
-        self._finishing.discard(machine)
-        for worker in self._crew.of.pop(machine, ()):
-            for helper, _ in worker.asked:
-                helper.doing = Doing.NOTHING
-            if worker.doing is Doing.COLLECTING and not self.suite.files[worker.file]:
-                self._uncollected.appendleft(worker.file)
-            if suspect_test and worker.owed and worker.started_at is not None:
-                self._blame_running_test(worker)
-            pieces = worker.later
-            if worker.owed:
-                file = self._crew.file_of(worker)
-                untouched = len(worker.owed) == len(file.cases) and worker.whole
-                pieces = [Piece(file, None if untouched else tuple(worker.owed)), *pieces]
-            if pieces:
-                self._backlog.put_first(Task(tuple(pieces), worker.needs))
+        host = self._hosts.get(machine)
+        for worker in host.workers if host and suspect_test and not self.stopping else ():
+            self._blame_running_test(machine, worker)
+        self._forget(machine)
 
-    def shard_failed(self, shard: Slot, cause: str) -> None:
-        if shard.kind.needs == NO_REQUIREMENTS:
-            super().shard_failed(shard, cause)
-        else:
-            self._unmet[shard.kind.needs] = cause
-
-    def _blame_running_test(self, worker: Worker) -> None:
-        position, file = next(iter(worker.owed)), self._crew.file_of(worker)
-        self._strikes[file.name, position] += 1
-        if self._strikes[file.name, position] < 2:
+    def _blame_running_test(self, machine: Machine, worker: Worker) -> None:
+        process = worker.process
+        if not (process and process.collection and (test := process.running)):
+            return
+        self._strikes[test] += 1
+        if self._strikes[test] < 2:
             return
         text = (
             "this test took down two machines, and was not tried on a third. "
-            f"The second, {worker.machine.name}, was {worker.machine.end}"
+            f"The second, {machine.name}, was {machine.end}"
         )
         reports = (
             Report("setup", "passed"),
             Report("call", "failed", message=text),
             Report("teardown", "passed"),
         )
-        del worker.owed[position]
-        view = View(file, file.cases, None)
-        self.suite.finish(view, Result(worker.index, position, reports), worker.machine, final=True)
+        result = Result(worker.index, process.collection.index[test], reports, fatal=True)
+        process.drop(test)
+        self.suite.finish(test, self.tally.attempt(machine, result, process.collection), final=True)
 
-    # Handing out work.
-
-    def _is_for_another(self, task: Task, machine: Machine | None) -> bool:
-        """A failed test runs again on another machine, if one is up."""
-        return (
-            machine is not None
-            and task.failed_on is machine
-            and any(
-                other is not machine
-                and other not in self._finishing
-                and self._backlog.suits(self.shards[other.slot], task.needs)
-                for other in self._crew.of
-            )
-        )
-
-    def _give_work(self, worker: Worker, now: float) -> None:
-        machine, backlog = worker.machine, self._backlog
-
-        def acceptable(task: Task) -> bool:
-            has_room = self._crew.has_room(machine, task.needs)
-            return has_room and not self._is_for_another(task, machine)
-
-        if self._uncollected:
-            self._crew.assign(worker, self._uncollected.popleft(), Doing.COLLECTING)
-            self._crew.send(worker, "collect", file=worker.file)
-            worker.collected.add(worker.file)
-        elif worker.later:
-            self._start(worker, False, now)
-        elif task := backlog.next_for(self.shards[machine.slot], acceptable):
-            task = backlog.at_hand(task, worker.collected)
-            backlog.remove(task)
-            worker.later, worker.needs = list(task.pieces), task.needs
-            self._start(worker, task.failed_on is not None, now)
-        elif self._is_queued:
-            self._helping.offer(worker, now)
-
-    def _start(self, worker: Worker, fresh: bool, now: float) -> None:
-        piece = worker.later.pop(0)
-        if piece.positions is None:
-            self._crew.assign(worker, piece.file.name, Doing.RUNNING)
-            worker.whole = True
-            self._crew.run(worker, list(piece.expand()), now)
+    def slot_failed(self, slot: Slot, cause: str) -> None:
+        if slot.kind.needs == NO_REQUIREMENTS:
+            super().slot_failed(slot, cause)
         else:
-            self._crew.open(worker, piece.file, Doing.OPENING, fresh)
-            worker.owed = dict.fromkeys(piece.positions)
+            self._unmet[slot.kind.needs] = cause
+
+    # Deciding.
 
     def collection_is_complete(self) -> bool:
-        collecting = any(worker.doing is Doing.COLLECTING for worker in self._crew)
-        return bool(self.suite.discovered) and not self._uncollected and not collecting
-
-    def _make_queue(self) -> None:
-        files = self.suite.collected_files()
-        alone = self._most == 1 and len([*self._crew]) == 1
-        tasks = make_tasks(files, self.plan, self.policy.failed_first, alone)
-        self._backlog.fill(tasks)
-        self._is_queued = True
-        self._total_weight = sum(weight_of(task, self.plan) for task in tasks)
-        self._helping.fixed_groups = shared_groups(files)
-        self._pace = Pace(files, self.plan)
-        tests = sum(len(file.cases) for file in files)
-        while not self.plan.grows_to and len(self.shards) < min(self._most, tests):
-            self._add_shard(NO_REQUIREMENTS)
-
-    def _resize(self, now: float) -> None:
-        backlog, self._resized_at = self._backlog, now
-        shards = [shard for shard in self.shards if shard.kind.needs == NO_REQUIREMENTS]
-        first_tests = [
-            now - worker.started_at
-            for worker in self._crew
-            if worker.started_at and worker.owed and not worker.reported
-        ]
-        # The tests that one more ordinary machine could take.
-        owners = self._helping.owners_for(Slot(-1, MachineSpec(self.model)))
-        free = sum(owner.spare_tests() for owner in owners)
-        for needs in backlog.needs():
-            tasks = backlog.tasks(needs) if needs.hardware == NO_REQUIREMENTS else ()
-            free += sum(len(piece.expand()) for task in tasks for piece in task.pieces)
-        for _ in range(self._growth.step(shards, self._pace, first_tests, free, now)):
-            self._add_shard(NO_REQUIREMENTS)
+        return bool(self.tally.ready) and all(self.suite.references.values())
 
     def step(self, now: float) -> None:
+        scheduler = self.scheduler
         if not self.stopping:
-            if not self._is_queued and self.suite.is_collected:
-                self._make_queue()
-            for worker in self._crew:
-                if worker.is_free and worker.machine not in self._finishing:
-                    self._give_work(worker, now)
-        for shard in self.open_shards():
-            self._release_if_idle(shard, now)
-        if self._is_queued and not self.stopping:
-            for needs in sorted(self._backlog.needs(), reverse=True):
+            if self._began_at is None and self.tally.is_collected:
+                self._begin_tests(now)
+            self._describe_fleet()
+            scheduler.step(now)
+            for host in scheduler.hosts:
+                if any(worker.is_busy for worker in host.workers):
+                    self._machines[host].enter(Phase.TESTING, now)
+            if self.tally.disputed:
+                self._drop_what_none_can_run()
+        for slot in self.open_slots():
+            self._release_if_idle(slot, now)
+        if self._began_at is not None and not self.stopping:
+            for needs in sorted(scheduler.queue.kinds(), reverse=True):
                 self._find_a_machine(needs)
             if now >= self._resized_at + _RESIZE_EVERY_S:
                 self._resize(now)
 
-    def _find_a_machine(self, needs: Requirements) -> None:
-        backlog = self._backlog
-        hardware, tasks = needs.hardware, backlog.tasks(needs)
-        if any(backlog.suits(shard, needs) for shard in self.open_shards()):
-            return
-        if hardware == NO_REQUIREMENTS:
-            # The shard that had this work has failed, and the others have ended meanwhile.
-            ordinary = (shard for shard in self.shards if shard.kind.needs == NO_REQUIREMENTS)
-            backlog.any_machine_will_do = not any(map(self.fleet.open_slot, ordinary))
-        elif hardware in self._unmet:
-            cause = unmet(hardware, self._unmet[hardware])
-            while tasks:
-                for piece in tasks.pop().pieces:
-                    piece.file.causes.update(dict.fromkeys(piece.expand(), cause))
-        else:
-            share = sum(weight_of(task, self.plan) for task in tasks) / self._total_weight
-            tests = sum(len(piece.expand()) for task in tasks for piece in task.pieces)
-            text = f"Looking for a machine with {hardware}, for {count(tests, 'test')}."
-            self.actions.append(Notice(text))
-            machines = max(1, min(int(share * self._most), tests))
-            seconds = share * self.plan.seconds / machines or self.plan.demand.seconds
-            self.fleet.offers.of(MachineSpec(self.model, hardware)).demand = Demand(
-                machines, seconds
+    def _begin_tests(self, now: float) -> None:
+        self._began_at = now
+        while not self.plan.grows_to and len(self.slots) < min(self._most, self.suite.size):
+            self._add_slot(NO_REQUIREMENTS)
+        self._describe_fleet()
+        self.scheduler.begin(self.tally.is_wanted)
+        self._estimator = Estimator(self.suite.tests, self.plan, self.policy.isolate == "file")
+
+    def _describe_fleet(self) -> None:
+        """Tell the scheduler how many workers to count on, and where ordinary tests may run."""
+        hosts = self.scheduler.hosts
+        for host in hosts:
+            host.takes_ordinary = self._suits(
+                self.slots[self._machines[host].slot], NO_REQUIREMENTS
             )
-            for _ in range(machines):
-                self._add_shard(hardware)
+        coming = sum(slot.machine not in self._hosts for slot in self.open_slots())
+        usual = self.tally.ready.workers if self.tally.ready else 1
+        self.scheduler.expected = max(1, sum(len(host.workers) for host in hosts) + coming * usual)
 
-    def _is_needed(self, shard: Slot) -> bool:
-        backlog, machine = self._backlog, shard.machine
-        for worker in self._crew.of.get(machine, ()) if machine else ():
-            if worker.later or not worker.is_free:
-                return True
-        if not self._is_queued:
-            return True
-        if backlog.next_for(shard, lambda t: not self._is_for_another(t, machine)):
-            return True
-        soon_running = (worker for worker in self._crew if worker.doing is Doing.OPENING)
-        return any(self._helping.owners_for(shard)) or any(
-            backlog.suits(shard, worker.needs) for worker in soon_running
-        )
+    def _suits(self, slot: Slot, needs: Requirements) -> bool:
+        own = slot.kind.needs
+        if needs.hardware == NO_REQUIREMENTS:
+            return own == NO_REQUIREMENTS or self._any_machine_will_do
+        return has(slot.machine, needs) if slot.machine else needs.joined(own).hardware == own
 
-    def _release_if_idle(self, shard: Slot, now: float) -> None:
-        machine = shard.machine
-        if machine in self._finishing or (not self.stopping and self._is_needed(shard)):
+    def _drop_what_none_can_run(self) -> None:
+        """Or one machine after another would be rented for a test that none of them collects."""
+        queue = self.scheduler.queue
+        for needs in queue.kinds():
+            slots = [slot for slot in self.open_slots() if self._suits(slot, needs)]
+            hosts = [self._hosts.get(slot.machine) if slot.machine else None for slot in slots]
+            workers = [worker for host in hosts if host for worker in host.workers]
+            is_collecting = any(w.process and not w.process.collection for w in workers)
+            if hosts and all(hosts) and not is_collecting:
+                for unit in queue.by_needs[needs][:]:
+                    if not any(worker.knows(test) for worker in workers for test in unit.tests):
+                        queue.remove(unit)
+
+    def _resize(self, now: float) -> None:
+        self._resized_at, scheduler = now, self.scheduler
+        slots = [slot for slot in self.slots if slot.kind.needs == NO_REQUIREMENTS]
+        processes = [worker.process for worker in scheduler.workers if worker.process]
+        first_tests = [
+            now - p.pace.since for p in processes if p.pace and p.running and not p.pace.results
+        ]
+        # The tests that one more ordinary machine could take.
+        newcomer = Host(1, (), None).workers[0]
+        free = sum(victim.spare for _, victim in victims_for(newcomer, None, scheduler.workers))
+        free += sum(len(unit.tests) for unit in scheduler.queue.waiting(newcomer.host.suits))
+        for _ in range(self._autoscaler.step(slots, self._estimator, first_tests, free, now)):
+            self._add_slot(NO_REQUIREMENTS)
+
+    def _find_a_machine(self, needs: Requirements) -> None:
+        queue, hardware = self.scheduler.queue, needs.hardware
+        if any(self._suits(slot, needs) for slot in self.open_slots()):
             return
-        if machine and machine in self._crew.of:
+        units = queue.by_needs[needs][:]
+        if hardware == NO_REQUIREMENTS:
+            # The machine that had this work has failed, and the others have ended meanwhile.
+            ordinary = (slot for slot in self.slots if slot.kind.needs == NO_REQUIREMENTS)
+            self._any_machine_will_do = not any(map(self.fleet.open_slot, ordinary))
+        elif hardware in self._unmet:
+            for unit in units:
+                queue.remove(unit)
+                for test in unit.tests:
+                    test.cause = unmet(hardware, self._unmet[hardware])
+        else:
+            self._rent_for(hardware, units)
+
+    def _rent_for(self, hardware: Requirements, units: list[Unit]) -> None:
+        share = sum(unit.weight for unit in units) / sum(test.weight for test in self.suite.tests)
+        tests = sum(len(unit.tests) for unit in units)
+        self.actions.append(
+            Notice(f"Looking for a machine with {hardware}, for {count(tests, 'test')}.")
+        )
+        machines = max(1, min(int(share * self._most), tests))
+        seconds = share * self.plan.seconds / machines or self.plan.demand.seconds
+        self.fleet.offers.of(MachineSpec(self.model, hardware)).demand = Demand(machines, seconds)
+        for _ in range(machines):
+            self._add_slot(hardware)
+
+    def _is_needed(self, slot: Slot, now: float) -> bool:
+        machine, scheduler = slot.machine, self.scheduler
+        if machine in self._hosts:
+            return scheduler.is_needed(self._hosts[machine])
+        if self._began_at is None or scheduler.uncollected:
+            return True
+        if machine and machine.heard_at and now < self._began_at + _WAIT_FOR_OTHERS_S:
+            return True
+        spare = (
+            next(reversed(p.pending)) for w in scheduler.workers if (p := w.process) and p.spare
+        )
+        kinds = [*scheduler.queue.kinds(), *(test.item.needs for test in spare)]
+        return any(self._suits(slot, needs) for needs in kinds)
+
+    def _release_if_idle(self, slot: Slot, now: float) -> None:
+        machine = slot.machine
+        if machine in self._finishing or (not self.stopping and self._is_needed(slot, now)):
+            return
+        if machine and machine in self._hosts:
             self._finishing.add(machine)
             if self.stopping:
-                self.actions.append(Send(machine.number, {"do": "stop"}))
-            self.actions.append(Send(machine.number, {"do": "finish"}))
+                self.actions.append(Send(machine.number, commands.Stop(do="stop")))
+            else:
+                self.scheduler.remove_host(self._hosts[machine])
+            self.actions.append(Send(machine.number, commands.Finish(do="finish")))
         else:
             reason = EndReason.STOPPED if self.stopping else EndReason.NOT_NEEDED
-            self.fleet.close_slot(shard, reason, now, may_keep=True)
+            self.fleet.close_slot(slot, reason, now, may_keep=True)
 
     def stop(self, now: float) -> None:
         self.stopping = True

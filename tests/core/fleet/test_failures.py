@@ -7,6 +7,7 @@ import pytest
 
 from pytest_remotegpu.core.fleet.failures import FailureClassifier, details_of
 from pytest_remotegpu.core.fleet.machine import Phase
+from pytest_remotegpu.core.model import Offer
 from pytest_remotegpu.core.records import Failed
 
 # What pip 26 and uv 0.13 print for a port that never accepts, and for one that is closed.
@@ -19,7 +20,8 @@ UV_REFUSED = "error: Failed to fetch: `http://127.0.0.1:9/six/`\n  cause: Connec
 
 
 def machine(*phases):
-    return SimpleNamespace(name="m0", phases=dict.fromkeys([Phase.INSTALLING, *phases], 0.0))
+    phases = dict.fromkeys([Phase.INSTALLING, *phases], 0.0)
+    return SimpleNamespace(name="m0", offer=Offer("1", "host", "RTX 3060"), phases=phases)
 
 
 def failure(output):

@@ -1,7 +1,6 @@
 """Hedging and `shards=auto`, in the benchmark's world with hosts that each test chooses."""
 
 import dataclasses
-from types import SimpleNamespace
 
 import pytest
 
@@ -9,10 +8,8 @@ from benchmarks import fleet
 from benchmarks.fleet_market import File, make_market
 from benchmarks.fleet_world import START, Box, World
 from pytest_remotegpu.core import model
-from pytest_remotegpu.core.backlog import Backlog
 from pytest_remotegpu.core.fleet.machine import EndReason, Phase
 from pytest_remotegpu.core.model import Instance, MachineSpec, Offer, Status, WarmMachine
-from pytest_remotegpu.core.pieces import Piece, Task
 from pytest_remotegpu.core.run import Run
 from pytest_remotegpu.core.shards.base import Policy
 from pytest_remotegpu.errors import OfferTaken, RentingRefused
@@ -194,19 +191,6 @@ def test_kept_machines_start_at_once_and_others_join_only_a_long_suite(selected,
     world.play(run)
     assert (len(world.boxes) > 8, world.rows > 0) == (grows, grows)
     assert grows or len(world.boxes) == 1
-
-
-def test_a_worker_prefers_a_file_that_it_has_collected_if_it_is_long_enough():
-    def task(name, weight):
-        return Task((Piece(SimpleNamespace(name=name)),), weight=weight)
-
-    longest, almost, short, urgent = task("a", 10), task("b", 8), task("c", 2), task("d", 0)
-    backlog = Backlog()
-    backlog.fill([longest, almost, short])
-    assert backlog.at_hand(longest, {"b", "c"}) is almost
-    assert backlog.at_hand(longest, {"c"}) is longest
-    backlog.put_first(urgent)
-    assert backlog.at_hand(urgent, {"a"}) is urgent
 
 
 def test_32_machines_trip_no_rate_limit(monkeypatch):

@@ -1,161 +1,228 @@
-"""Stand-ins for the agent: they follow its protocol, and their tests only take time."""
+"""A stand-in for the daemon and its processes: it obeys real commands, and writes real events.
+
+Its tests only take time. Everything that decides is the code that ships: the controller's
+scheduler on a live link, and `ShardRunner` on the logs link.
+"""
 
 from collections import deque
+from dataclasses import dataclass, field
 
-from pytest_remotegpu.core import records
-from pytest_remotegpu.core.records import NO_REQUIREMENTS, Gpu, Item, Listing, Report
-from pytest_remotegpu.protocol.ids import digest, from_ranges, shard_of
-from pytest_remotegpu.protocol.requirements import fits
+from pytest_remotegpu.core.decode import Validator
+from pytest_remotegpu.core.records import Gpu
+from pytest_remotegpu.protocol.ids import digest, from_ranges, to_ranges
+from pytest_remotegpu.protocol.items import abbreviate_rows
+from pytest_remotegpu.protocol.journal import dump
+from pytest_remotegpu.protocol.requirements import NO_REQUIREMENTS, fits
+from pytest_remotegpu.scheduling.shard import ShardRunner, finished_ids
 
 
-def cards(offer):
+def gpus(offer):
     return (Gpu(offer.gpu, offer.vram_gb * 1024, offer.capability),) * offer.count
+
+
+@dataclass(eq=False)
+class Process:
+    alone: int
+    # By index: each test's file and position in it.
+    tests: list = None
+    digest: str = ""
+    queue: deque = field(default_factory=deque)
+    last: bool = False
+    running: bool = False
+    ran: list = field(default_factory=list)
 
 
 class Agent:
     def __init__(self, world, box):
         self.world, self.box, self.suite = world, box, world.suite
-        self.done = set()
-        # By worker: whether its order is to be alone on the machine.
-        self.busy = {}
-        self.shared = False
+        self.by_file = world.policy.isolate == "file"
+        self.validator = Validator("/project", str, 0)
+        self.journal = []
+        self.runner = None
 
     def later(self, seconds, action):
         boot = self.box.boots
         self.world.later(seconds, lambda: self.box.works and self.box.boots == boot and action())
 
-    def say(self, *said):
-        self.world.deliver(self.box, list(said))
+    def say(self, t, **fields):
+        event = {"t": t, **fields}
+        self.journal.append(event)
+        if record := self.validator.read(dump(event)):
+            self.world.deliver(self.box, [record])
+        if self.runner:
+            self.later(0, lambda: self.schedule(event))
 
     def start(self):
-        self.say(records.Hello(), records.MachineInfo(cards(self.box.offer)))
+        self.stopped = self.finishing = False
+        self.listed, self.rows = {}, []
+        if shard := self.box.assignment:
+            self.schedule_itself(shard)
+        if not any(event["t"] == "end" for event in self.journal):
+            self.say("hello")
+            self.say("machine", root="", gpus=gpus(self.box.offer))
+            self.set_up()
+
+    def set_up(self):
         if self.box.fault == "bad_gpu":
-            self.later(1, lambda: self.say(records.Failed("check", "CUDA error 804", True)))
+            self.later(1, lambda: self.say("failed", step="check", text="error 804", host=True))
         elif self.world.strikes("install_fails"):
-            self.later(5, lambda: self.say(records.Failed("install", "no wheel", False)))
+            self.later(5, lambda: self.say("failed", step="install", text="no wheel", host=False))
         else:
-            self.later(self.world.random.uniform(1, 20), self.discover)
+            self.later(self.world.random.uniform(1, 20), self.get_ready)
 
-    def collect(self, worker, file, known=None):
-        suffix = f"[{self.world.random.random()}]" if file in self.world.unstable else ""
-        ids = [f"{file}::test_{n}{suffix}" for n in range(len(self.suite[file]))]
-        reports = (Report("collect", "failed", nodeid=file),) if file == self.world.broken else ()
-        cases = tuple(Item(name, needs=self.needs(file, n)) for n, name in enumerate(ids))
-        listing = Listing(cases, len(ids), reports=reports)
-        found = digest(ids)
-        self.say(records.Collected(worker, file, found, None if found == known else listing, 0.5))
-        return found
+    def get_ready(self):
+        workers = self.world.random.choice([1, 1, 2, 3])
+        self.processes, self.inboxes = [None] * workers, [deque() for _ in range(workers)]
+        if self.by_file:
+            self.say("part", w=0, of="files", values=list(self.suite))
+        self.say("ready", workers=workers, header=[], skipped_files=0, status=None)
 
-    def needs(self, file, position):
-        return self.world.needs.get((file, position), NO_REQUIREMENTS)
+    # On the logs link.
 
-    def run_test(self, worker, file, position, then):
+    def schedule_itself(self, shard):
+        world, policy = self.world, self.world.policy
+        if world.faults and world.random.random() < 0.3:  # What is done did not fit.
+            shard = {**shard, "files_done": [], "tests_done": {}}
+        job = {"isolate": policy.isolate, "reruns": policy.reruns, "maxfail": policy.maxfail}
+        self.runner = ShardRunner(
+            {**job, "collect_only": False, "despite_errors": False}, shard, self.obey
+        )
+        self.runner.done_ids = finished_ids(self.journal)
+        self.tick()
+
+    def schedule(self, event):
+        self.runner.handle(event, self.world.now)
+        self.runner.step(self.world.now)
+
+    def tick(self):
+        if not self.runner.is_over:
+            self.runner.step(self.world.now)
+            self.later(3, self.tick)
+
+    # Commands.
+
+    def obey(self, command):
+        if command["do"] == "stop":
+            self.stopped = True
+        elif command["do"] == "keep":
+            self.stopped = True
+            self.world.set_deadline(self.box, command["until"])
+            self.say("kept", obstacle="it cannot reach the API" if self.box.is_blocked else "")
+        elif command["do"] == "finish":
+            self.stopped = True
+            self.later(0.5, self.finish)
+        else:
+            self.inboxes[command["w"]].append(command)
+            self.later(0, lambda: self.work(command["w"]))
+
+    def finish(self):
+        self.say("end")
+        if self.runner:
+            self.world.set_deadline(self.box, self.world.now + self.world.limits.lease + 30, True)
+
+    def work(self, worker):
+        inbox = self.inboxes[worker]
+        while inbox and not self.stopped:
+            process = self.processes[worker]
+            if process and process.tests is None:
+                return
+            command = inbox.popleft()
+            if command["do"] == "collect":
+                self.spawn(worker, command)
+            elif process and command["do"] == "steal":
+                kept = 2 if process.running else 1
+                given = [process.queue.pop() for _ in range(len(process.queue) - kept)][::-1]
+                process.last &= not given
+                self.say("released", w=worker, tests=to_ranges(given))
+            elif process and command["digest"] == process.digest:
+                assert not process.last, "tests came after the last"
+                process.queue += from_ranges(command["tests"])
+                process.last = command["last"]
+        self.advance(worker)
+
+    def spawn(self, worker, command):
+        assert not self.processes[worker], "a worker has two processes"
+        others = list(filter(None, self.processes))
+        assert not (others and (command["alone"] or others[0].alone)), "it was not alone"
+        self.processes[worker] = Process(command["alone"])
+        self.later(0.5, lambda: self.collect(worker, command))
+
+    def row(self, file, position):
+        world = self.world
+        suffix = f"[{world.random.random()}]" if (file, position) in world.unstable else ""
+        extra = {
+            "needs": world.needs.get((file, position)),
+            "ties": world.ties.get((file, position)),
+        }
+        return [f"{file}::test_{position}{suffix}", 0, {k: v for k, v in extra.items() if v}]
+
+    def collect(self, worker, command):
+        world, process, scope = self.world, self.processes[worker], command["file"]
+        files = [scope] if scope else list(self.suite)
+        process.tests = [(file, n) for file in files for n in range(len(self.suite[file]))]
+        process.tests.sort(key=world.order.__getitem__)
+        rows = [self.row(*test) for test in process.tests]
+        process.digest = digest(row[0] for row in rows)
+        listing = {}
+        if process.digest not in (command["known"], self.listed.get(scope)):
+            self.listed[scope] = process.digest
+            self.say("part", w=worker, of="rows", values=abbreviate_rows(rows, self.rows))
+            self.rows = [] if scope else rows
+            if world.broken in files:
+                error = {"when": "collect", "outcome": "failed", "nodeid": world.broken}
+                self.say("part", w=worker, of="reports", values=[error])
+            listing["listing"] = {"count": len(rows), "deselected": 0, "header": [], "notes": []}
+        self.say("collected", w=worker, file=scope, digest=process.digest, ends=False, **listing)
+        process.last = command["only"]
+        self.work(worker)
+
+    # Tests.
+
+    def advance(self, worker):
+        process = self.processes[worker]
+        if not process or process.tests is None or process.running or self.stopped:
+            return
+        if len(process.queue) > 1 or (process.queue and process.last):
+            self.run_test(worker, process)
+        elif process.last:
+            self.end(worker)
+
+    def end(self, worker):
+        self.processes[worker] = None
+        self.say("ended", w=worker, status=None, left_out=[])
+
+    def run_test(self, worker, process):
+        world, index = self.world, process.queue[0]
+        file, position = test = process.tests[index]
         seconds, outcome = self.suite[file][position]
-        needs, alone = self.needs(file, position), self.busy.get(worker, True)
-        assert fits(needs, cards(self.box.offer)), "a test ran on a machine that does not fit it"
-        assert alone or not needs.alone, "an exclusive test ran as an ordinary one"
-        crowded = outcome == "hungry" and self.shared and not alone
+        needs = world.needs.get(test, NO_REQUIREMENTS)
+        is_shared = len(self.processes) > 1 and not process.alone
+        assert fits(needs, gpus(self.box.offer)), "a test ran on a machine that does not fit it"
+        assert not (needs.alone and is_shared), "an exclusive test ran as an ordinary one"
+        assert all(world.order[each] < world.order[test] for each in process.ran), "out of order"
+        crowded = outcome == "hungry" and is_shared
         if outcome == "hungry":
             outcome = "failed" if crowded else "passed"
 
-        def end():
+        def finish():
             if outcome == "kills":
-                self.world.lose(self.box, "vanish")
+                world.lose(self.box, "vanish")
                 return
-            self.world.executed.append((file, position, self.box, outcome))
-            self.done.add((file, position))
-            reports = (Report("call", outcome, seconds),)
-            self.say(records.Result(worker, position, reports, crowded=crowded))
-            then()
+            if self.stopped:
+                return
+            world.executed.append((file, position, self.box, outcome, list(process.ran)))
+            flags = {"crowded": crowded, "fatal": outcome == "crashes", "cold": not process.ran}
+            process.ran.append(test)
+            process.queue.popleft()
+            process.running = False
+            verdict = "passed" if outcome == "passed" else "failed"
+            report = {"when": "call", "outcome": verdict, "ms": round(seconds * 1000)}
+            self.say("part", w=worker, of="reports", values=[report])
+            self.say("result", w=worker, i=index, **{name: True for name in flags if flags[name]})
+            # A process may also have grown too large.
+            if outcome == "crashes" or (world.grows and world.random.random() < 0.2):
+                self.end(worker)
+            self.work(worker)
 
-        self.later(seconds, end)
-
-
-class LiveAgent(Agent):
-    stopped = False
-
-    def discover(self):
-        workers = self.world.random.choice([1, 1, 2])
-        self.queues = [deque() for _ in range(workers)]
-        self.open = [None] * workers
-        self.shared = workers > 1
-        self.say(records.Discovered(tuple(self.suite), workers))
-
-    def obey(self, message):
-        action, worker = message["do"], message.get("w")
-        if action == "stop":
-            self.stopped = True
-        elif action == "keep":
-            self.stopped = True
-            self.world.set_deadline(self.box, message["until"])
-            self.say(records.Kept("it cannot reach the API" if self.box.is_blocked else ""))
-        elif action == "finish":
-            self.later(0.5, lambda: self.say(records.End()))
-        elif action == "yield":
-            given = set(from_ranges(message["positions"])) & set([*self.queues[worker]][2:])
-            self.queues[worker] = deque(p for p in self.queues[worker] if p not in given)
-            self.say(records.Yielded(worker, tuple(given)))
-        else:
-            self.later(0.5, lambda: self.work(worker, message))
-
-    def work(self, worker, message):
-        file, self.busy[worker] = message["file"], message.get("alone")
-        assert len(self.busy) == 1 or not any(self.busy.values()), "it was not alone"
-        if self.open[worker] and self.open[worker][0] == file:
-            self.say(records.Collected(worker, *self.open[worker], None))
-        else:
-            self.open[worker] = (file, self.collect(worker, file, message.get("digest")))
-        if message["do"] == "run":
-            ranges = message.get("positions", [[0, len(self.suite[file])]])
-            self.queues[worker] = deque(from_ranges(ranges))
-            self.say(records.Started(worker))
-        if message["do"] != "open":
-            self.open[worker] = None
-        self.run_next(worker, file)
-
-    def run_next(self, worker, file):
-        def finished():
-            self.queues[worker].popleft()
-            self.run_next(worker, file)
-
-        if self.queues[worker] and not self.stopped:
-            self.run_test(worker, file, self.queues[worker][0], finished)
-        elif not self.stopped:
-            del self.busy[worker]
-            self.say(records.Idle(worker))
-
-
-class RecordedAgent(Agent):
-    def discover(self):
-        share = self.box.assignment
-        if self.world.faults and self.world.random.random() < 0.3:  # What is done did not fit.
-            share = {**share, "files_done": [], "tests_done": {}}
-        self.say(records.Discovered(tuple(self.suite)))
-        pins = dict(share["pins"])
-        files = [f for f in self.suite if shard_of(f, share["shards"], pins) == share["shard"]]
-        if digest(files) == share["files_digest"]:
-            done = from_ranges(share["files_done"])
-            files = [file for index, file in enumerate(files) if index not in done]
-        digests = {file: self.collect(0, file) for file in files}
-        if self.world.broken in files:
-            files = []
-        steps = deque()
-        for file in files:
-            skipped = from_ranges(share["tests_done"].get(digests[file], []))
-            waiting = [p for p in range(len(self.suite[file])) if p not in skipped]
-            waiting = [p for p in waiting if (file, p) not in self.done]
-            waiting = [p for p in waiting if fits(self.needs(file, p), cards(self.box.offer))]
-            again = [p for p in waiting if self.suite[file][p][1] == "failed"]
-            steps.extend((file, p, p == waiting[0]) for p in waiting)
-            steps.extend((file, p, True) for p in again * self.world.policy.reruns)
-        self.run_next(steps, digests)
-
-    def run_next(self, steps, digests):
-        if not steps:
-            self.say(records.End())
-            self.world.set_deadline(self.box, self.world.now + self.world.limits.lease + 30, True)
-            return
-        file, position, is_first = steps.popleft()
-        if is_first:
-            self.collect(0, file, digests[file])
-        self.run_test(0, file, position, lambda: self.run_next(steps, digests))
+        process.running = True
+        self.later(seconds, finish)

@@ -5,8 +5,9 @@ from collections import Counter
 from pytest_remotegpu.core.fleet.budget import DESTROY_MARGIN_S
 from pytest_remotegpu.core.fleet.labels import parse_label, run_state
 from pytest_remotegpu.core.fleet.machine import EndReason
-from pytest_remotegpu.core.records import NO_REQUIREMENTS
-from pytest_remotegpu.core.suite import TestDone
+from pytest_remotegpu.core.outputs import TestDone
+from pytest_remotegpu.protocol.items import DEPENDENCY
+from pytest_remotegpu.protocol.requirements import NO_REQUIREMENTS
 from tests.simulators.virtual.world import RUN, START, World
 
 # With these, the controller may be unable to destroy on time a machine that cannot end itself.
@@ -31,53 +32,67 @@ def check(seed, faults=None):
 
 def check_results(world):
     assert world.trace[-1][0] < START + world.limits.timeout + 300, "the run ended late"
-    endings = {check_leg(world, leg) for leg in world.run.legs.values()}
+    endings = {check_entry(world, entry) for entry in world.run.entries.values()}
     return min(endings, key=["failed", "incomplete", "green"].index)
 
 
-def check_leg(world, leg):
-    run, stop = world.run, leg.stop_reason or world.run.stop_reason
+def place_of(item):
+    file, _, name = item.nodeid.partition("::test_")
+    return file, int(name.partition("[")[0])
+
+
+def check_entry(world, entry):
+    run, stop = world.run, entry.stop_reason or world.run.stop_reason
     every = [output for output in run.outputs if isinstance(output, TestDone)]
-    done = [each for each in every if each.machine.kind.model == leg.model]
-    assert all(leg.model in ("", each.machine.gpu) for each in done), "a result on the wrong GPU"
-    results = Counter((each.file.name, each.position) for each in done)
-    missing = [each for each in run.not_run() if each.model == leg.model]
+    done = [each for each in every if each.origin.model == entry.model]
+    assert all(entry.model in ("", each.origin.gpu) for each in done), "a result on the wrong GPU"
+    results = Counter(place_of(each.item) for each in done)
+    missing = [each for each in run.not_run() if each.model == entry.model]
     for each in missing:
         assert each.cause, "an error without its cause"
         if isinstance(each.what, str):
             results.update((each.what, n) for n in range(len(world.suite.get(each.what, ()))))
         else:
-            file, _, name = each.what.nodeid.partition("::test_")
-            results[file, int(name.partition("[")[0])] += 1
+            results[place_of(each.what)] += 1
     assert set(results.values()) <= {1}, "a test has two results"
 
-    tests = {(file, n) for file, cases in world.suite.items() for n in range(len(cases))}
+    tests = set(world.order)
     failed = any(each.result.failures for each in every)
-    failed |= any(suite.has_collection_errors() for suite in run.suites)
+    failed |= any(each.tally.has_collection_errors for each in run.entries.values())
     if not (stop and not stop.cause and failed):
         assert set(results) == tests, "a test has no result"
     complete = not missing and not (stop and stop.cause)
-    passes = [
-        (file, n)
-        for file, n, box, outcome in world.executed
-        if box.machine.kind.model == leg.model and outcome == "passed"
-    ]
+    executed = [each for each in world.executed if each[2].machine.kind.model == entry.model]
+    passes = [(file, n) for file, n, _, outcome, _ in executed if outcome == "passed"]
     if not failed and complete:
         assert set(passes) == tests, "falsely green"
+        check_dependencies(world, executed)
     if not world.faults:
         assert complete, "incomplete for no reason"
-        # On a one-way link, the next machine cannot be told of tests whose ids keep changing.
-        told = [
-            each
-            for each in passes
-            if world.live or not world.needs or each[0] not in world.unstable
-        ]
-        assert len(told) == len(set(told)), "a test ran twice"
+        # On the logs link, the next machine cannot be told of a file whose ids keep changing.
+        unstable = {file for file, _ in world.unstable if world.needs and not world.live}
+        once = [each for each in passes if each[0] not in unstable and not is_chained(world, each)]
+        assert len(once) == len(set(once)), "a test ran twice"
         for each in done if not stop else ():
-            fails = world.suite[each.file.name][each.position][1] == "failed"
-            assert bool(each.result.failures) == fails, "a crowded test was not run alone"
-            assert not fails or len(each.earlier) == world.policy.reruns, "wrong number of reruns"
+            file, n = place_of(each.item)
+            fails = world.suite[file][n][1] in ("failed", "crashes")
+            if not is_chained(world, (file, n)):
+                assert bool(each.result.failures) == fails, "a crowded test was not run alone"
+                assert not fails or len(each.earlier) == world.policy.reruns, "wrong reruns"
     return "failed" if failed else "green" if complete else "incomplete"
+
+
+def is_chained(world, test):
+    return world.ties.get(test, [""])[0].startswith(DEPENDENCY)
+
+
+def check_dependencies(world, executed):
+    """pytest-dependency would skip a test whose process has not run the tests before it."""
+    for file, n, _, _, before in executed:
+        if is_chained(world, (file, n)):
+            chain = [test for test, ties in world.ties.items() if ties == world.ties[file, n]]
+            earlier = {test for test in chain if world.order[test] < world.order[file, n]}
+            assert earlier <= set(before), "a test ran without those that it depends on"
 
 
 def check_money(world):
@@ -102,9 +117,9 @@ def check_fleet(world):
         lost_race = machine.end_reason is EndReason.LOST_RACE
         assert not (lost_race and machine.heard_at), "the winner was destroyed"
         assert machine.end or not world.settled, "a machine was forgotten"
-    for leg in world.run.legs.values():
+    for entry in world.run.entries.values():
         ordinary = {
-            shard.number for shard in leg.scheduler.shards if shard.kind.needs == NO_REQUIREMENTS
+            slot.number for slot in entry.shards.slots if slot.kind.needs == NO_REQUIREMENTS
         }
         assert len(ordinary) <= (world.shards or 6), "more shards than were allowed"
 

@@ -14,8 +14,9 @@ from pytest_remotegpu.core.model import Instance, Limits, Offer, Status
 from pytest_remotegpu.core.run import Run
 from pytest_remotegpu.core.shards.base import Policy
 from pytest_remotegpu.core.shards.plan import PlannedFile, make_plan
-from pytest_remotegpu.protocol.requirements import fits
-from tests.simulators.virtual.agents import LiveAgent, RecordedAgent, cards
+from pytest_remotegpu.protocol.items import DEPENDENCY
+from pytest_remotegpu.protocol.requirements import Requirements, fits
+from tests.simulators.virtual.agents import Agent, gpus
 
 START = 1_800_000_000.0
 RUN = "0123456789ab"
@@ -32,9 +33,9 @@ BOOT_FAULTS = ("slow_pull", "never_starts", "boot_error", "early_start", "bad_gp
 MID_RUN_FAULTS = ("outbid", "host_offline", "vanish", "restart")
 OTHER_FAULTS = ("watchdog_blocked", "client_killed", "signal", "outage", "killer_test", "sleep")
 NEEDS = (
-    records.Requirements(vram=24),
-    records.Requirements(cards=2),
-    records.Requirements(exclusive=True),
+    Requirements(vram=24),
+    Requirements(gpus=2),
+    Requirements(exclusive=True),
 )
 FAULTS = (*CALL_FAULTS, *BOOT_FAULTS, *MID_RUN_FAULTS, *OTHER_FAULTS)
 
@@ -113,6 +114,7 @@ class World:
         self.asleep_until = 0.0
         files = {name: PlannedFile(len(tests)) for name, tests in self.suite.items()}
         self.policy = Policy(
+            isolate=rng.choice(["none", "none", "file"]),
             maxfail=rng.choice([0, 0, 0, 1]),
             artifacts=rng.random() < 0.2,
             reruns=rng.choice([0, 0, 2]),
@@ -138,6 +140,7 @@ class World:
     def make_suite(self):
         rng = self.random
         outcomes = ["passed"] * 20 + ["failed"] * rng.choice([0, 0, 1]) + ["hungry"]
+        outcomes += ["crashes"] * rng.choice([0, 0, 0, 1])
         outcomes += ["kills"] * ("killer_test" in self.faults)
         self.suite = {
             f"test_{n}.py": [
@@ -153,7 +156,20 @@ class World:
             for position in range(len(tests))
             if rng.random() < marked
         }
-        self.unstable = {name for name in self.suite if rng.random() < 0.25}
+        tests = [(name, n) for name, tests in self.suite.items() for n in range(len(tests))]
+        chance = rng.choice([0, 0, 0.2])
+        self.unstable = {test for test in tests if rng.random() < chance}
+        chance = rng.choice([0, 0, 0.3])
+        self.ties = {
+            test: [rng.choice(["group a", "group b", DEPENDENCY + test[0]])]
+            for test in tests
+            if rng.random() < chance
+        }
+        # `--ff`, and fixtures with parameters, mix the files.
+        if rng.random() < 0.15:
+            rng.shuffle(tests)
+        self.order = {test: index for index, test in enumerate(tests)}
+        self.grows = rng.random() < 0.15
         self.broken = "test_0.py" if rng.random() < 0.03 else None
 
     def strikes(self, fault):
@@ -227,7 +243,7 @@ class World:
             offers = [
                 o for o in self.offers if o not in rented and not self.strikes("loose_search")
             ]
-            offers = [o for o in offers if kind.model in ("", o.gpu) and fits(kind.needs, cards(o))]
+            offers = [o for o in offers if kind.model in ("", o.gpu) and fits(kind.needs, gpus(o))]
             return model.Searched(offers, None if offers else errors.NoOffers("no offers"), kind)
 
         self.call(search, lambda error: model.Searched([], error, kind))
@@ -299,7 +315,7 @@ class World:
             if box.fault == "ssh_trouble":
                 self.later(25, lambda: self.post(model.LinkLost(box.machine.number, "refused")))
             else:
-                box.agent = LiveAgent(self, box)
+                box.agent = Agent(self, box)
                 box.agent.start()
                 self.set_deadline(box, box.lease or box.deadline)
 
@@ -351,7 +367,7 @@ class World:
             box, box.deadline if box.assignment else self.now + self.limits.lease, True
         )
         if box.assignment:
-            box.agent = RecordedAgent(self, box)
+            box.agent = Agent(self, box)
             box.agent.start()
         for fault in MID_RUN_FAULTS:
             if self.strikes(fault):
@@ -383,7 +399,7 @@ class World:
 
     def deliver(self, box, said):
         if not box.assignment and self.strikes("garbage"):
-            said = [self.random.choice([records.Result(0, 99, ()), records.Idle(7)])]
+            said = [self.random.choice([records.Result(0, 99, ()), records.Ended(7)])]
         delay = self.random.uniform(0, 8) if box.assignment else 0.02
         if box.assignment and (self.strikes("log_late") or self.strikes("log_stale")):
             delay += 15

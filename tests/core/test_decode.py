@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_remotegpu.core import decode as validation
+from pytest_remotegpu.core import decode
 from pytest_remotegpu.core.decode import Validator
 from pytest_remotegpu.errors import ProtocolError
 from pytest_remotegpu.frontend.reports import warning_message
 from pytest_remotegpu.frontend.runreport import outcome_of
 from pytest_remotegpu.text import Masker, make_safe
-from tests.fuzz import fuzz
+from tests.fuzz import COLLECTED, fuzz, part
 
 
 def read(*records, artifact_bytes=10_000):
@@ -22,10 +22,10 @@ def read(*records, artifact_bytes=10_000):
 
 def result(*reports, warnings=()):
     return read(
-        {"t": "facts", "root": "/root/project", "cards": []},
-        {"t": "reports", "w": 0, "values": reports},
-        {"t": "warnings", "w": 0, "values": warnings},
-        {"t": "result", "w": 0, "p": 0},
+        {"t": "machine", "root": "/root/project", "gpus": []},
+        part("reports", *reports),
+        part("warnings", *warnings),
+        {"t": "result", "w": 0, "i": 0},
     )
 
 
@@ -52,7 +52,6 @@ def test_a_result_without_a_verdict_is_a_failure(reports):
     "fields",
     [
         {"outcome": "splendid"},
-        {"when": "collect"},
         {"ms": "slow"},
         {"ms": float("nan")},
         {"ms": -1},
@@ -61,9 +60,46 @@ def test_a_result_without_a_verdict_is_a_failure(reports):
         {"properties": [["name", {"nested": []}]]},
     ],
 )
-def test_a_malformed_report_is_refused(fields):
+def test_an_odd_report_fails_its_test_and_costs_no_machine(fields):
+    call, _ = result({"when": "call", "outcome": "passed", **fields}).reports
+    assert (call.outcome, call.message[:25]) == ("failed", "Its report cannot be read")
+
+
+@pytest.mark.parametrize(
+    "records",
+    [
+        [{"t": "no such kind"}],
+        [{"t": "result", "w": 0}],
+        [
+            part("reports", {"when": "collect", "outcome": "passed"}),
+            {"t": "result", "w": 0, "i": 0},
+        ],
+        [part("rows", [0, 5]), COLLECTED],
+    ],
+)
+def test_a_broken_stream_is_refused(records):
     with pytest.raises(ProtocolError):
-        result({"when": "call", "outcome": "failed", **fields})
+        read(*records)
+
+
+def test_a_listing_may_refer_to_the_one_before():
+    first = part("rows", ["a::x", 1], ["a::y[1]", 2], ["a::z", 3])
+    second = read(first, COLLECTED, part("rows", [0, 1], ["a::y[2]", 2], [2, 3]), COLLECTED)
+    assert [item.nodeid for item in second.listing.items] == ["a::x", "a::y[2]", "a::z"]
+
+
+@pytest.mark.parametrize(
+    ("nodeid", "shown"),
+    [
+        ("::test_a", "::test_a"),
+        ("::TestA::test_b[1]", "::TestA::test_b[1]"),
+        ("::error::x", ": :error::x"),
+        (" ::Warning title=a::x", " : :Warning title=a::x"),
+        ("::add-mask::x", ": :add-mask::x"),
+    ],
+)
+def test_an_id_is_changed_only_if_a_runner_would_obey_it(nodeid, shown):
+    assert read(part("rows", [nodeid, 1]), COLLECTED).listing.items[0].nodeid == shown
 
 
 def test_text_is_masked_localised_and_defused():
@@ -100,13 +136,13 @@ def test_limits_on_one_record(body):
 
 
 def test_limits_on_a_whole_journal(monkeypatch):
-    monkeypatch.setattr(validation, "JOURNAL_BYTES", 10_000)
+    monkeypatch.setattr(decode, "JOURNAL_BYTES", 10_000)
     with pytest.raises(ProtocolError, match="MB of records"):
         read(*[{"t": "hello"}] * 200)
     with pytest.raises(ProtocolError, match="artifacts past"):
         read(*[{"t": "artifact", "path": "a", "offset": 0, "data": ""}] * 3)
     with pytest.raises(ProtocolError, match="too many"):
-        read({"t": "yielded", "w": 0, "positions": [[0, 2_000_000]] * 2})
+        read({"t": "released", "w": 0, "tests": [[0, 2_000_000]] * 2})
 
 
 @settings(max_examples=500)
