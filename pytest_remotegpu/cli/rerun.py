@@ -19,7 +19,7 @@ from ..options import FLAGS, REPEATABLE, SETTINGS, destination
 from ..project.changes import digest_of_changes
 from ..project.git import git
 from ..providers import Provider, load_provider
-from ..results.entries import FAILING, Entry, Report, card
+from ..results.model import FAILING, Entry, Report, SavedJob, card
 from ..results.reading import read_results
 from ..settings import load_settings
 from ..text import MASK, abbreviate, count, dollars, make_safe
@@ -91,7 +91,7 @@ def _given(options: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value is not None}
 
 
-def _find_folder(job: Entry, is_own: bool) -> tuple[Path, Path]:
+def _find_folder(job: SavedJob, is_own: bool) -> tuple[Path, Path]:
     """The project that the current folder is in, and the job's folder in that."""
     here, saved = Path.cwd().resolve(), job.get("folder") or "."
     top = git(here, "rev-parse", "--show-toplevel")
@@ -152,7 +152,8 @@ def _saved_settings(
 
 def _pins(report: Report, entries: list[Entry], provider: Provider) -> dict[str, Any]:
     """The GPU model and image that the job had, where its settings left them open."""
-    job, pins = report["job"], {}
+    job = report["job"]
+    pins: dict[str, Any] = {}
     if job.get("image") and not provider.in_place:
         pins["image"] = job["image"]
     if matrix := job["settings"].get("matrix"):
@@ -179,7 +180,7 @@ def _options(name: str, value: Any) -> Iterator[str]:
         yield f"{option}={int(value) if isinstance(value, float) and value.is_integer() else value}"
 
 
-def _about_the_code(job: Entry, root: Path, provider: Provider) -> str:
+def _about_the_code(job: SavedJob, root: Path, provider: Provider) -> str:
     then, settings = job.get("commit"), provider.settings
     if settings.ref or settings.repo:
         source = settings.ref or settings.repo

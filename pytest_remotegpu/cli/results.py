@@ -18,7 +18,8 @@ from ..text import abbreviate, count, one_line
 from .commands import add_command
 
 if TYPE_CHECKING:
-    from ..results.table import Table
+    from ..results.model import Report
+    from ..results.tables import Table
     from .commands import Commands
 
 _EITHER = "a run report or JUnit file"
@@ -92,8 +93,8 @@ def _report(options: argparse.Namespace) -> int:
     return 0
 
 
-def _verdict(after: dict[str, Any], changes: dict[str, Any]) -> tuple[int, str]:
-    from ..results.entries import FAILING, did_not_run
+def _verdict(after: Report, changes: dict[str, Any]) -> tuple[int, str]:
+    from ..results.model import FAILING, did_not_run
 
     tests, own_code = after["tests"], after.get("exit_code")
     if changes["new_failures"]:
@@ -112,10 +113,9 @@ def _verdict(after: dict[str, Any], changes: dict[str, Any]) -> tuple[int, str]:
 
 
 def _compare(options: argparse.Namespace) -> int:
-    from ..results.closing import regression_tables
     from ..results.comparison import Comparison
     from ..results.reading import read_results
-    from ..results.table import make_table
+    from ..results.tables import make_table, regression_tables
 
     before, after = read_results(options.before), read_results(options.after)
     comparison = Comparison(before, by_nodeid="version" in before and "version" in after)

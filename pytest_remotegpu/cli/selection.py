@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..errors import UsageError
 from ..job.arguments import relative
-from ..results.entries import Entry, Report
+from ..results.model import Entry, Report, SavedJob
 from ..text import abbreviate, count
 
 # Node ids travel to the machines as arguments, so past this many their files stand in for them.
@@ -67,7 +67,7 @@ def only_failed(
     ]
 
 
-def _rootdir(job: Entry, failed: Sequence[Entry], root: Path, folder: Path) -> Path:
+def _rootdir(job: SavedJob, failed: Sequence[Entry], root: Path, folder: Path) -> Path:
     if job.get("rootdir"):
         return Path(os.path.normpath(folder / job["rootdir"]))
     name = failed[0]["nodeid"].partition("::")[0]

@@ -6,13 +6,14 @@ import os
 from collections import Counter
 from collections.abc import Callable, Collection, Generator
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import pytest
 
 from ..job.job import Job
+from ..results import model
 from ..results.baseline import Baseline
-from ..results.entries import FAILING, Entry, Report, did_not_run, label, parents
+from ..results.model import FAILING, Entry, Report, did_not_run, label, parents
 from .replay import Replay
 
 _SELECTING = ("-k", "-m", "--deselect", "--ignore", "--lf", "--last-failed")
@@ -55,7 +56,7 @@ class Regressions:
         """Whether a plugin has failed the run after its last test, as pytest-cov does."""
         return self._counted is not None and session.testsfailed > self._counted
 
-    def _known(self) -> list[dict[str, Any]]:
+    def _known(self) -> list[Entry]:
         entries = self._replay.entries if self._baseline else []
         return [entry for entry in entries if self._comparison.is_known(entry)]
 
@@ -65,7 +66,7 @@ class Regressions:
         )
         return 0 < failures == len(self._known())
 
-    def add_to(self, report: dict[str, Any], job: Job, whole_files: Callable[[], set[str]]) -> None:
+    def add_to(self, report: Report, job: Job, whole_files: Callable[[], set[str]]) -> None:
         baseline = self._baseline
         if baseline and report["tests"]:
             for entry in self._known():
@@ -74,7 +75,8 @@ class Regressions:
                 report, self._left_out(job, baseline.report, whole_files())
             )
             changes["notes"][:0] = baseline.notices
-            report["regressions"] = {"baseline": str(baseline.path), **changes}
+            changes["baseline"] = str(baseline.path)
+            report["regressions"] = cast(model.Regressions, changes)
 
     def _left_out(
         self, job: Job, earlier: Report, whole_files: Collection[str]

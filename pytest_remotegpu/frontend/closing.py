@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from typing import Any
+from typing import Any, cast
 
 import pytest
 
@@ -25,7 +25,8 @@ from ..errors import INCOMPLETE, ProviderError
 from ..job.job import Job
 from ..job.saved import describe_job, seal
 from ..protocol.ids import file_of
-from ..results.closing import tables_of
+from ..results.model import Report, SavedJob
+from ..results.tables import tables_of
 from ..results.terminal import as_text
 from ..settings import Settings
 from ..state.durations import save_history
@@ -63,7 +64,7 @@ class Closing:
         self._core_works = True
         self._finished = False
         self._stopped_early = self._failed_otherwise = False
-        self._report: dict[str, Any] = {}
+        self._report = Report(tests=[])
         self._regressions = Regressions(config, replay)
         config.pluginmanager.register(self._regressions, "remotegpu-regressions")
 
@@ -231,18 +232,19 @@ class Closing:
             name, now = controller.provider.name, controller.provider.now()
             pairs = zip(controller.run.fleet.machines, costs, strict=True)
             machines = [machine_entry(m, name, cost, controller.started, now) for m, cost in pairs]
-        self._report = report = {
+        report: Report = {
             "exit_code": exit_code,
             "cost_usd": round(sum(costs), 6),
             "priced": not job or job.provider.priced,
             "duration_s": round(time.monotonic() - self._began, 3),
-            "job": {**described, "seal": seal(described)} if job else described,
+            "job": cast(SavedJob, {**described, "seal": seal(described)} if job else described),
             "problems": self.console.masked(self.replay.problems),
             "stopped_early": self._stopped_early,
             "failed_otherwise": self._failed_otherwise,
             "tests": self.replay.entries,
             "machines": self.console.masked(machines),
         }
+        self._report = report
         if job:
             self._regressions.add_to(report, job, self._whole_files)
         try:

@@ -8,6 +8,7 @@ from typing import Any
 import pytest
 
 from ..core.outputs import SuiteCollected
+from ..results.model import Entry
 from ..text import count
 
 
@@ -47,7 +48,7 @@ class LastFailed:
             status += f" (skipped {count(skipped_files, 'file')})"
         plugin._report_status = status
 
-    def merge_models(self, entries: Sequence[dict[str, Any]]) -> None:
+    def merge_models(self, entries: Sequence[Entry]) -> None:
         """After a matrix, a test has failed if it has on any model."""
         results = [entry for entry in entries if "model" in entry]
         if not (results and self._plugin):

@@ -27,6 +27,7 @@ from ..core.records import Listing, Report, Warned
 from ..engine.artifacts import Artifacts
 from ..protocol.ids import file_of
 from ..protocol.items import Item
+from ..results.model import Attempt, Entry
 from ..text import abbreviate, count, make_safe, one_line
 from . import reports as rebuild
 from .coverage import Coverage
@@ -73,7 +74,7 @@ def _with_earlier_attempts(done: TestDone) -> list[Report]:
     ]
 
 
-def _where_it_failed(attempts: Iterable[dict[str, Any]]) -> str:
+def _where_it_failed(attempts: Iterable[Attempt]) -> str:
     return "; ".join(
         f"failed on {each['machine']} ({each['gpu'] or 'no GPU'}): {one_line(each['message'], 150)}"
         for each in attempts
@@ -92,7 +93,7 @@ class Replay:
         self.incomplete = False
         self.split_cases = False
         self.bad_exit_code = 0
-        self.entries: list[dict[str, Any]] = []
+        self.entries: list[Entry] = []
         self._last_failed = LastFailed(session.config)
         self._coverage: Coverage | None = None
         # Only where the environment is of our making.

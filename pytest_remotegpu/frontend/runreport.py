@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pytest
 
@@ -18,7 +18,7 @@ from ..core.records import Report
 from ..paths import write_whole
 from ..protocol.items import Item
 from ..protocol.journal import clip
-from ..results.entries import VERSION
+from ..results import model
 from ..results.failures import kind_of
 
 CACHE_KEY = "remotegpu/report"
@@ -42,8 +42,8 @@ def outcome_of(reports: Sequence[Report]) -> str:
 
 def entry_for_test(
     nodeid: str, outcome: str, seconds: float = 0.0, machine: Origin | None = None, **more: object
-) -> dict[str, Any]:
-    return {
+) -> model.Entry:
+    entry = {
         "nodeid": nodeid,
         "outcome": outcome,
         "duration_s": round(seconds, 3),
@@ -51,6 +51,7 @@ def entry_for_test(
         "gpu": (machine and machine.gpu) or None,
         **{key: value for key, value in more.items() if value},
     }
+    return cast(model.Entry, entry)
 
 
 def explanation(reports: Sequence[Report], case: Item | None, rootdir: Path) -> dict[str, Any]:
@@ -76,7 +77,7 @@ def explanation(reports: Sequence[Report], case: Item | None, rootdir: Path) -> 
     }
 
 
-def entry_for_result(done: TestDone, rootdir: Path) -> dict[str, Any]:
+def entry_for_result(done: TestDone, rootdir: Path) -> model.Entry:
     result, reports = done.result, done.result.reports
     own = [report for report in reports if report.subtest is None]
     outcome, seconds = outcome_of(reports), sum(report.seconds for report in own)
@@ -141,13 +142,13 @@ def machine_entry(
     }
 
 
-def refusal_report(exit_code: int, reason: str) -> dict[str, Any]:
-    nothing = {"cost_usd": 0.0, "duration_s": 0.0, "job": {}, "tests": [], "machines": []}
+def refusal_report(exit_code: int, reason: str) -> model.Report:
+    nothing = model.Report(cost_usd=0.0, duration_s=0.0, job={}, tests=[], machines=[])
     return {"exit_code": exit_code, "problems": [reason], **nothing}
 
 
-def write_report(report: dict[str, Any], config: pytest.Config, path: str | None) -> None:
-    text = json.dumps({"version": VERSION, **report}) + "\n"
+def write_report(report: model.Report, config: pytest.Config, path: str | None) -> None:
+    text = json.dumps({"version": model.VERSION, **report}) + "\n"
     if cache := getattr(config, "cache", None):
         # pytest's own writing indents, which takes seconds and much memory for a large suite.
         cache.set(CACHE_KEY, {})

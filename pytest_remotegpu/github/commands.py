@@ -6,7 +6,7 @@ import os
 import secrets
 from collections.abc import Mapping
 
-from ..results.table import without_colour
+from ..results.tables import without_colour
 from ..text import make_safe
 
 LARGEST_SUMMARY = 1 << 20

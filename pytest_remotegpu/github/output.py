@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from ..results.entries import FAILING, Entry, Report, label, message_of
+from ..results.model import FAILING, Entry, Report, label, message_of
 from ..results.summary import failures_of
 from ..text import abbreviate, count, make_safe
 from .commands import add_summary, command, room_in_summary
@@ -101,8 +101,8 @@ def annotate(report: Report, rootdir: Path) -> Iterator[str]:
     rootdir, failures = rootdir.resolve(), failures_of(report)
     new = [test for test in failures if not test.get("known")]
     known = [test for test in failures if test.get("known")]
-    flaky = [
-        {**test, "message": test["flaky"][0].get("message")}
+    flaky: list[Entry] = [
+        {**test, "message": test["flaky"][0].get("message", "")}
         for test in report["tests"]
         if test.get("flaky") and test["outcome"] not in FAILING
     ]

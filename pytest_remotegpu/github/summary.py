@@ -12,10 +12,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ..accounts import command_for
-from ..results.closing import Table, tables_of
-from ..results.entries import Entry, Report, label, message_of
+from ..results.model import Entry, MachineEntry, Report, label, message_of
 from ..results.summary import failures_of, flaky_table, verdict
-from ..results.table import cost
+from ..results.tables import Table, cost, tables_of
 from ..text import count, format_duration
 from .commands import plain
 from .event import Event, variable
@@ -79,7 +78,7 @@ def _failure(test: Entry, limit: int) -> str:
     kind = ("known " if test.get("known") else "") + (
         "error" if test["outcome"] == "error" else "failure"
     )
-    gpu = f" on {_words(test['gpu'])}" if test.get("gpu") and not test.get("model") else ""
+    gpu = f" on {_words(name)}" if (name := test.get("gpu")) and not test.get("model") else ""
     first_line = message_of(test).strip().partition("\n")[0]
     head = f"{_tag('code', label(test))}: {kind}{gpu}<br>{_tag('code', first_line, 200)}"
     body = _tag("pre", test.get("details") or message_of(test), limit)
@@ -132,7 +131,7 @@ def note(heading: str, text: str) -> str:
     return f"<h3>{heading}</h3>\n\n{_tag('pre', text, 2000)}"
 
 
-def survivors_of(report: Report) -> list[Entry]:
+def survivors_of(report: Report) -> list[MachineEntry]:
     """The machines that may still be billing."""
     return [m for m in report["machines"] if m.get("gone") is False and m["fate"] != "kept"]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from ..errors import UsageError
 from ..values import gpu_matches
 from .comparison import Comparison
-from .entries import Report, dotted, is_own_result, parents
+from .model import Report, dotted, is_own_result, parents
 from .reading import read_results
 
 
@@ -24,7 +24,7 @@ class Baseline:
             self.notices.append(f"The baseline {path} does not exist, so every failure is new.")
             return
         except OSError:
-            pass  # Reading it gives the reason.
+            pass  # `read_results` reports it.
         try:
             self.report = read_results(path)
         except UsageError as problem:
@@ -44,7 +44,7 @@ class Baseline:
         return Comparison({"tests": tests}, by_nodeid=not self.is_junit)
 
     def durations(self, files: Collection[str], model: str | None = None) -> dict[str, float]:
-        """Seconds by node id, for the tests of these files; on `model` where it ran them."""
+        """Seconds by node id, for the tests of these files. Times on `model` are preferred."""
         by_module = {dotted(name): name for name in files}
         ran = [each for each in self.report["tests"] if is_own_result(each)]
         if model:
@@ -62,7 +62,10 @@ class Baseline:
 
 
 def _nodeid(junit_name: str, by_module: dict[str, str]) -> str:
-    """Only the files tell which dots of a class name part folders, and which part classes."""
+    """The node id of a JUnit case, or empty if it is in none of the files.
+
+    A class name joins folders, module and classes with dots, so the files' names must split it.
+    """
     classname, _, name = junit_name.partition("::")
     for module in (classname, *reversed(parents(classname))):
         if module in by_module:

@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ..text import count
-from .entries import (
+from .failures import kinds_of, new_kinds
+from .model import (
     FAILING,
     Entry,
+    OnModel,
     Report,
     card,
     did_not_run,
@@ -19,7 +21,6 @@ from .entries import (
     outcome_word,
     parents,
 )
-from .failures import kinds_of, new_kinds
 from .speed import HostSpeed, Timing, host_speeds
 
 LISTS = (
@@ -36,7 +37,7 @@ _NOTABLE_HOST_FACTOR = 1.3
 Pair = tuple[Entry, Entry]
 
 
-def _badness(entry: Entry) -> int:
+def _severity(entry: Entry) -> int:
     return _BEST_FIRST.index(entry["outcome"])
 
 
@@ -51,7 +52,7 @@ def _by_test(entries: Iterable[Entry], key: Callable[[str], str]) -> dict[str, l
         gpus = card(entry.get("model")), card(entry.get("gpu"))
         where = (key(entry["nodeid"]), *gpus, entry.get("suite"))
         other = worst.get(where, entry)
-        worst[where] = max(other, entry, key=_badness)
+        worst[where] = max(other, entry, key=_severity)
         if other is not entry and other["outcome"] in FAILING and entry["outcome"] in FAILING:
             kinds = list(dict.fromkeys([*kinds_of(other), *kinds_of(entry)]))
             worst[where] = {**worst[where], "failure_kinds": kinds}
@@ -61,7 +62,7 @@ def _by_test(entries: Iterable[Entry], key: Callable[[str], str]) -> dict[str, l
     return dict(by_test)
 
 
-def _change(entry: Entry, before: object, after: object) -> dict[str, Any]:
+def _change(entry: OnModel, before: object, after: object) -> dict[str, Any]:
     return {
         "nodeid": entry["nodeid"],
         "model": entry.get("model"),
@@ -72,7 +73,7 @@ def _change(entry: Entry, before: object, after: object) -> dict[str, Any]:
 
 class Comparison:
     def __init__(self, before: Report, by_nodeid: bool) -> None:
-        """Node ids are exact, but JUnit has none, so with it tests go by their dotted names."""
+        """Tests are matched by node id; or, if either run is JUnit, by their dotted names."""
         self._key: Callable[[str], str] = str if by_nodeid else dotted
         self._entries = before["tests"]
         self._before = _by_test(self._entries, self._key)
@@ -94,9 +95,9 @@ class Comparison:
         return candidates
 
     def _counterpart(self, entry: Entry) -> Entry | None:
-        """The best of the earlier results."""
+        """The earlier result to compare with: the best of `_earlier_results`."""
         earlier = self._earlier_results(entry)
-        return min(earlier, key=lambda each: (_badness(each), is_own_result(each)), default=None)
+        return min(earlier, key=lambda each: (_severity(each), is_own_result(each)), default=None)
 
     def _new_kinds(self, entry: Entry) -> list[str] | None:
         """The ways in which a test fails now and did not before.
@@ -155,6 +156,7 @@ class Comparison:
         now: dict[str, list[Entry]],
         was_left_out: Callable[[Entry], bool],
     ) -> None:
+        """List the earlier tests that have no result now, unless the run just left them out."""
         absent = [entries[0] for name, entries in self._before.items() if name not in now]
         if not absent:
             return
@@ -164,7 +166,7 @@ class Comparison:
             with_tests = {
                 name for each in after["tests"] for name in parents(dotted(each["nodeid"]))
             }
-        unjudged = 0
+        not_compared = 0
         for old in absent:
             name, was = dotted(old["nodeid"]), outcome_word(old)
             file = next((files[parent] for parent in parents(name) if parent in files), None)
@@ -175,19 +177,20 @@ class Comparison:
                 if was in FAILING:
                     found["fixed"].append(_change(old, was, "collected"))
             elif is_whole_file(old) and did_not_run(old):
-                continue  # Nothing is known of what it held.
+                continue  # The file never ran, so its tests are unknown.
             elif file or after.get("stopped_early") or was_left_out(old):
-                unjudged += 1
+                not_compared += 1
             else:
                 found["gone"].append(_change({"nodeid": old["nodeid"]}, was, None))
-        if unjudged:
+        if not_compared:
             found["notes"].append(
-                f"Not selected or not reached: {count(unjudged, 'earlier test')}."
+                f"Not selected or not reached: {count(not_compared, 'earlier test')}."
             )
 
     def _add_measures(
         self, found: dict[str, Any], entries: Sequence[Entry], pairs: Sequence[Pair]
     ) -> None:
+        """Compare time and memory. `pairs` are the results of the tests that passed twice."""
         by_gpu = defaultdict(list)
         for old, new in pairs:
             if card(old.get("gpu")) == card(new.get("gpu")):
@@ -205,7 +208,7 @@ class Comparison:
                 if ratio := speeds[timing.waits].slowdown(timing):
                     change = _change(new, timing.before, timing.after)
                     found["slower"].append({**change, "ratio": round(ratio, 2)})
-                found["hungrier"] += _hunger(old, new)
+                found["hungrier"] += _memory_regression(old, new)
             found["notes"] += _about_the_host(max(speeds.values(), key=len), same[0][1].get("gpu"))
         for name in ("slower", "hungrier"):
             found[name].sort(key=lambda change: change["before"] - change["after"])
@@ -213,17 +216,21 @@ class Comparison:
 
 def _timing(old: Entry, new: Entry, warm_up: float) -> Timing:
     # Shared fixtures are set up by whichever test comes first, so the call alone is steadier.
-    field = "duration_s" if None in (old.get("call_s"), new.get("call_s")) else "call_s"
-    function = new["nodeid"].partition("[")[0]
+    before, after = old.get("call_s"), new.get("call_s")
+    if before is None or after is None:
+        before, after = old.get("duration_s") or 0.0, new.get("duration_s") or 0.0
+    # JUnit has neither `call_s` nor `cpu_s`, and a report leaves out a `cpu_s` that is near zero.
+    measured = next((each for each in (old, new) if each.get("call_s") is not None), None)
+    waits = bool(measured and (measured.get("cpu_s") or 0) < (measured.get("duration_s") or 0) / 10)
     machines = (old.get("machine"), new.get("machine"))
-    # JUnit has neither field. A report leaves out a `cpu_s` that is next to nothing.
-    measured = next((each for each in (old, new) if each.get("call_s") is not None), {})
-    waits = (measured.get("cpu_s") or 0.0) < (measured.get("duration_s") or 0.0) / 10
-    return Timing(function, old.get(field) or 0.0, new.get(field) or 0.0, machines, warm_up, waits)
+    return Timing(new["nodeid"].partition("[")[0], before, after, machines, warm_up, waits)
 
 
-def _openers(entries: Sequence[Entry]) -> set[int]:
-    """The entries that were the first of their process, or else of their file on a machine."""
+def _first_in_process(entries: Sequence[Entry]) -> set[int]:
+    """The `id` of each entry that was the first test of its process.
+
+    Where no entry records that, the first test of each file on each machine is taken for one.
+    """
     if any(entry.get("cold") for entry in entries):
         return {id(entry) for entry in entries if entry.get("cold")}
     firsts: dict[object, Entry] = {}
@@ -236,28 +243,29 @@ def _openers(entries: Sequence[Entry]) -> set[int]:
 def _warm_ups(
     before: Sequence[Entry], after: Sequence[Entry], pairs: Sequence[Pair]
 ) -> dict[int, float]:
-    """For a test that newly opened a process: the time of the test that opened its file before.
+    """Extra seconds to allow each test that is now the first of its process, and was not before.
 
-    The first test pays for starting CUDA and for compiling, and a split file has several firsts.
+    A process's first test pays for starting CUDA and for compiling. So it is allowed the time of
+    the test that came first in its file before. The keys are the `id` of the later entries.
     """
-    old_openers, new_openers = _openers(before), _openers(after)
+    was_first, is_first = _first_in_process(before), _first_in_process(after)
     longest: defaultdict[str, float] = defaultdict(float)
     for entry in before:
-        if id(entry) in old_openers:
+        if id(entry) in was_first:
             file = entry["nodeid"].partition("::")[0]
             longest[file] = max(longest[file], entry.get("duration_s") or 0.0)
-    # A plain pytest run pays once, in its very first test.
+    # A plain pytest run has one process, so only its very first test has paid.
     at_least = (
         0.0 if any(each.get("machine") for each in before) else next(iter(longest.values()), 0)
     )
     return {
         id(new): max(at_least, longest[old["nodeid"].partition("::")[0]])
         for old, new in pairs
-        if id(new) in new_openers and id(old) not in old_openers
+        if id(new) in is_first and id(old) not in was_first
     }
 
 
-def _hunger(old: Entry, new: Entry) -> Iterator[dict[str, Any]]:
+def _memory_regression(old: Entry, new: Entry) -> Iterator[dict[str, Any]]:
     before, after = old.get("peak_memory_mb"), new.get("peak_memory_mb")
     if before is None or after is None:
         return

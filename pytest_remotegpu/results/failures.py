@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 
-from .entries import Entry
+from .model import Entry
 
 # Setup or teardown, in a file that does not say which.
 FIXTURE = "fixture"

@@ -13,8 +13,8 @@ from xml.etree import ElementTree
 from junitparser import Error, Failure, JUnitXml, Properties, Skipped, TestCase
 
 from ..errors import UsageError
-from .entries import FAILING, NOT_RUN, Entry
 from .failures import FIXTURE, kind_of
+from .model import FAILING, NOT_RUN, Entry
 
 _DECLARATION = re.compile(r"\A\s*<\?xml\s[^>]*>")
 # Some writers leave in the control characters that a test printed.
@@ -54,7 +54,7 @@ class _Builder(ElementTree.TreeBuilder):
 def parse_junit(text: str, path: Path) -> ElementTree.Element:
     """The `<testsuites>` element.
 
-    junitparser's own parser is lxml wherever that is installed, which has other limits.
+    junitparser would parse with lxml where that is installed, and so with other limits.
     """
     parser = ElementTree.XMLParser(target=_Builder(path, text))
     try:
@@ -74,7 +74,10 @@ def parse_junit(text: str, path: Path) -> ElementTree.Element:
 
 
 def _seconds(spelled: str) -> float:
-    """Java's writers follow the locale. They give three decimals, so the last mark is the point."""
+    """A `time` attribute, which Java's tools write in their locale, as in `1.234,500`.
+
+    They always write decimals, so the last comma or dot is the decimal point.
+    """
     whole, point, decimals = spelled.replace(",", ".").rpartition(".")
     try:
         seconds = float(whole.replace(".", "") + point + decimals)
@@ -106,7 +109,7 @@ def _failure_kinds(element: ElementTree.Element) -> list[str]:
     return list(dict.fromkeys(kinds))
 
 
-def _entry(element: ElementTree.Element, suite: str) -> dict[str, Any]:
+def _entry(element: ElementTree.Element, suite: str) -> Entry:
     case = TestCase.fromelem(element)  # type: ignore[no-untyped-call]
     listed = case.child(Properties) if len(element) else None
     properties = {each.name: each.value for each in (listed if listed is not None else ())}
@@ -124,7 +127,7 @@ def _entry(element: ElementTree.Element, suite: str) -> dict[str, Any]:
     # Other tools may give none to any case, and tell them apart by their suite and file.
     if not classname and name and not whole_file:
         classname = ".".join(filter(None, (suite, element.get("file"))))
-    entry = {
+    entry: Entry = {
         "nodeid": f"{classname}::{name}" if classname else name,
         "outcome": outcome,
         "duration_s": case.time or 0.0,
@@ -137,16 +140,16 @@ def _entry(element: ElementTree.Element, suite: str) -> dict[str, Any]:
     if outcome == "error" and (ours := _OUR_CAUSE.match(message)):
         entry["cause"] = ours[1]
         # A test that did not run has no properties, so only its name has the model.
-        if not model and (named := _WITH_MODEL.fullmatch(str(entry["nodeid"]))):
-            entry.update(nodeid=named[1], model=named[2])
+        if not model and (named := _WITH_MODEL.fullmatch(entry["nodeid"])):
+            entry["nodeid"], entry["model"] = named.groups()
     if result is not None:
-        entry.update(message=message, details=result.text or "")
+        entry["message"], entry["details"] = message, result.text or ""
     if outcome in FAILING:
         entry["failure_kinds"] = _failure_kinds(element)
     return entry
 
 
-def _cases(parent: ElementTree.Element, suite: str = "") -> Iterator[dict[str, Any]]:
+def _cases(parent: ElementTree.Element, suite: str = "") -> Iterator[Entry]:
     """`suite` has the names of the suites around `parent`, joined by dots."""
     for child in parent:
         if child.tag == "testcase":
@@ -156,7 +159,7 @@ def _cases(parent: ElementTree.Element, suite: str = "") -> Iterator[dict[str, A
             yield from _cases(child, ".".join(filter(None, (suite, name))))
 
 
-def entries_of(root: ElementTree.Element) -> list[dict[str, Any]]:
+def entries_of(root: ElementTree.Element) -> list[Entry]:
     """An entry has `shares_name` if only its suite tells it from another on the same GPU."""
     # An interrupted pytest leaves an empty case without a name.
     entries = [each for each in _cases(root) if each["nodeid"] or each["outcome"] != "passed"]
@@ -168,9 +171,9 @@ def entries_of(root: ElementTree.Element) -> list[dict[str, Any]]:
             entry["shares_name"] = True
     for suite in root.iter("testsuite"):
         for error in (*suite.findall("error"), *suite.findall("failure")):
-            said = {"message": error.get("message", ""), "details": error.text or ""}
-            name = suite.get("name", "")
-            entries.append({"nodeid": name, "outcome": "error", "whole_file": True, **said})
+            entry = Entry(nodeid=suite.get("name", ""), outcome="error", whole_file=True)
+            entry["message"], entry["details"] = error.get("message", ""), error.text or ""
+            entries.append(entry)
     return entries
 
 
@@ -179,7 +182,7 @@ def _identity(entry: Entry) -> tuple[str, str | None, str | None]:
 
 
 def merge(roots: Iterable[ElementTree.Element]) -> ElementTree.Element:
-    """Each suite stays one, with its own name, host and properties. Totals are counted anew."""
+    """Every suite keeps its name, host and properties. The totals are counted again."""
     merged = ElementTree.Element("testsuites")
     for root in roots:
         merged.extend(root.findall("testsuite"))
@@ -187,7 +190,7 @@ def merge(roots: Iterable[ElementTree.Element]) -> ElementTree.Element:
     return merged
 
 
-def repeated(entries: Iterable[dict[str, Any]]) -> list[str]:
+def repeated(entries: Iterable[Entry]) -> list[str]:
     """The tests that have several results on one GPU model."""
     counts = Counter(map(_identity, entries))
     return [key[0] for key, number in counts.items() if number > 1]

@@ -3,68 +3,27 @@
 from __future__ import annotations
 
 import codecs
+import functools
 import json
 import re
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast, get_args, get_origin, get_type_hints, is_typeddict
 
 from ..errors import UsageError
-from .entries import OUTCOMES, VERSION
+from .model import OUTCOMES, VERSION, Report
 
 _LARGEST = 500 << 20
 _ENCODING = re.compile(rb"\s*<\?xml\s[^>]{0,100}encoding\s*=\s*[\"']([\w.-]{1,40})", re.IGNORECASE)
 
-# A form is a type, [the form of each item], {str: the form of each value} or {key: its form}.
-# Any key may be null or absent, unless it is in _REQUIRED.
-_TEST = {
-    **dict.fromkeys(("nodeid", "outcome", "machine", "gpu", "model"), str),
-    **dict.fromkeys(("cause", "message", "details"), str),
-    **dict.fromkeys(("duration_s", "call_s", "cpu_s", "peak_memory_mb"), float),
-    "failure_kinds": [str],
-    "suite": str,
-    "numbers": {str: object},
-    "flaky": [dict.fromkeys(("machine", "gpu", "message"), str)],
-}
-_MACHINE = {
-    **dict.fromkeys(("id", "provider", "gpu", "model", "fate"), str),
-    **dict.fromkeys(("price_per_hour", "cost_usd", "started_s", "workers", "test_s"), float),
-    "phases": {str: float},
-}
-_JOB = {
-    **dict.fromkeys(
-        ("folder", "root", "rootdir", "commit", "changes", "repo", "link", "image"), str
-    ),
-    "args": [str],
-    "settings": {"matrix": [str]},
-}
-_CHANGE = {**dict.fromkeys(("nodeid", "model"), str), "new_kinds": [str]}
-_MEASURE = {**_CHANGE, **dict.fromkeys(("before", "after", "ratio"), float)}
-_REGRESSIONS = {
-    "baseline": str,
-    "notes": [str],
-    **{name: [_CHANGE] for name in ("new_failures", "unexcused", "fixed", "still_failing")},
-    **{name: [_CHANGE] for name in ("newly_skipped", "gone")},
-    **{name: [_MEASURE] for name in ("slower", "hungrier")},
-}
-_REPORT = {
-    **dict.fromkeys(("version", "exit_code", "cost_usd", "duration_s"), float),
-    "job": _JOB,
-    "problems": [str],
-    "tests": [_TEST],
-    "machines": [_MACHINE],
-    "regressions": _REGRESSIONS,
-}
-_REQUIRED = {"version", "tests", "nodeid", "outcome", "id", "before", "after", "ratio"}
-_WORDS = {str: "text", float: "a number", list: "a list", dict: "an object"}
+_WORDS = {str: "text", float: "a number", bool: "true or false", list: "a list", dict: "an object"}
 
 
 def read_document(path: Path) -> str:
-    """As people save it: with any byte order mark, or in the encoding that XML declares."""
+    """A file's text, in the encoding that its byte order mark or XML declaration gives."""
     try:
         too_large = path.stat().st_size > _LARGEST
         with path.open("rb") as file:
-            # A pipe has no size.
+            # A pipe reports no size, so the read is limited too.
             data = b"" if too_large else file.read(_LARGEST + 1)
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
@@ -89,8 +48,8 @@ def is_xml(text: str) -> bool:
     return bool(re.match(r"\s*<", text))
 
 
-def read_results(path: Path) -> dict[str, Any]:
-    """A run report. That of a JUnit file has only `tests`, and no `version`."""
+def read_results(path: Path) -> Report:
+    """A run report, or a JUnit file as a report that has only `tests`."""
     text = read_document(path)
     if is_xml(text):
         from .junit import entries_of, parse_junit
@@ -102,7 +61,7 @@ def read_results(path: Path) -> dict[str, Any]:
         report = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is neither a run report nor JUnit XML: {error}.") from None
-    if not isinstance(report, dict) or "version" not in report:
+    if not isinstance(report, dict) or report.get("version") is None:
         raise UsageError(f"{path} is not a run report, such as --remote-gpu-report writes.")
     if isinstance(report["version"], (int, float)) and report["version"] != VERSION:
         raise UsageError(
@@ -110,38 +69,54 @@ def read_results(path: Path) -> dict[str, Any]:
             f"reports of version {VERSION}. If it is newer, upgrade."
         )
     try:
-        _check(report, _REPORT)
+        _check(report, Report)
+        matrix = ((report.get("job") or {}).get("settings") or {}).get("matrix") or []
+        if not (isinstance(matrix, list) and all(isinstance(each, str) for each in matrix)):
+            raise _Malformed("job.settings.matrix must be a list of texts")
         for index, entry in enumerate(report["tests"]):
             if entry["outcome"] not in OUTCOMES:
                 raise _Malformed(f"tests[{index}].outcome must be one of {', '.join(OUTCOMES)}")
     except _Malformed as error:
         raise UsageError(f"{path} is a damaged run report: {str(error).lstrip('.')}.") from None
-    return report
+    return cast(Report, report)
 
 
 class _Malformed(Exception):
     pass
 
 
-def _check(value: Any, form: Any) -> None:
-    kind = form if isinstance(form, type) else type(form)
+@functools.cache
+def _shape(annotation: Any) -> tuple[Any, Any]:
+    """The JSON type that an annotation of `model` stands for, and the types of its parts."""
+    if is_typeddict(annotation):
+        return dict, get_type_hints(annotation)
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin in (list, dict):
+        return origin, arguments[-1]
+    if origin:  # `X | None`
+        return _shape(arguments[0])
+    return float if annotation is int else annotation, None
+
+
+def _check(value: Any, annotation: Any) -> None:
+    kind, parts = _shape(annotation)
     if kind is float:
         fits = type(value) in (int, float) and -1e15 < value < 1e15
     else:
-        fits = isinstance(value, kind)
+        fits = kind is Any or isinstance(value, kind)
     if not fits:
         raise _Malformed(f" must be {_WORDS[kind]}")
     key: Any = None
     try:
-        if isinstance(form, list):
-            for key in range(len(value)):
-                _check(value[key], form[0])
-        elif isinstance(form, Mapping):
-            for key in _REQUIRED.intersection(form):
+        if isinstance(parts, dict):
+            for key in annotation.__required_keys__:
                 if value.get(key) is None:
                     raise _Malformed(" is missing")
             for key, each in value.items():
-                if str in form or (each is not None and key in form):
-                    _check(each, form.get(key) or form[str])
+                if each is not None and key in parts:
+                    _check(each, parts[key])
+        elif parts:
+            for key in range(len(value)) if kind is list else value:
+                _check(value[key], parts)
     except _Malformed as error:
         raise _Malformed(f"[{key}]{error}" if kind is list else f".{key:.80}{error}") from None

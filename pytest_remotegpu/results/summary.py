@@ -10,19 +10,19 @@ from typing import Any, NamedTuple
 
 from ..core.fleet.machine import BOOT_PHASES, SETUP_PHASES, EndReason, Phase
 from ..text import count, dollars, format_duration, one_line
-from .closing import tables_of
-from .entries import (
+from .model import (
     FAILING,
     NOT_RUN,
     OUTCOMES,
     Entry,
+    MachineEntry,
     Report,
     did_not_run,
     label,
     message_of,
     outcome_word,
 )
-from .table import Table, cost, make_table, seconds
+from .tables import Table, cost, make_table, seconds, tables_of
 
 KINDS = ("boot", "install", "tests", "idle", "lost")
 _INSTALLING = {phase.value for phase in SETUP_PHASES}
@@ -87,8 +87,8 @@ def outcome_counts(report: Report) -> dict[str, int]:
     return {word: counts[word] for word in (*OUTCOMES, NOT_RUN) if counts[word]}
 
 
-def _stretches(machine: Entry, test_s: float, gave_results: bool) -> Iterator[Stretch]:
-    """Only the sum of a machine's test time is known, so its idle time is put after that."""
+def _stretches(machine: MachineEntry, test_s: float, gave_results: bool) -> Iterator[Stretch]:
+    """A machine's life in order. Idle time is put after the tests, since only its sum is known."""
     reason = EndReason.from_report(machine.get("fate"))
     lost = reason is not None and reason.is_failure
     for phase, length in (machine.get("phases") or {}).items():
@@ -105,7 +105,7 @@ def _stretches(machine: Entry, test_s: float, gave_results: bool) -> Iterator[St
             yield Stretch(kind, phase, length)
 
 
-def timelines(report: Report) -> list[tuple[Entry, int, list[Stretch]]]:
+def timelines(report: Report) -> list[tuple[MachineEntry, int, list[Stretch]]]:
     """Each machine, the number of its results, and how it spent its life."""
     results: Counter[str | None] = Counter()
     time: dict[str | None, float] = {}
@@ -175,7 +175,7 @@ def _machine_table(report: Report) -> Table:
     if report.get("cost_usd"):
         costs = (dollars(each["cost_usd"]) for each in spent)
         rows.append(["cost", "", "", *costs, dollars(report["cost_usd"]), ""])
-    return make_table("Machines", ["machine", "GPU", "results", *KINDS, "cost", "fate"], rows)
+    return make_table("Machines", ["machine", "GPU", "results", *KINDS, "cost", "ended"], rows)
 
 
 def flaky_table(report: Report) -> Table:

@@ -6,14 +6,14 @@ import io
 import re
 from collections.abc import Iterable
 
-from .table import Table
+from .tables import Table
 
 MOST_ROWS = 50
 _FIGURE = re.compile(r"(\$?-?\d[\d.,hmsxe%+ /-]*([MG]B)?)?")
 
 
 def as_text(tables: Iterable[Table], width: int | None, most_rows: int | None = MOST_ROWS) -> str:
-    """Without a `width`, no cell is folded, so that a node id can be copied or searched for."""
+    """Without a `width`, no cell is wrapped, so that a node id can be copied or searched for."""
     from rich.console import Console
     from rich.table import Table as RichTable
     from rich.text import Text

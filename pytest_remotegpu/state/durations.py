@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from ..results.entries import Entry, card, is_own_result
+from ..results.model import Entry, card, is_own_result
 from ..values import gpu_matches
 
 _VERSION = 1

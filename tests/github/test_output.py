@@ -12,7 +12,7 @@ from pytest_remotegpu.github import summary as summaries
 from pytest_remotegpu.github.commands import LARGEST_SUMMARY
 from pytest_remotegpu.github.event import read_event
 from pytest_remotegpu.github.output import GitHubOutput
-from pytest_remotegpu.results.closing import Table
+from pytest_remotegpu.results.tables import Table
 from tests.github.reports import failure, machine, passed, run_report
 from tests.simulators.github.log import read_log
 

@@ -8,7 +8,7 @@ from junitparser import JUnitXml
 
 from pytest_remotegpu.errors import UsageError
 from pytest_remotegpu.results.baseline import Baseline
-from pytest_remotegpu.results.entries import outcome_word
+from pytest_remotegpu.results.model import outcome_word
 from pytest_remotegpu.results.reading import read_results
 from pytest_remotegpu.state.durations import load_history, save_history
 from tests.results.samples import command, entry, not_run, report, save

@@ -6,8 +6,8 @@ from html.parser import HTMLParser
 
 import pytest
 
-from pytest_remotegpu.results.closing import tables_of
 from pytest_remotegpu.results.page import as_page
+from pytest_remotegpu.results.tables import tables_of
 from tests.results.samples import command, entry, machine, not_run, report, save
 
 MATRIX = report(

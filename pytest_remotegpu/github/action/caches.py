@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...paths import cache_folder
-from ...results.entries import Report
+from ...results.model import Report
 from ..api import ApiError, GitHub
 from ..commands import command
 from ..event import read_event

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ...errors import INCOMPLETE
 from ...frontend.runreport import refusal_report
-from ...results.entries import OUTCOMES, Report
+from ...results.model import OUTCOMES, Report
 from ...results.summary import Verdict, verdict
 from ..api import LARGEST_COMMENT, ApiError, GitHub
 from ..commands import add_summary, command, room_in_summary, set_outputs
@@ -82,7 +82,7 @@ def _final_report(plan: Plan, event: Event) -> Report:
         return {**written, "exit_code": plan.exit_code}
     code = INCOMPLETE if plan.exit_code is None else plan.exit_code
     reason = _KILLED if plan.exit_code is None else "pytest did not start the run. See the log."
-    report = {**(written or refusal_report(code, reason)), "exit_code": code}
+    report: Report = {**(written or refusal_report(code, reason)), "exit_code": code}
     report["problems"] = [reason, *(written["problems"] if written else ())]
     print(command("error", reason, title="GPU tests"))
     add_summary(summary(report, event, room_in_summary()))
@@ -98,7 +98,7 @@ def _conclude(plan: Plan, event: Event) -> tuple[str, Verdict]:
         add_summary(text)
         report, result = refusal_report(0, reason), _SKIPPED
     else:
-        report = dict(_final_report(plan, event))
+        report = _final_report(plan, event)
         text = summary(report, event, LARGEST_COMMENT, plan.title)
         result = verdict(report)
         _keep_baseline(plan, report)

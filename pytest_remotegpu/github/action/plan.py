@@ -7,9 +7,9 @@ import json
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from ...paths import write_whole
+from ...results.model import Report
 
 
 def _home() -> Path:
@@ -98,7 +98,7 @@ class Plan:
             os.environ.pop(name, None)
             os.environ.update({} if value is None else {name: value})
 
-    def read_report(self) -> dict[str, Any] | None:
+    def read_report(self) -> Report | None:
         return json.loads(self.report.read_bytes()) if self.report.exists() else None
 
     def save(self) -> None:

@@ -17,7 +17,7 @@ from ...cli.launcher import run_pytest
 from ...confinement import confine
 from ...errors import INCOMPLETE, USAGE, RemoteGpuError
 from ...frontend.runreport import refusal_report
-from ...results.entries import VERSION
+from ...results.model import VERSION, Report
 from ...text import Masker, make_safe
 from ..commands import command
 from ..output import GitHubOutput
@@ -74,7 +74,7 @@ def _set_environment(plan: Plan) -> str:
 
 
 def _refuse(plan: Plan, exit_code: int, reason: str) -> int:
-    report = {"version": VERSION, **refusal_report(exit_code, make_safe(reason))}
+    report: Report = {"version": VERSION, **refusal_report(exit_code, make_safe(reason))}
     plan.report.write_text(json.dumps(report) + "\n")
     GitHubOutput(print).finish(report, Path.cwd())
     return exit_code

@@ -1,6 +1,6 @@
 """A finished run as one HTML page that needs nothing else.
 
-Whatever can be long travels as JSON, and the script draws a page of it at a time, as text nodes.
+Long lists are embedded as JSON. The script shows them a page at a time, always as text nodes.
 """
 
 from __future__ import annotations
@@ -13,10 +13,9 @@ from collections.abc import Iterator
 from importlib import resources
 
 from ...text import count, format_duration, make_safe
-from ..closing import tables_of
-from ..entries import FAILING, Entry, Report, label, message_of, outcome_word
+from ..model import FAILING, Entry, Report, label, message_of, outcome_word
 from ..summary import flaky_table, outcome_counts, verdict
-from ..table import cost, without_colour
+from ..tables import cost, tables_of, without_colour
 from .charts import spending_chart, text, timeline
 
 _LONGEST_DETAILS = 20_000
@@ -55,7 +54,7 @@ def _failures(report: Report) -> Iterator[list[str]]:
 
 
 def _test(entry: Entry) -> list[object]:
-    where = (_plain(entry.get(field) or "") for field in ("machine", "gpu"))
+    where = (_plain(each or "") for each in (entry.get("machine"), entry.get("gpu")))
     figures = (entry.get("duration_s") or 0, entry.get("peak_memory_mb"))
     return [_plain(label(entry)), outcome_word(entry), *figures, *where]
 
@@ -67,7 +66,7 @@ def _data(report: Report) -> str:
         "failures": list(_failures(report)),
         "tests": list(map(_test, report["tests"])),
     }
-    # Without a `<`, nothing in it can end the element.
+    # With `<` escaped, no text in the data can close the script element.
     return json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
 
 
@@ -77,7 +76,7 @@ def _header(report: Report) -> Iterator[str]:
     facts = [
         f"exit code {report['exit_code']}" if report.get("exit_code") is not None else "",
         f"on {settings['provider']}" if settings.get("provider") else "",
-        f"commit {job['commit'][:12]}" if job.get("commit") else "",
+        f"commit {commit[:12]}" if (commit := job.get("commit")) else "",
         job.get("image") or "",
     ]
     yield f'<header><h1 class="{heading.tone}">{heading.title}</h1>'

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from functools import partial
 
 from ...text import format_duration, make_safe
-from ..entries import Report
+from ..model import Report
 from ..summary import KINDS, spending, timelines
-from ..table import cost, seconds, without_colour
+from ..tables import cost, seconds, without_colour
 
 _STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600)
 _MOST_TICKS = 8

@@ -1,23 +1,120 @@
-"""The tables that compare the GPU models of a matrix run."""
+"""Tables of plain text, which the terminal, the HTML page and the job summary each render.
+
+`tables_of` gives those that end a run: the GPU models of a matrix compared, and the changes against
+a baseline.
+"""
 
 from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
-from .entries import (
+from ..text import dollars, format_duration, one_line
+from .model import (
     NOT_RUN,
     OUTCOMES,
+    Change,
     Entry,
     Report,
     card,
     is_own_result,
     is_whole_file,
+    label,
     outcome_word,
 )
-from .table import Table, cost, make_table, memory, seconds
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+
+
+@dataclass(frozen=True)
+class Table:
+    """A table without rows is shown as a line of text: its title."""
+
+    title: str
+    headings: list[str]
+    rows: list[list[str]]
+
+
+def without_colour(text: str) -> str:
+    return _COLOUR.sub("", text)
+
+
+def make_table(
+    title: str, headings: Iterable[str] = (), rows: Iterable[Iterable[str]] = ()
+) -> Table:
+    """Cells may hold untrusted text, which is made one safe line."""
+
+    def cell(text: str) -> str:
+        plain = text.isprintable() and len(text) < 1000 and "##[" not in text and text[:2] != "::"
+        return text if plain else one_line(without_colour(text), 1000)
+
+    return Table(cell(title), list(map(cell, headings)), [list(map(cell, row)) for row in rows])
+
+
+def seconds(amount: float) -> str:
+    return (
+        format_duration(amount) if amount >= 100 else f"{amount:.{3 if 0 < amount < 0.1 else 2}f}s"
+    )
+
+
+def cost(report: Report, amount: float | None) -> str:
+    """Dollars, or `$?` where the provider has no prices, since $0.00 would be false."""
+    return dollars(amount or 0.0) if report.get("priced", True) else "$?"
+
+
+def memory(megabytes: float | None) -> str:
+    if megabytes is None:
+        return ""
+    return f"{megabytes / 1024:.1f} GB" if megabytes >= 10_240 else f"{megabytes:.0f} MB"
+
+
+_TITLES = {
+    "new_failures": "New failures",
+    "unexcused": "Errors outside any test, which a baseline never excuses",
+    "fixed": "Fixed",
+    "still_failing": "Still failing",
+    "newly_skipped": "Newly skipped",
+    "gone": "Gone",
+    "slower": "Slower",
+    "hungrier": "More GPU memory",
+}
+_MEASURES = {"slower": (seconds, "allowing for the host"), "hungrier": (memory, "ratio")}
+
+
+def tables_of(report: Report) -> list[Table]:
+    """The matrix and regression tables of a run report."""
+    regressions = report.get("regressions")
+    return [*matrix_tables(report), *(regression_tables(regressions) if regressions else ())]
+
+
+def _now(change: Change) -> str:
+    kinds = ", ".join(change.get("new_kinds") or ())
+    return f"{change.get('after') or 'absent'}{kinds and f' (new: {kinds})'}"
+
+
+def regression_tables(regressions: Mapping[str, Any]) -> Iterator[Table]:
+    """`regressions` is a run report's, or the result of `Comparison.changes`."""
+    listed = {name: regressions[name] for name in _TITLES if regressions.get(name)}
+    for name, changes in listed.items():
+        headings = ["test", "before", "now"]
+        if name in _MEASURES:
+            show, heading = _MEASURES[name]
+            headings.append(heading)
+            rows = [
+                [label(each), show(each["before"]), show(each["after"]), f"{each['ratio']:.1f}x"]
+                for each in changes
+            ]
+        else:
+            rows = [[label(each), each.get("before") or "absent", _now(each)] for each in changes]
+        yield make_table(f"{_TITLES[name]} ({len(changes)})", headings, rows)
+    if not listed:
+        yield make_table(f"No changes against {regressions.get('baseline') or 'the baseline'}.")
+    yield from map(make_table, regressions.get("notes") or ())
+
 
 ByModel = dict[str, list[Entry]]
 _ALWAYS_COUNTED = ("passed", "failed")
@@ -32,13 +129,13 @@ def matrix_tables(report: Report) -> Iterator[Table]:
 
 
 def _by_model(report: Report) -> ByModel:
-    """In the order asked for, and with the models that ran nothing."""
+    """The entries of each GPU model, in the order of `matrix`. A model may have none."""
     asked = ((report.get("job") or {}).get("settings") or {}).get("matrix") or ()
-    by_card: dict[str, tuple[str, list[Entry]]] = {card(name): (name, []) for name in asked}
+    by_key: dict[str, tuple[str, list[Entry]]] = {card(name): (name, []) for name in asked}
     for entry in report["tests"]:
         if model := entry.get("model"):
-            by_card.setdefault(card(model), (model, []))[1].append(entry)
-    return dict(by_card.values()) if any(entries for _, entries in by_card.values()) else {}
+            by_key.setdefault(card(model), (model, []))[1].append(entry)
+    return dict(by_key.values()) if any(entries for _, entries in by_key.values()) else {}
 
 
 def _times_by_machine(entries: Sequence[Entry]) -> dict[str, list[float]]:
@@ -97,7 +194,7 @@ def _number(value: object) -> str:
 
 
 def _in_reading_order(name: str) -> list[object]:
-    """Batch size 8 before 16, whichever machine reported first."""
+    """A sort key that compares numbers by value, so that batch size 8 comes before 16."""
     parts = re.split(r"([0-9]{1,18})", name)
     return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
@@ -114,7 +211,7 @@ def _numbers(by_model: ByModel) -> Table:
 
 
 def _differences(by_model: ByModel) -> Iterator[Table]:
-    """A test that did not run, or that a model did not collect, has no outcome to differ."""
+    """The tests whose outcome depends on the model, among the models that ran them."""
     words: defaultdict[str, dict[str, str]] = defaultdict(dict)
     for model, entries in by_model.items():
         for entry in entries:

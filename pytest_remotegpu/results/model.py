@@ -1,0 +1,202 @@
+"""The run report as typed dictionaries, and questions about its tests. See docs/reports.md.
+
+These classes are the format's only definition: `reading` checks files against them. A JUnit file is
+read into the same form. A key that a base class does not require may be absent or null.
+"""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any, TypedDict
+
+from ..values import gpu_key
+
+OUTCOMES = ("passed", "failed", "error", "skipped", "xfailed", "xpassed")
+# Of the run report's format.
+VERSION = 1
+FAILING = ("failed", "error")
+NOT_RUN = "not run"
+
+
+class Attempt(TypedDict, total=False):
+    """A failure of a test that then passed on a rerun."""
+
+    machine: str | None
+    gpu: str | None
+    message: str
+
+
+class _Named(TypedDict):
+    nodeid: str
+
+
+class OnModel(_Named, total=False):
+    # In a matrix, the GPU model as the user named it.
+    model: str | None
+
+
+class _Result(OnModel):
+    outcome: str
+
+
+class Entry(_Result, total=False):
+    """The result of a test, or of a file that failed or was skipped as a whole."""
+
+    whole_file: bool
+    machine: str | None
+    gpu: str | None
+    # Only on an error that did not come from pytest, such as a test that did not run.
+    cause: str
+    message: str
+    details: str
+    # The file and the line.
+    location: list[Any]
+    failure_kinds: list[str]
+    # Whether the baseline excuses its failure.
+    known: bool
+    duration_s: float
+    call_s: float
+    cpu_s: float
+    # Whether it was the first test of its process.
+    cold: bool
+    peak_memory_mb: float
+    numbers: dict[str, Any]
+    flaky: list[Attempt]
+    ran_alone: bool
+    # From JUnit only: its suite, and whether another suite has a case of the same name.
+    suite: str
+    shares_name: bool
+
+
+class _Identified(TypedDict):
+    id: str
+
+
+class MachineEntry(_Identified, total=False):
+    provider: str
+    instance: str | None
+    host: str | None
+    shard: int
+    gpu: str | None
+    model: str | None
+    started_s: float
+    workers: int
+    test_s: float
+    price_per_hour: float
+    cost_usd: float
+    # Why it ended, in the words of `EndReason`.
+    fate: str
+    gone: bool
+    phases: dict[str, float]
+
+
+class SavedJob(TypedDict, total=False):
+    args: list[str]
+    settings: dict[str, Any]
+    folder: str
+    root: str
+    rootdir: str
+    commit: str | None
+    changes: str | None
+    repo: str | None
+    link: str
+    image: str | None
+    install: str | None
+    seal: str | None
+
+
+class Change(OnModel, total=False):
+    """A test whose outcome differs from the baseline's. None stands for no result."""
+
+    before: str | None
+    after: str | None
+    new_kinds: list[str]
+
+
+class Measure(OnModel):
+    """A test that takes more seconds, or more megabytes, than in the baseline."""
+
+    before: float
+    after: float
+    ratio: float
+
+
+class Regressions(TypedDict, total=False):
+    baseline: str
+    notes: list[str]
+    new_failures: list[Change]
+    unexcused: list[Change]
+    fixed: list[Change]
+    still_failing: list[Change]
+    newly_skipped: list[Change]
+    gone: list[Change]
+    slower: list[Measure]
+    hungrier: list[Measure]
+
+
+class _Tests(TypedDict):
+    tests: list[Entry]
+
+
+class Report(_Tests, total=False):
+    """That of a JUnit file has only `tests`."""
+
+    version: int
+    exit_code: int
+    cost_usd: float
+    priced: bool
+    duration_s: float
+    job: SavedJob
+    problems: list[str]
+    stopped_early: bool
+    failed_otherwise: bool
+    machines: list[MachineEntry]
+    regressions: Regressions
+
+
+def did_not_run(entry: Entry) -> bool:
+    return str(entry.get("cause") or "").startswith(NOT_RUN)
+
+
+def is_whole_file(entry: Entry) -> bool:
+    """Whether the entry is for a file or class as a whole, whose tests may have no entries."""
+    return bool(entry.get("whole_file", "::" not in entry["nodeid"]))
+
+
+def is_own_result(entry: Entry) -> bool:
+    """Whether a test ran and gave this result itself."""
+    return not (entry.get("cause") or is_whole_file(entry))
+
+
+def outcome_word(entry: Entry) -> str:
+    """The outcome to show, which tells a test that did not run from other errors."""
+    return NOT_RUN if did_not_run(entry) else entry["outcome"]
+
+
+def label(entry: OnModel) -> str:
+    """The node id, and in a matrix the GPU model."""
+    return f"{entry['nodeid']} [{entry['model']}]" if entry.get("model") else entry["nodeid"]
+
+
+@lru_cache(maxsize=256)
+def card(name: str | None) -> str:
+    """A key that is equal for all spellings of one GPU model, and empty for none."""
+    return gpu_key(name or "")
+
+
+def dotted(nodeid: str) -> str:
+    """A node id as JUnit spells it, with the class name and the name joined."""
+    path, separator, rest = nodeid.partition("::")
+    names, bracket, parameters = rest.partition("[")
+    module = path.replace("/", ".").removesuffix(".py")
+    return f"{module}.{names.replace('::', '.')}{bracket}{parameters}" if separator else module
+
+
+def parents(name: str) -> list[str]:
+    """The dotted names of the folders, file and classes that may hold this test."""
+    parts = name.partition("[")[0].split(".", 64)
+    return [".".join(parts[:end]) for end in range(1, len(parts))]
+
+
+def message_of(entry: Entry) -> str:
+    return entry.get("message") or entry.get("cause") or entry["outcome"]
