@@ -5,16 +5,19 @@ from __future__ import annotations
 import shlex
 from collections.abc import Mapping
 
-ACCOUNT_SETTINGS = ("provider", "hosts", "account", "endpoint")
+from . import registry
+from .options import SETTINGS
 
 
 def account_options(table: Mapping[str, object]) -> list[str]:
     """`table` is that of `Settings.for_report`, or a run report's copy of it."""
-    options = []
-    for name in ACCOUNT_SETTINGS:
-        if value := table.get(name):
-            text = ",".join(value) if isinstance(value, (list, tuple)) else value
-            options.append(f"--{name}={text}")
+    entry = registry.providers().get(str(table.get("provider")))
+    options: list[str] = []
+    for setting in (*SETTINGS.values(), *(entry.own_settings if entry else ())):
+        if setting.finds_machines and (value := table.get(setting.name)):
+            parts = list(map(str, value)) if isinstance(value, list | tuple) else [str(value)]
+            texts = parts if setting.repeatable else [",".join(parts)]
+            options += (f"--{setting.name}={text}" for text in texts)
     return options
 
 

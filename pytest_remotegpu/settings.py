@@ -3,124 +3,76 @@
 from __future__ import annotations
 
 import codecs
-import difflib
 import keyword
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
-from . import confinement, values
+from . import confinement, registry
 from .errors import UsageError
-from .options import SETTINGS, destination
+from .options import SETTINGS, CommonSettings, Setting, Value, destination
+from .text import suggestion
 
 if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
 
-_PARSERS: dict[str, Callable[[object], object]] = {
-    "provider": lambda value: values.text(value).lower(),
-    "shards": values.shards,
-    "link": values.choice("auto", "ssh", "http", "logs"),
-    "isolate": values.choice("file", "none"),
-    "with": values.packages,
-    "count": values.whole(1, 16),
-    "cores": values.whole(1, 1024),
-    "workers": values.workers,
-    "session-cost": values.whole(1, 1_000_000),
-    **dict.fromkeys(("retries", "reruns"), values.whole(0, 100)),
-    **dict.fromkeys(("type", "matrix", "hosts", "extras", "preload"), values.names),
-    **dict.fromkeys(("vram", "disk", "ram", "max-upload"), values.size),
-    **dict.fromkeys(("cuda", "capability"), values.version),
-    **dict.fromkeys(("max-price", "budget", "rate"), values.money),
-    **dict.fromkeys(("timeout", "boot-timeout", "lease", "poll"), values.duration),
-    **dict.fromkeys(("test-timeout", "keep"), values.duration),
-    **dict.fromkeys(("filter", "include", "exclude", "artifacts"), values.lines),
-    **dict.fromkeys(("env", "secret"), values.variables),
-    **dict.fromkeys(("debug", "dry-run"), values.flag),
-}
-# For any other setting an empty value, as CI gives for an input left out, means "not set".
-_EMPTY_MEANS_NONE = ("install", "check")
 _LARGEST_CONFIG = 5 << 20
 
 
 @dataclass(frozen=True)
-class Settings:
-    """Times are in seconds, sizes in gigabytes and money in dollars."""
+class Settings(CommonSettings):
+    """A common setting is an attribute. A provider reads its own as `settings[DECLARATION]`."""
 
-    profile: str | None
-    provider: str
-    shards: int | None
-    workers: int
-    link: str
-    type: tuple[str, ...]
-    matrix: tuple[str, ...]
-    vram: float
-    count: int
-    cuda: float | None
-    capability: float | None
-    disk: float
-    ram: float | None
-    cores: int | None
-    filter: tuple[str, ...]
-    max_price: float | None
-    budget: float
-    timeout: float
-    boot_timeout: float
-    lease: float
-    poll: float
-    retries: int
-    image: str | None
-    image_login: str | None = field(repr=False)
-    python: str | None
-    install: str | None
-    extras: tuple[str, ...]
-    with_: tuple[str, ...]
-    build: str | None
-    check: str | None
-    env: tuple[str, ...]
-    secret: tuple[str, ...] = field(repr=False)
-    repo: str | None
-    ref: str | None
-    root: str | None
-    include: tuple[str, ...]
-    exclude: tuple[str, ...]
-    max_upload: float
-    isolate: str
-    preload: tuple[str, ...]
-    test_timeout: float | None
-    reruns: int
-    keep: float | None
-    baseline: str | None
-    artifacts: tuple[str, ...]
-    report: str | None
-    label: str
-    hosts: tuple[str, ...]
-    account: str | None
-    partition: str | None
-    slurm_args: str | None
-    endpoint: str | None
-    session_cost: int
-    instance_type: str | None
-    rate: float | None
-    debug: bool
-    dry_run: bool
     # By name: the option, variable or key that gave it. Defaults are left out.
-    origins: Mapping[str, str]
-    config: str | None = None
+    origins: Mapping[str, str] = field(default_factory=dict)
+    # By name: the values of the settings that providers declare.
+    of_providers: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    def __getitem__(self, setting: Setting[Value]) -> Value:
+        if setting.name in SETTINGS:
+            return cast(Value, getattr(self, _attribute(setting.name)))
+        if setting.name in self.of_providers:
+            return cast(Value, self.of_providers[setting.name])
+        # Its provider is not installed, as in that provider's unit tests.
+        return cast(Value, None if setting.default is None else setting.parse(setting.default))
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, attribute: str) -> object:
+            """In the first release, `partition` and the like were attributes too."""
+            try:
+                return vars(self)["of_providers"][attribute.replace("_", "-")]
+            except KeyError:
+                raise AttributeError(f"there is no setting {attribute}") from None
+
+    def with_values(self, by_name: Mapping[str, Any]) -> Settings:
+        common = {_attribute(name): by_name[name] for name in by_name if name in SETTINGS}
+        own = {name: by_name[name] for name in by_name if name not in SETTINGS}
+        return replace(self, **common, of_providers={**self.of_providers, **own})
 
     def for_report(self) -> dict[str, object]:
-        table = {name: getattr(self, _attribute(name)) for name in SETTINGS}
+        """By name, as plain data and without secrets."""
+        table = {
+            name: None if each.secret else _plain(self[each])
+            for name, each in registry.all_settings(self.provider).items()
+        }
         secrets = [entry.partition("=")[0] for entry in self.secret]
-        table["workers"] = self.workers or "auto"
-        return {**table, "secret": secrets, "image-login": None}
+        return {**table, "workers": self.workers or "auto", "secret": secrets}
 
 
 def _attribute(name: str) -> str:
     return name.replace("-", "_") + ("_" if keyword.iskeyword(name) else "")
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return tuple(map(_plain, value))
+    return value if isinstance(value, str | int | float | None) else str(value)
 
 
 def read_text(path: Path, largest: int = _LARGEST_CONFIG) -> str:
@@ -139,11 +91,6 @@ def read_toml(path: Path, largest: int = _LARGEST_CONFIG) -> dict[str, Any]:
         return tomllib.loads(read_text(path, largest)) if path.is_file() else {}
     except (tomllib.TOMLDecodeError, OSError, RecursionError) as error:
         raise UsageError(f"{path} cannot be read: {error}") from None
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(word, list(known), 1, 0.5)
-    return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def _table_in(path: Path) -> Any:
@@ -182,11 +129,13 @@ def _keys(table: object, where: str, also: str = "") -> dict[str, Any]:
     found = {key.lower().replace("_", "-"): value for key, value in table.items()}
     if len(found) < len(table):
         raise UsageError(f"{where} has one key twice, spelled in two ways. Remove one.")
+    known = registry.all_settings()
     for key in found:
         if key == "config":
             raise UsageError(f"{where} cannot name another file. Use --remote-gpu-config.")
-        if key not in SETTINGS and not (also and key == also):
-            raise UsageError(f"{where} has the unknown key {key}.{suggestion(key, SETTINGS)}")
+        if key not in known and not (also and key == also):
+            hints = suggestion(key, known) + registry.load_failures()
+            raise UsageError(f"{where} has the unknown key {key}.{hints}")
     return found
 
 
@@ -207,11 +156,11 @@ def load_settings(options: object, environ: Mapping[str, str], folder: Path | No
 
     origins: dict[str, str] = {}
 
-    def resolve(name: str) -> object:
-        variable = destination(name).upper()
+    def resolve(setting: Setting[object]) -> object:
+        name = setting.name
         given = [
-            (f"--remote-gpu-{name}", getattr(options, destination(name), None)),
-            (variable, environ.get(variable)),
+            (setting.option, getattr(options, destination(name), None)),
+            (setting.variable, environ.get(setting.variable)),
             *(
                 (f"{name} under {where}", keys.get(name))
                 for where, keys in reversed(tables.items())
@@ -220,19 +169,17 @@ def load_settings(options: object, environ: Mapping[str, str], folder: Path | No
         usable = [
             (origin, value)
             for origin, value in given
-            if value is not None and (value != "" or name in _EMPTY_MEANS_NONE)
+            if value is not None and (value != "" or setting.may_be_empty)
         ]
-        origin, value = usable[0] if usable else ("the default", SETTINGS[name][0])
+        origin, value = usable[0] if usable else (f"the default of {name}", setting.default)
         if usable:
             origins[name] = origin
         try:
-            parsed = None if value is None else _PARSERS.get(name, values.text)(value)
+            parsed = None if value is None else setting.parse(value)
         except ValueError as error:
-            shown = "" if name in ("secret", "image-login") else f" {value!r:.80}"
+            shown = "" if setting.secret else f" {value!r:.80}"
             raise UsageError(f"Bad value{shown} for {origin}: {error}.") from None
-        if name == "python" and isinstance(value, float):
-            raise UsageError(f'Put {origin} in quotes: as a number, 3.10 would read as "3.1".')
-        if name in ("root", "report", "baseline") and parsed and " under " in origin:
+        if setting.path and parsed and " under " in origin:
             return str(path.parent / Path(str(parsed)).expanduser())
         return parsed
 
@@ -240,11 +187,13 @@ def load_settings(options: object, environ: Mapping[str, str], folder: Path | No
         name: (where := f"[tool.remotegpu.profiles.{name}] in {path}", _keys(keys, where))
         for name, keys in profiles.items()
     }
-    profile = resolve("profile")
+    profile = resolve(SETTINGS["profile"])
     if profile:
         if profile not in checked:
             known = f"It has: {', '.join(checked)}." if checked else "It has no profiles."
             raise UsageError(f"{path} has no [tool.remotegpu.profiles.{profile}]. {known}")
         tables.update([checked[profile]])
-    resolved: dict[str, Any] = {_attribute(name): resolve(name) for name in SETTINGS}
-    return Settings(**resolved, origins=origins)
+    common: dict[str, Any] = {_attribute(name): resolve(each) for name, each in SETTINGS.items()}
+    declared = registry.all_settings(common["provider"]).values()
+    own = {each.name: resolve(each) for each in declared if each.name not in SETTINGS}
+    return Settings(**common, origins=origins, of_providers=own)

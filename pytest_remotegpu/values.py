@@ -40,6 +40,17 @@ def text(value: object) -> str:
     return _scalar(value)
 
 
+def lower(value: object) -> str:
+    return text(value).lower()
+
+
+def python(value: object) -> str:
+    """A version or a path."""
+    if isinstance(value, float):
+        raise ValueError('expected it in quotes: as a number, 3.10 would read as "3.1"')
+    return text(value)
+
+
 def duration(value: object) -> float:
     """Seconds."""
     expected = "a time above zero, such as 90, 90s, 5m or 1h"

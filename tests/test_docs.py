@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_remotegpu.options import SETTINGS
+from pytest_remotegpu.registry import all_settings
 
 TOP = Path(__file__).parents[1]
 PAGES = [TOP / "README.md", *sorted((TOP / "docs").rglob("*.md"))]
@@ -35,4 +35,4 @@ def test_links(page):
 
 def test_the_settings_page_has_each_setting_once():
     cells = re.findall(r"(?m)^\| (`[^|]*) \|", prose(TOP / "docs/settings.md"))
-    assert sorted(re.findall("`(.*?)`", " ".join(cells))) == sorted(SETTINGS)
+    assert sorted(re.findall("`(.*?)`", " ".join(cells))) == sorted(all_settings())

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from pytest_remotegpu import values
 from pytest_remotegpu.cli import _parser, main
 from pytest_remotegpu.errors import UsageError
-from pytest_remotegpu.options import SETTINGS, destination
+from pytest_remotegpu.options import destination
+from pytest_remotegpu.registry import all_settings
 from pytest_remotegpu.settings import load_settings
 
 
@@ -174,7 +175,7 @@ def test_durations_add_up(hours, minutes, seconds):
     assert values.duration(f"{hours}h{minutes}m{seconds}s") == hours * 3600 + minutes * 60 + seconds
 
 
-@given(st.sampled_from([*SETTINGS]), st.text())
+@given(st.sampled_from([*all_settings()]), st.text())
 def test_any_value_is_taken_or_refused_by_name(tmp_path, name, value):
     try:
         load(tmp_path, environ={destination(name).upper(): value})
@@ -182,12 +183,37 @@ def test_any_value_is_taken_or_refused_by_name(tmp_path, name, value):
         assert destination(name).upper() in str(problem) or name == "profile"  # noqa: PT017
 
 
-def test_when_off_the_plugin_imports_next_to_nothing():
+@pytest.mark.parametrize(
+    "addopts", ["", "--remote-gpu-partition gpu --remote-gpu-acme-args='-a b' --remote-gpu-debug"]
+)
+def test_when_off_the_plugin_imports_next_to_nothing(project, addopts):
+    project.write(
+        {
+            "pytest.ini": f"[pytest]\naddopts = {addopts}\ntestpaths = checks",
+            "checks/conftest.py": "def pytest_addoption(parser): parser.addoption('--mine')",
+            "checks/test_a.py": """
+                import sys
+                def test_a():
+                    ours = [name for name in sorted(sys.modules) if "remotegpu" in name]
+                    assert [name.removeprefix("pytest_remotegpu") for name in ours] == [
+                        "", ".hookspecs", ".options", ".plugin", ".values"
+                    ]
+            """,
+        }
+    )
+    result = project.pytest("--mine=1")
+    assert (result.code, " 1 passed in " in result.output) == (0, True), result
+
+
+def test_a_run_imports_the_code_of_no_other_provider():
     script = (
-        "import sys, pytest; before = set(sys.modules); import pytest_remotegpu.plugin;"
-        "print(*sorted(set(sys.modules) - before))"
+        "import argparse, sys; from pytest_remotegpu import providers, settings;"
+        "chosen = argparse.Namespace(remote_gpu_provider='local');"
+        "providers.load_provider(settings.load_settings(chosen, {}, None)); print(*sys.modules)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert [name.removeprefix("pytest_remotegpu") for name in loaded] == [
-        *("", ".hookspecs", ".options", ".plugin")
-    ]
+    assert [name for name in loaded if name == "requests" or name.endswith(".provider")] == []
+
+
+def test_help_lists_the_options_of_providers(project):
+    assert "--remote-gpu-partition=PARTITION" in project.pytest("--help").output

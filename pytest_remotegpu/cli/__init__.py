@@ -10,7 +10,7 @@ from typing import Any
 
 from ..errors import USAGE, RemoteGpuError
 from . import endpoint, remote, results
-from .commands import FOR_ACCOUNTS, FOR_OFFERS, add_command
+from .commands import add_command, for_accounts, for_offers
 
 
 class _Parser(argparse.ArgumentParser):
@@ -24,10 +24,11 @@ def _parser() -> argparse.ArgumentParser:
     commands: Any = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, text: str, *settings: str) -> argparse.ArgumentParser:
-        return add_command(commands, name, text, _run_command, *FOR_ACCOUNTS, *settings, json=True)
+        settings = settings or (*for_accounts(),)
+        return add_command(commands, name, text, _run_command, *settings, json=True)
 
     commands.add_parser("run", help="pytest --remote-gpu, for a config that cannot load here")
-    command("offers", "show what can be rented, by GPU model", *FOR_OFFERS)
+    command("offers", "show what can be rented, by GPU model", *for_offers())
     command("ps", "list this tool's machines")
     reap = command("reap", "destroy the machines of runs that are dead or expired")
     reap.add_argument("--label", help="instead, destroy all machines with this `label` setting")
@@ -35,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     reap.add_argument("--kept", action="store_true", help="those kept for a next run too")
     reap.add_argument("--dry-run", action="store_true", help="only show what would be destroyed")
     command("logs", "show a machine's output").add_argument("machine", help="its id in `ps`")
-    command("doctor", "check the key, credit, ssh, git and settings", *FOR_OFFERS)
+    command("doctor", "check the key, credit, ssh, git and settings", *for_offers())
     remote.add_commands(commands)
     results.add_commands(commands)
     endpoint.add_commands(commands)

@@ -4,42 +4,44 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import dataclasses
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from ..accounts import ACCOUNT_SETTINGS
 from ..errors import RemoteGpuError, UsageError
-from ..options import destination
+from ..options import SETTINGS, Setting, destination
 from ..providers import Provider
+from ..registry import all_settings
 from ..settings import Settings, load_settings
 from ..text import Masker, make_safe
 
-# Beside the account, these change how machines are listed.
-_KEPT = (*ACCOUNT_SETTINGS, "config", "profile", "debug", "poll", "rate")
+# Beside those that find machines, these change how machines are listed.
+_ALSO_KEPT = ("config", "profile", "debug", "poll", "rate")
 
 
 def account_settings(options: argparse.Namespace) -> Settings:
-    """Only those that find machines: no other may stand between anyone and one that is billing."""
-    variables = {destination(name).upper() for name in _KEPT}
-    environ = {name: value for name, value in os.environ.items() if name in variables}
+    """Only the settings that find machines, so that a mistake in another cannot stop `reap`."""
+    finding = [each for each in all_settings().values() if each.finds_machines]
+    kept = [*finding, *(SETTINGS[name] for name in _ALSO_KEPT)]
     try:
-        found = load_settings(options, environ, Path.cwd())
+        found = load_settings(options, _variables_of(kept), Path.cwd())
     except UsageError as problem:
         unset = dict.fromkeys(map(destination, ("config", "profile")))
         options = argparse.Namespace(**{**vars(options), **unset})
-        named = {destination(name).upper() for name in ACCOUNT_SETTINGS}
-        found = load_settings(options, {k: v for k, v in environ.items() if k in named}, None)
+        found = load_settings(options, _variables_of(finding), None)
         print(
             f"remotegpu: going on without the project's settings: {problem}\n"
             "If they name the provider or the account, repeat that here, as in --provider=runpod.",
             file=sys.stderr,
         )
-    kept: dict[str, Any] = {name: getattr(found, name) for name in _KEPT}
-    return dataclasses.replace(load_settings(argparse.Namespace(), {}, None), **kept)
+    defaults = load_settings(argparse.Namespace(), {}, None)
+    return defaults.with_values({each.name: found[each] for each in kept})
+
+
+def _variables_of(settings: list[Setting[object]]) -> dict[str, str]:
+    names = {each.variable for each in settings}
+    return {name: value for name, value in os.environ.items() if name in names}
 
 
 @contextlib.contextmanager

@@ -6,18 +6,28 @@ import argparse
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
 
-from ..accounts import ACCOUNT_SETTINGS
-from ..options import argument_spec
+from ..options import SETTINGS
+from ..registry import all_settings
 
 if TYPE_CHECKING:
     Commands: TypeAlias = argparse._SubParsersAction[argparse.ArgumentParser]
 
-FOR_ACCOUNTS = (*ACCOUNT_SETTINGS, "config", "profile", "debug")
 FOR_HARDWARE = (
     *("type", "vram", "count", "cuda", "capability", "disk", "ram", "cores"),
     *("filter", "max-price", "image"),
 )
-FOR_OFFERS = (*FOR_HARDWARE, "partition", "instance-type", "rate")
+
+
+def for_accounts() -> list[str]:
+    """The settings that a command needs to find machines."""
+    finding = [name for name, setting in all_settings().items() if setting.finds_machines]
+    return [*finding, "config", "profile", "debug"]
+
+
+def for_offers() -> list[str]:
+    """Those, and the settings that choose machines."""
+    of_providers = [name for name in all_settings() if name not in SETTINGS]
+    return list(dict.fromkeys([*for_accounts(), *FOR_HARDWARE, "rate", *of_providers]))
 
 
 def add_command(
@@ -29,11 +39,12 @@ def add_command(
     json: bool = False,
 ) -> argparse.ArgumentParser:
     """`run` returns the exit code. Each of `settings` gets an option, for `load_settings`."""
-    parser = commands.add_parser(name, help=text, description=text)
+    # With "resolve", a command's own option wins over the short form of a provider's setting.
+    parser = commands.add_parser(name, help=text, description=text, conflict_handler="resolve")
     parser.set_defaults(run=run)
+    known = all_settings()
+    for setting in (known[name] for name in settings):
+        parser.add_argument(f"--{setting.name}", setting.option, **setting.argument_spec())
     if json:
         parser.add_argument("--json", action="store_true", help="print JSON")
-    for setting in settings:
-        spec = argument_spec(setting)
-        parser.add_argument(f"--{setting}", f"--remote-gpu-{setting}", **spec)  # type: ignore[arg-type]
     return parser

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import dataclasses
 import math
 import os
 import sys
@@ -17,7 +16,7 @@ from ..project.recipe import prepare_for_project_here
 from ..providers.vast import VastProvider
 from ..providers.vast.conditions import price_condition
 from ..providers.vast.search import number
-from ..providers.vast_serverless import VastServerlessProvider, endpoints
+from ..providers.vast_serverless import ENDPOINT, VastServerlessProvider, endpoints
 from ..providers.vast_serverless.api import ServerlessApi
 from ..providers.vast_serverless.plan import Plan, least_of, search_text
 from ..settings import Settings, load_settings
@@ -45,7 +44,7 @@ def _settings(options: argparse.Namespace) -> Settings:
         settings = load_settings(options, os.environ, Path.cwd())
     else:
         settings = account_settings(options)
-    return dataclasses.replace(settings, endpoint=options.name or settings.endpoint)
+    return settings.with_values({ENDPOINT.name: options.name or settings[ENDPOINT]})
 
 
 def run(options: argparse.Namespace) -> int:
@@ -54,7 +53,7 @@ def run(options: argparse.Namespace) -> int:
     with masking(provider, market):
         if options.action == "list":
             return _list(provider.api, options.json)
-        name = endpoints.checked_name(settings.endpoint)
+        name = endpoints.checked_name(settings[ENDPOINT])
         if options.action == "create":
             return _create(provider, market, name, options)
         return _delete(provider, market, name, options.force)

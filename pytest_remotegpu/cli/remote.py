@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 
 from ..accounts import command_for
 from ..errors import RemoteGpuError, UsageError
-from ..options import SETTINGS, destination
+from ..options import destination
+from ..registry import all_settings
 from .commands import add_command
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ os.execvpe("sh", ["sh", "-c", 'exec "$@"', "remotegpu", *command], variables)
 
 
 def add_commands(commands: Commands) -> None:
-    settings = [name for name in SETTINGS if name not in _ONLY_FOR_TESTS]
+    settings = [name for name in all_settings() if name not in _ONLY_FOR_TESTS]
     text = "run any command as the tests would be run, and pass on its exit code"
     parser = add_command(commands, "exec", text, _exec, *settings)
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="-- COMMAND")
@@ -53,7 +54,7 @@ def _exec(options: argparse.Namespace) -> int:
     if not command:
         raise UsageError("Name a command, as in `remotegpu exec -- python train.py`.")
     args = []
-    for name in SETTINGS:
+    for name in all_settings():
         given = getattr(options, destination(name), None)
         for value in given if isinstance(given, list) else [] if given is None else [given]:
             args.append(f"--remote-gpu-{name}" + ("" if value is True else f"={value}"))

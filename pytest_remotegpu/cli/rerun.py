@@ -15,10 +15,11 @@ from typing import Any
 
 from ..errors import UsageError
 from ..job.saved import ran_here
-from ..options import FLAGS, REPEATABLE, SETTINGS, destination
+from ..options import destination, takes_value
 from ..project.changes import digest_of_changes
 from ..project.git import git
 from ..providers import Provider, load_provider
+from ..registry import all_settings
 from ..results.model import FAILING, Entry, Report, SavedJob, card
 from ..results.reading import read_results
 from ..settings import load_settings
@@ -86,7 +87,7 @@ def _moved(arg: str, old_root: str | None, root: Path) -> str:
 
 
 def _given(options: argparse.Namespace) -> dict[str, Any]:
-    given = {name: getattr(options, destination(name)) for name in SETTINGS}
+    given = {name: getattr(options, destination(name)) for name in all_settings()}
     given.update({name: _absolute(given[name]) for name in _PATHS if given[name]})
     return {name: value for name, value in given.items() if value is not None}
 
@@ -125,7 +126,7 @@ def _saved_settings(
     chosen = {destination(name): given.get(name) for name in ("config", "profile")}
     today = load_settings(argparse.Namespace(**chosen), os.environ, folder)
     current = json.loads(json.dumps(today.for_report()))
-    saved = {name: job["settings"][name] for name in SETTINGS if name in job["settings"]}
+    saved = {name: job["settings"][name] for name in all_settings() if name in job["settings"]}
     if unknown := [name for name, value in job["settings"].items() if value and name not in saved]:
         _say(f"This version has no such settings, and leaves them out: {abbreviate(unknown)}.")
     if is_own and saved.get("root"):
@@ -171,11 +172,12 @@ def _pins(report: Report, entries: list[Entry], provider: Provider) -> dict[str,
 
 def _options(name: str, value: Any) -> Iterator[str]:
     option = f"--remote-gpu-{name}"
-    if name in FLAGS:
+    if not takes_value(option):
         yield option
     elif isinstance(value, list):
         parts = list(map(str, value))
-        yield from (f"{option}={v}" for v in (parts if name in REPEATABLE else [",".join(parts)]))
+        repeats = all_settings()[name].repeatable
+        yield from (f"{option}={part}" for part in (parts if repeats else [",".join(parts)]))
     else:
         yield f"{option}={int(value) if isinstance(value, float) and value.is_integer() else value}"
 

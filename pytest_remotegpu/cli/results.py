@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import INCOMPLETE, UsageError
-from ..options import SETTINGS
 from ..paths import write_whole
+from ..registry import all_settings
 from ..text import abbreviate, count, one_line
 from .commands import add_command
 
@@ -43,7 +43,7 @@ def add_commands(commands: Commands) -> None:
     merge.add_argument("-o", "--output", type=Path, metavar="FILE", help="by default stdout")
 
     text = "run a saved job again, on the same GPU model and image"
-    rerun = add_command(commands, "rerun", text, _rerun, *SETTINGS)
+    rerun = add_command(commands, "rerun", text, _rerun, *all_settings())
     rerun.add_argument("saved", type=Path, metavar="report", help="a run report")
     rerun.add_argument("--failed", action="store_true", help="only what failed or did not run")
     rerun.add_argument("--yes", action="store_true", help="trust a report that was made elsewhere")

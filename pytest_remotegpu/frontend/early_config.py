@@ -10,14 +10,17 @@ import pytest
 from ..job.arguments import sort_arguments, started_as_module
 
 
-def take_over(config: pytest.Config, parser: pytest.Parser, args: list[str]) -> None:
-    early = config.known_args_namespace
-    early.noconftest = True
-    # The project's folders must not shadow what we are about to import.
+def hide_project(config: pytest.Config) -> None:
+    """The project's folders must not shadow what we are about to import."""
     shadows = {str(path) for path in config.getini("pythonpath")}
     if started_as_module():
         shadows.add(os.getcwd())
     sys.path[:] = [entry for entry in sys.path if entry not in shadows]
+
+
+def take_over(config: pytest.Config, parser: pytest.Parser, args: list[str]) -> None:
+    early = config.known_args_namespace
+    early.noconftest = True
     arguments = sort_arguments(config, parser, args)
 
     # The machines check these; here they may name conftests' keys and the project's modules.

@@ -15,14 +15,15 @@ import pytest
 
 from .. import values
 from ..errors import UsageError
-from ..options import FLAGS, SETTINGS
-from ..settings import Settings, read_text, suggestion
+from ..options import PREFIX, takes_value
+from ..registry import all_settings, load_failures
+from ..settings import Settings, read_text
+from ..text import suggestion
 
-# Options that only this side acts on, and whether each takes a value. A machine may lack their
-# plugins. What is not listed goes to the machines, where the agent overrides what it must.
+# Beside the settings, the options that only this side acts on, and whether each takes a value. A
+# machine may lack their plugins. Others go to the machines, where the agent overrides what it must.
 LOCAL_OPTIONS = {
     "--remote-gpu": False,
-    **{f"--remote-gpu-{name}": name not in FLAGS for name in SETTINGS},
     **dict.fromkeys(("--junitxml", "--junit-xml", "--max-warnings"), True),
     **dict.fromkeys(("--cov-report", "--cov-fail-under"), True),
     "--maxprocesses": True,
@@ -97,9 +98,9 @@ def _without_local(args: Sequence[str], unknown: Sequence[str]) -> Iterator[str]
         name = arg.partition("=")[0]
         if arg == "--":
             yield from (arg, *remaining)
-        elif name not in LOCAL_OPTIONS or arg in unknown:
+        elif not (name in LOCAL_OPTIONS or name.startswith(PREFIX)) or arg in unknown:
             yield arg
-        elif LOCAL_OPTIONS[name] and arg == name:
+        elif LOCAL_OPTIONS.get(name, takes_value(name)) and arg == name:
             next(remaining, None)
 
 
@@ -170,7 +171,9 @@ def refuse_what_cannot_work(config: pytest.Config, arguments: Arguments) -> None
     names = [arg.partition("=")[0] for arg in arguments.unknown]
     for name in names:
         if name.startswith("--remote-gpu"):
-            raise UsageError(f"There is no option {name}.{suggestion(name, LOCAL_OPTIONS)}")
+            known = ["--remote-gpu", *(each.option for each in all_settings().values())]
+            hints = suggestion(name, known) + load_failures()
+            raise UsageError(f"There is no option {name}.{hints}")
     if "--cov" in names and "--no-cov" not in names:
         raise UsageError(
             "--cov needs pytest-cov here too, to combine the machines' data. "
@@ -186,10 +189,9 @@ def _refuse_misled_rootdir(config: pytest.Config, arguments: Arguments) -> None:
         return
     typed = list(map(str, config.invocation_params.args))
     for option, value in itertools.pairwise(typed):
-        ours = option.startswith("--remote-gpu") and LOCAL_OPTIONS.get(option)
-        takes_value = ours or (option in arguments.unknown and "=" not in option)
+        has_value = "=" not in option and (takes_value(option) or option in arguments.unknown)
         elsewhere = not Path(os.path.abspath(value)).is_relative_to(here)
-        if takes_value and elsewhere and os.path.exists(value):
+        if has_value and elsewhere and os.path.exists(value):
             raise UsageError(
                 f"pytest took {value} for a test path, and so chose {config.rootpath} as its "
                 f"rootdir. Write {option}={value}, or put test paths before {option}."

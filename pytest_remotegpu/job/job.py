@@ -17,7 +17,8 @@ from ..errors import UsageError
 from ..project.metadata import nearest_project
 from ..project.recipe import make_recipe
 from ..project.tox import read_tox
-from ..providers.base import KEY_VARIABLES, Provider
+from ..providers.base import Provider
+from ..registry import withheld_variables
 from ..results.baseline import Baseline
 from ..state.durations import load_history
 from ..state.hosts import with_history
@@ -44,7 +45,7 @@ def named_variables(
         if not equals and name not in os.environ:
             raise UsageError(f"`{setting}` names {name}, which is not set here. Set it.")
         variables[name] = value if equals else os.environ[name]
-        if name in KEY_VARIABLES or any(key in variables[name] for key in keys):
+        if name in withheld_variables() or any(key in variables[name] for key in keys):
             raise UsageError(f"{name} is an account key, which no machine gets. Take it out.")
     return variables
 

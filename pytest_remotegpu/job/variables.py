@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
-from ..providers.base import KEY_VARIABLES
+from ..registry import withheld_variables
 from .unsent import read_source
 
 _NAME = re.compile(r"\b[A-Z][A-Z0-9]*(?:_[A-Z0-9]+)+\b|(?<=['\"`$])[A-Z][A-Z0-9]{2,}\b")
@@ -28,9 +28,10 @@ class UnsentVariables:
         self, sent: Collection[str], of_tox: Mapping[str, str], keys: Collection[str]
     ) -> None:
         """`keys` are the values of the account's keys, which must never be suggested."""
+        withheld = withheld_variables()
 
         def may_go(name: str, value: str) -> bool:
-            is_key = name in KEY_VARIABLES or any(key in value for key in keys)
+            is_key = name in withheld or any(key in value for key in keys)
             return not (name in sent or is_key or _NOT_FOR_MACHINES.fullmatch(name))
 
         self._here = {name for name, value in os.environ.items() if may_go(name, value)}

@@ -6,11 +6,10 @@ import os
 import subprocess
 from pathlib import Path
 
-from ..providers.base import KEY_VARIABLES
+from ..registry import key_variables
 
 # A repository's config can name a command for this, which git would run on reading the index.
 _NO_MONITOR = ("-c", "core.fsmonitor=")
-_KEYS = (*KEY_VARIABLES, "HF_TOKEN")
 
 
 def _is_in_bare_repository(folder: Path) -> bool:
@@ -35,7 +34,8 @@ def run_git(
     """The exit code, output and errors. git gets no account key."""
     if _is_in_bare_repository(folder):
         return 128, "", f"{folder} is in a bare repository"
-    environment = {name: value for name, value in os.environ.items() if name not in _KEYS}
+    keys = key_variables()
+    environment = {name: value for name, value in os.environ.items() if name not in keys}
     environment.update(GIT_TERMINAL_PROMPT="0", LC_ALL="C", **variables)
     try:
         done = subprocess.run(

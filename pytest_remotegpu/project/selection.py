@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from ..errors import UsageError
-from ..settings import suggestion
+from ..text import suggestion
 from .metadata import INCLUDES_A_FILE, Project, names_in, parse_requirements, tables, texts
 from .tox import read_tox
 

@@ -15,22 +15,14 @@ import tenacity
 
 from ..core.model import Instance, Offer, Status
 from ..errors import ProviderError, UsageError
+from ..options import Setting
+from ..registry import check_declarations
 from ..settings import Settings
 from .cuda import TorchBuild
 
 if TYPE_CHECKING:
     from .images import Images
 
-# No test is ever given these, whichever provider is in use.
-KEY_VARIABLES = (
-    "VAST_API_KEY",
-    "VASTAI_API_KEY",
-    "VAST_AI_API_KEY",
-    "RUNPOD_API_KEY",
-    "NGC_API_KEY",
-    "NGC_RESULTS_KEY",
-    "HF_PROXY_TOKEN",
-)
 # The agent's folder on a rented machine.
 MACHINE_HOME = "~/remotegpu"
 
@@ -107,6 +99,9 @@ class Provider(abc.ABC):
     """Methods are called from several threads at once, and raise `ProviderError` or a subclass."""
 
     name: ClassVar[str]
+    own_settings: ClassVar[Sequence[Setting[object]]] = ()
+    # The variables that may hold its keys. The GitHub action puts `api-key` in the first.
+    key_variables: ClassVar[Sequence[str]] = ()
     # The links that it has, the preferred one first.
     links: ClassVar[tuple[str, ...]] = ("ssh",)
     # Rented machines cost money, are thrown away afterwards, and destroy themselves.
@@ -133,6 +128,9 @@ class Provider(abc.ABC):
     # For the logs link: the characters that fit in `Launch.variables` and `Launch.loader`.
     variables_room: ClassVar[int] = 0
     loader_room: ClassVar[int] = 0
+
+    def __init_subclass__(cls) -> None:
+        check_declarations(cls)
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings

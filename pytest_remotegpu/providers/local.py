@@ -11,8 +11,9 @@ from typing import ClassVar
 
 from ..core.model import Instance, Offer
 from ..errors import NoOffers
+from ..registry import withheld_variables
 from ..settings import Settings
-from .base import KEY_VARIABLES, OwnedProvider, Route, Workload
+from .base import OwnedProvider, Route, Workload
 
 
 class LocalProvider(OwnedProvider):
@@ -41,7 +42,7 @@ class LocalProvider(OwnedProvider):
         raise NoOffers("this computer does not have it, and provider local has no other")
 
     def routes(self, instance: Instance, source: str, key: Path | None) -> list[Route]:
-        withheld = (*KEY_VARIABLES, "PYTEST_ADDOPTS")
+        withheld = (*withheld_variables(), "PYTEST_ADDOPTS")
         environment = {
             name: value
             for name, value in os.environ.items()

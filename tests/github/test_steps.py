@@ -6,9 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from pytest_remotegpu.github.action.inputs import KEY_VARIABLE
 from pytest_remotegpu.github.output import GitHubOutput
-from pytest_remotegpu.providers.builtin import Builtin
+from pytest_remotegpu.registry import providers
 from tests.github.reports import GREEN, KEY, RED, failure, machine, passed, run_report
 from tests.simulators.github.api import PERSONAL_TOKEN, READ_ONLY_TOKEN
 from tests.simulators.github.runner import on_branch, pull_request
@@ -41,8 +40,8 @@ def test_the_key_goes_to_the_provider_alone(act, provider, variable):
 
 
 def test_every_provider_is_accounted_for():
-    names = {kind.name for kind in Builtin().pytest_remotegpu_providers()}
-    assert names - KEY_VARIABLE.keys() <= {"slurm", "ssh", "local"}
+    keyless = {name for name, entry in providers().items() if not entry.key_variables}
+    assert keyless == {"slurm", "ssh", "local"}
 
 
 @pytest.mark.parametrize("provider", ["slurm", "ssh", "local"])

@@ -15,14 +15,6 @@ from ...errors import UsageError
 from ...options import SETTINGS, destination
 
 AUTOMATIC = "auto"
-# Where `api-key` goes, by provider.
-KEY_VARIABLE = {
-    "vast": "VAST_API_KEY",
-    "vast-serverless": "VAST_API_KEY",
-    "runpod": "RUNPOD_API_KEY",
-    "hf": "HF_TOKEN",
-    "nvidia": "NGC_API_KEY",
-}
 
 
 def _variable(name: str) -> str:

@@ -12,13 +12,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from ... import registry
 from ...accounts import account_options
 from ...cli.launcher import LocalArguments, local_arguments, with_last_options
 from ...errors import RemoteGpuError, UsageError
 from ...job.arguments import expand_files
-from ...options import SETTINGS, argument_spec, destination
+from ...options import SETTINGS, destination
 from ...providers import load_provider
-from ...providers.base import KEY_VARIABLES
 from ...settings import Settings, load_settings
 from ..commands import command, set_outputs
 from ..event import Event, read_event
@@ -39,8 +39,8 @@ def _options_in(args: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("--junitxml", "--junit-xml", default="")
     parser.add_argument("--cov-config")
-    for name in SETTINGS:
-        parser.add_argument(f"--remote-gpu-{name}", **argument_spec(name))  # type: ignore[arg-type]
+    for setting in registry.all_settings().values():
+        parser.add_argument(setting.option, **setting.argument_spec())
     return parser.parse_known_args(args)[0]
 
 
@@ -92,7 +92,8 @@ def _refuse_for_no_key(plan: Plan, event: Event, provider: str) -> NoReturn:
 
 
 def _settle_key(plan: Plan, event: Event, settings: Settings, has_key: bool) -> None:
-    plan.key_variable = inputs.KEY_VARIABLE.get(settings.provider, "")
+    entry = registry.providers().get(settings.provider)
+    plan.key_variable = next(iter(entry.key_variables if entry else ()), "")
     lacks_key = plan.key_variable and not (has_key or _has_key_already(settings, plan.key_variable))
     if lacks_key and not settings.dry_run:
         _refuse_for_no_key(plan, event, f"provider {settings.provider}")
@@ -102,7 +103,7 @@ def _settle_key(plan: Plan, event: Event, settings: Settings, has_key: bool) -> 
 
 
 def _refuse_local_beside_a_key(settings: Settings, has_key: bool) -> None:
-    if has_key or any(os.environ.get(name) for name in KEY_VARIABLES):
+    if has_key or any(os.environ.get(name) for name in registry.withheld_variables()):
         raise UsageError(
             f"The project chooses provider local ({settings.origins['provider']}), and would run "
             "on the runner, beside the key. If that is meant, set the input `provider` too."

@@ -15,9 +15,10 @@ from pathlib import Path
 
 from ...cli.launcher import LocalArguments, local_arguments, with_last_options
 from ...errors import UsageError
-from ...job.arguments import LOCAL_OPTIONS
 from ...job.source import choose_link
+from ...options import takes_value
 from ...providers import Provider, load_provider
+from ...registry import all_settings
 from ...settings import Settings, load_settings
 from ..commands import command
 from .checkouts import checkout_of, head_of
@@ -140,11 +141,11 @@ def _as_toml(table: dict[str, object]) -> str:
 
 
 def _without_settings(args: Sequence[str]) -> Iterator[str]:
-    remaining = iter(args)
+    options, remaining = {each.option for each in all_settings().values()}, iter(args)
     for arg in remaining:
-        if not (arg.startswith("--remote-gpu-") and arg.partition("=")[0] in LOCAL_OPTIONS):
+        if arg.partition("=")[0] not in options:
             yield arg
-        elif LOCAL_OPTIONS.get(arg):
+        elif arg in options and takes_value(arg):
             next(remaining, None)
 
 

@@ -24,6 +24,7 @@ from ..gpus import Flavor, offers_from
 from ..http import PlainTransport, key_from, real_keys
 from ..images import BAD_IMAGE
 from ..tags import label_of, tags_of
+from . import KEY_VARIABLES, PROXY_TOKEN_VARIABLE
 from .api import HARDWARE, JobsApi, has_ended, status_of
 from .hardware import flavor_from
 from .token import RENEW
@@ -47,6 +48,7 @@ def _run_of(label: str) -> str:
 class HuggingFaceProvider(ApiProvider, ContainerProvider):
     api: JobsApi
     name = "hf"
+    key_variables = KEY_VARIABLES
     mirrors_journal = True
     unsupported: ClassVar = {
         "keep": "a job's time limit is fixed when it starts. Leave it out",
@@ -60,7 +62,7 @@ class HuggingFaceProvider(ApiProvider, ContainerProvider):
         self.api = JobsApi(settings.account, lambda line: self.debug(line))
         # The proxy may pass a token on to the container, so it never gets the account's. Without
         # another, the port is public and the gateway's own token alone guards it.
-        proxy_token = key_from("HF_PROXY_TOKEN")
+        proxy_token = key_from(PROXY_TOKEN_VARIABLE)
         self._proxy_token = None if proxy_token == self.api.token.value else proxy_token
         self._flavors: dict[str, Flavor] = {}
         self._sold_out: set[str] = set()

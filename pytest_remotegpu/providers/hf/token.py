@@ -10,6 +10,7 @@ from pathlib import Path
 from ...errors import UsageError
 from ...settings import read_text
 from ..http import checked_key, key_from
+from . import TOKEN_VARIABLE
 
 # A login through the browser gives a token that expires, and only Hugging Face's tools renew it.
 RENEW = "Run `hf auth whoami` to renew it, or set HF_TOKEN to a permanent token"
@@ -23,7 +24,7 @@ def _token_file() -> Path:
 
 class Token:
     def __init__(self) -> None:
-        self.value = key_from("HF_TOKEN")
+        self.value = key_from(TOKEN_VARIABLE)
         self.file = None if self.value else _token_file()
         # Every value so far. A replaced one may still be valid.
         self.seen = [self.value]

@@ -11,6 +11,7 @@ from typing import Any
 from ...errors import KeyRefused, OfferTaken, ProviderError, RentingRefused, UsageError
 from ..api import MOST_PAGES, Row, has_id
 from ..http import Answer, Http, Limiter, base_url, key_from
+from . import KEY_VARIABLE
 
 NGC_NAME = "[A-Za-z0-9_][A-Za-z0-9_-]*"
 _ENDED = re.compile("COMPLETED|CANCELED|ERRORED|EXCEEDED_.*")
@@ -44,7 +45,7 @@ class TasksApi:
             raise UsageError(f"`account` is not an NGC organisation's name: {organisation!r:.80}")
         host = ngc_url() if organisation else ngc_url("https://api.nvct.nvidia.com")
         root = f"/v2/orgs/{organisation}/nvct" if organisation else "/v1/nvct"
-        self.key = key_from("NGC_API_KEY")
+        self.key = key_from(KEY_VARIABLE)
         self.http = Http(host + root, self.key, debug)
         self._debug = debug
         # NVIDIA states no limit. With one for each method, a cancel never queues behind reads.

@@ -8,6 +8,7 @@ from ...errors import UsageError
 from ...settings import Settings
 from ..api import refuse_missing
 from ..gpus import Flavor
+from . import INSTANCE_TYPE
 
 NEEDS_INSTANCE_TYPE = (
     "the kind of machine: --remote-gpu-instance-type=GPU.H100_1x. "
@@ -18,7 +19,7 @@ _NAMES_ITS_GPU = re.compile(r"(?:.*\.)?GPU\.(.+)_([1-9][0-9]?)x")
 
 
 def instance_types(settings: Settings) -> list[str]:
-    return list(dict.fromkeys((settings.instance_type or "").replace(",", " ").split()))
+    return list(dict.fromkeys((settings[INSTANCE_TYPE] or "").replace(",", " ").split()))
 
 
 def flavors(settings: Settings) -> list[Flavor]:

@@ -25,9 +25,9 @@ from ..gpus import offers_from
 from ..http import real_keys
 from ..images import BAD_IMAGE, registry_of
 from ..tags import label_of, tags_of
-from . import machines
+from . import KEY_VARIABLES, OWN_SETTINGS, RESULTS_KEY_VARIABLE, machines
 from .api import SCOPES, TasksApi, TooManyTasks, has_ended
-from .registry import KEY_VARIABLE, Registry
+from .registry import Registry
 from .relay import Relay
 
 # A task that has just been cancelled may count against the account's cap a little longer.
@@ -39,8 +39,8 @@ _POLLS_FOR_A_RESULT = 12
 _NO_RESULTS = "NVIDIA accepts a task's progress but lists no results, so no test could report"
 _NEEDS_KEY = f"a key with the scopes {SCOPES}, in NGC_API_KEY"
 _NEEDS_RESULTS_KEY = (
-    f"a second key, with only the Private Registry service, in {KEY_VARIABLE}. NVIDIA returns "
-    "results only for tasks that upload to a registry, and the machines can read that key"
+    f"a second key, with only the Private Registry service, in {RESULTS_KEY_VARIABLE}. NVIDIA "
+    "returns results only for tasks that upload to a registry, and the machines can read that key"
 )
 _NEEDS_ORGANISATION = "the NGC organisation that owns that registry, in `account` or NGC_CLI_ORG"
 # A task's container has no capabilities, so apt can neither become its own user nor enter that
@@ -79,6 +79,8 @@ def _with_registry(image: str) -> str:
 class NvidiaProvider(ApiProvider, ContainerProvider):
     api: TasksApi
     name = "nvidia"
+    own_settings = OWN_SETTINGS
+    key_variables = KEY_VARIABLES
     links = ("logs",)
     # NVIDIA states no limit; these are far below what Linux allows one variable or argument.
     variables_room = 48_000
@@ -120,8 +122,8 @@ class NvidiaProvider(ApiProvider, ContainerProvider):
         self.api.check_scopes()
         if self._registry.key and self.api.accepts(self._registry.key):
             raise KeyRefused(
-                f"The key in {KEY_VARIABLE} may manage tasks, and the machines could read it. "
-                "Make one with only the Private Registry service"
+                f"The key in {RESULTS_KEY_VARIABLE} may manage tasks, and the machines could read "
+                "it. Make one with only the Private Registry service"
             )
 
     def refuse_unsupported(self) -> None:

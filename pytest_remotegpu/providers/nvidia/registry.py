@@ -14,14 +14,13 @@ from collections.abc import Callable
 from ...errors import ProviderError, UsageError
 from ..api import Row
 from ..http import Http, Limiter, key_from
+from . import RESULTS_KEY_VARIABLE
 from .api import NGC_NAME, ngc_url
-
-KEY_VARIABLE = "NGC_RESULTS_KEY"
 
 
 class Registry:
     def __init__(self, account: str | None, debug: Callable[[str], None]) -> None:
-        self.key = key_from(KEY_VARIABLE)
+        self.key = key_from(RESULTS_KEY_VARIABLE)
         # As for the `ngc` command.
         self.organisation = account or os.environ.get("NGC_CLI_ORG", "").strip()
         team = os.environ.get("NGC_CLI_TEAM", "").strip()

@@ -10,12 +10,13 @@ from typing import Any
 from ...errors import KeyRefused, OfferTaken, ProviderError, RentingRefused, SoldOut
 from ..api import MOST_PAGES, Row, has_id
 from ..http import Answer, Http, Limiter, base_url, key_from
+from . import KEY_VARIABLE
 from .logs import read_log
 
 
 class RunpodApi:
     def __init__(self, debug: Callable[[str], None]) -> None:
-        self.key = key_from("RUNPOD_API_KEY")
+        self.key = key_from(KEY_VARIABLE)
         # RunPod's own tools want a path in this variable.
         base = re.sub("/(v2|graphql)$", "", base_url("RUNPOD_API_URL", "https://api.runpod.io"))
         self.http = Http(base, self.key, debug)

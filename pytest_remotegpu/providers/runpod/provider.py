@@ -15,6 +15,7 @@ from ..base import Launch, Tunnel
 from ..container import PORT, WRITERS, ContainerProvider
 from ..gpus import offers_from
 from ..http import PlainTransport, base_url
+from . import KEY_VARIABLES
 from .api import RunpodApi
 from .catalog import amount, flavors, placement_of
 from .script import END_POD, preamble
@@ -36,6 +37,7 @@ _STATES = {
 class RunpodProvider(ApiProvider, ContainerProvider):
     api: RunpodApi
     name = "runpod"
+    key_variables = KEY_VARIABLES
     takes_image_login = True
     mirrors_journal = True
 

@@ -8,6 +8,7 @@ import shlex
 
 from ...errors import UsageError
 from ...settings import Settings
+from . import PARTITION, SLURM_ARGS
 
 # --export=ALL passes only the few variables that `commands` keeps. NONE makes slurmd run `su`.
 _FIXED = ("--nodes=1", "--no-requeue", "--export=ALL", "--chdir=/tmp", "--output=/dev/null")
@@ -76,18 +77,18 @@ def _refuse_if_reserved(option: str) -> None:
 class Arguments:
     def __init__(self, settings: Settings) -> None:
         try:
-            options = _joined(shlex.split(re.sub(r"\\\r?\n", " ", settings.slurm_args or "")))
+            options = _joined(shlex.split(re.sub(r"\\\r?\n", " ", settings[SLURM_ARGS] or "")))
         except ValueError as error:
             raise UsageError(f"`slurm-args` cannot be read: {error}.") from None
         named = {
-            "partition": settings.partition,
+            "partition": settings[PARTITION],
             "account": settings.account,
             "cpus-per-task": settings.cores,
             "mem": settings.ram and f"{math.ceil(settings.ram * 1024)}M",
         }
         self._given = [f"--{name}={value}" for name, value in named.items() if value]
         self._other_gres: list[str] = []
-        self.partition = settings.partition
+        self.partition = settings[PARTITION]
         for option in options:
             if option.startswith("--gres=") and not re.search(r"[=,:/]gpu\b", option):
                 self._other_gres.append(option.removeprefix("--gres="))

@@ -13,9 +13,10 @@ from typing import ClassVar
 
 from ...core.model import Instance, Offer, Status
 from ...errors import KeyRefused, ProviderError, RentingRefused, UsageError
-from ...settings import Settings, suggestion
+from ...settings import Settings
+from ...text import suggestion
 from ..base import Launch, Provider, Route, retrying
-from . import gres
+from . import OWN_SETTINGS, gres
 from .arguments import Arguments
 from .commands import OWN_JOBS, Commands, Refused
 from .jobs import SQUEUE, Job, job_name, parse_jobs
@@ -30,6 +31,7 @@ _POLLS_PER_LISTING = 6
 
 class SlurmProvider(Provider):
     name = "slurm"
+    own_settings = OWN_SETTINGS
     rents = False
     typical_boot = 60.0
     unsupported: ClassVar[Mapping[str, str]] = {

@@ -10,7 +10,8 @@ from typing import Any
 
 from ...errors import UsageError
 from ...options import DEFAULT_VRAM_GB
-from ...settings import Settings, suggestion
+from ...settings import Settings
+from ...text import suggestion
 from ...values import gpu_matches
 from ..cuda import CudaNeeds
 from ..gpus import DEFAULT_CAPABILITY, capability_range

@@ -11,8 +11,8 @@ from pathlib import Path
 from ...errors import KeyRefused, UsageError
 from ...settings import read_text
 from ..http import Answer, checked_key
+from . import KEY_VARIABLES
 
-_VARIABLES = ("VAST_API_KEY", "VASTAI_API_KEY", "VAST_AI_API_KEY")
 _BAD_KEY = re.compile("auth_error|invalid user key|requires login", re.IGNORECASE)
 _NO_SESSION = re.compile("two factor|session expired", re.IGNORECASE)
 
@@ -43,7 +43,7 @@ def _places() -> Iterator[str | Path]:
     """The files are those of Vast's command line. `vast_tfa_key` is a two-factor session's."""
     config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "vastai")
     files = (config / "vast_tfa_key", config / "vast_api_key", Path.home() / ".vast_api_key")
-    yield from _VARIABLES
+    yield from KEY_VARIABLES
     yield from filter(Path.is_file, files)
 
 

@@ -19,6 +19,7 @@ from ..api import ApiProvider, Row
 from ..base import MACHINE_HOME, Launch, Route, Workload
 from ..images import BAD_IMAGE, VAST_IMAGES, Images, image_login, platform_for
 from ..ssh import SSH, path_option
+from . import KEY_VARIABLES
 from .api import VariablesRefused, VastApi
 from .onstart import Pieces, onstart_script, split_variables
 from .search import OfferSearch, number
@@ -85,6 +86,7 @@ def _instance(row: Row, is_public: bool) -> Instance:
 class VastProvider(ApiProvider):
     api: VastApi
     name = "vast"
+    key_variables = KEY_VARIABLES
     links = ("ssh", "logs")
     images: ClassVar[Images] = VAST_IMAGES
     image_torch = "2.10.0"

@@ -1,5 +1,26 @@
 """Provider `vast-serverless`: sessions on the workers of a Vast.ai serverless endpoint."""
 
-from .provider import VastServerlessProvider
+from typing import TYPE_CHECKING
+
+from ... import values
+from ...options import Setting
+from .. import vast
+from ..lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from .provider import VastServerlessProvider
 
 __all__ = ["VastServerlessProvider"]
+__getattr__ = lazy_exports(__name__, __all__, ".provider")
+
+KEY_VARIABLES = vast.KEY_VARIABLES
+ENDPOINT: Setting[str | None] = Setting(
+    "endpoint", values.text, None, "name of the Vast serverless endpoint", finds_machines=True
+)
+SESSION_COST = Setting(
+    "session-cost",
+    values.whole(1, 1_000_000),
+    "100",
+    "the load that a session declares to the Vast serverless endpoint",
+)
+OWN_SETTINGS = (ENDPOINT, SESSION_COST)

@@ -16,7 +16,7 @@ from pathlib import Path
 from ...agent.boot.packets import hash_token
 from ...errors import KeyRefused, ProviderError, UsageError
 from ...packing import strip_source
-from ...settings import suggestion
+from ...text import suggestion
 from .. import boot
 from ..api import Row
 from .api import TOKEN_PREFIX, ServerlessApi

@@ -20,6 +20,7 @@ from ..base import Launch, Tunnel, Workload
 from ..container import ContainerProvider
 from ..images import VAST_IMAGES
 from ..vast.search import number
+from . import ENDPOINT, KEY_VARIABLES, OWN_SETTINGS, SESSION_COST
 from .api import ServerlessApi
 from .endpoints import Endpoint, checked_name, own_endpoints, usable_endpoint
 from .plan import Plan
@@ -40,6 +41,8 @@ def _for_each(work: Callable[[_Item], None], items: Iterable[_Item]) -> None:
 class VastServerlessProvider(ApiProvider, ContainerProvider):
     api: ServerlessApi
     name = "vast-serverless"
+    own_settings = OWN_SETTINGS
+    key_variables = KEY_VARIABLES
     images = VAST_IMAGES
     reuses_machines = True
     unsupported: ClassVar = {
@@ -61,7 +64,7 @@ class VastServerlessProvider(ApiProvider, ContainerProvider):
 
     @functools.cached_property
     def _endpoint(self) -> Endpoint:
-        return usable_endpoint(self.api, checked_name(self.settings.endpoint))
+        return usable_endpoint(self.api, checked_name(self.settings[ENDPOINT]))
 
     @property
     def _plan(self) -> Plan:
@@ -90,7 +93,7 @@ class VastServerlessProvider(ApiProvider, ContainerProvider):
         needs = {
             "a key. Set VAST_API_KEY, or run `vastai set api-key`": self.api.key,
             "the name of an endpoint. Make one with `remotegpu endpoint create NAME`, and set "
-            "`endpoint` to that name": self.settings.endpoint,
+            "`endpoint` to that name": self.settings[ENDPOINT],
         }
         refuse_missing(self.name, needs)
 
@@ -132,7 +135,7 @@ class VastServerlessProvider(ApiProvider, ContainerProvider):
         ]
 
     def launch(self, offer: Offer, launch: Launch) -> Instance:
-        endpoint, cost = self._endpoint, self.settings.session_cost
+        endpoint, cost = self._endpoint, self.settings[SESSION_COST]
         request = Request(
             lambda place: self.api.route(endpoint.name, endpoint.key, cost, place),
             lambda url: self._pool.worker(endpoint, url),
@@ -171,7 +174,7 @@ class VastServerlessProvider(ApiProvider, ContainerProvider):
         """Also takes each session that is waiting for a worker one step further."""
         _for_each(self._refresh, self._present(labels))
         if labels is None or not set(labels) <= {each.label for each in self._known()}:
-            named = self.settings.endpoint
+            named = self.settings[ENDPOINT]
             for endpoint in [self._endpoint] if named else own_endpoints(self.api):
                 self._discover(endpoint)
         return [self._instance(session) for session in self._present(labels)]
