@@ -38,6 +38,7 @@ def part(kind, *values):
 JOURNAL = [
     {"t": "hello"},
     {"t": "machine", "root": "/root/project", "gpus": [["A", 24564, 8.9]]},
+    {"t": "progress", "text": "t"},
     {"t": "log", "step": "install", "text": "t"},
     {"t": "phase", "name": "installing"},
     part("files", "a.py"),

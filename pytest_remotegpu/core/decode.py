@@ -70,6 +70,7 @@ class Validator:
             "phase": self._phase,
             "machine": self._machine,
             "log": self._log,
+            "progress": self._progress,
             "failed": self._failed,
             "ready": self._ready,
             "end": lambda _: records.End(),
@@ -132,6 +133,9 @@ class Validator:
 
     def _log(self, event: events.SetupLog) -> Record:
         return records.SetupLog(one_of(event["step"], _STEPS), self._fields.text(event["text"]))
+
+    def _progress(self, event: events.SetupProgress) -> Record:
+        return records.SetupProgress(self._fields.text(event["text"]))
 
     def _failed(self, event: events.Failed) -> Record:
         step, text = one_of(event["step"], _STEPS), self._fields.text(event["text"])

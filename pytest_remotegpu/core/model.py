@@ -260,6 +260,14 @@ class ShowLog:
 
 
 @dataclass(frozen=True)
+class ShowProgress:
+    """Show the lines that a step of a machine's set-up has just printed, if the user wants all."""
+
+    machine_name: str
+    text: str
+
+
+@dataclass(frozen=True)
 class Notice:
     """Show a line to the user."""
 
@@ -269,4 +277,4 @@ class Notice:
 
 _ForProvider = Search | Create | List | Destroy
 _ForLink = Connect | Disconnect | Send | Lease
-Action = _ForProvider | _ForLink | TakeWarm | LeaveWarm | ShowLog | Notice
+Action = _ForProvider | _ForLink | TakeWarm | LeaveWarm | ShowLog | ShowProgress | Notice

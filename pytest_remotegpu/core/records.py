@@ -164,6 +164,11 @@ class SetupLog:
 
 
 @dataclass(frozen=True)
+class SetupProgress:
+    text: str
+
+
+@dataclass(frozen=True)
 class Output:
     text: str
 
@@ -207,4 +212,4 @@ class Artifact:
 # These decide nothing; the core only passes them on.
 Extra = Output | Note | GpuUsed | Summary | BadExit | Covered | Artifact
 Work = Ready | Collected | Result | Released | Ended | End
-Record = Hello | Phase | MachineInfo | SetupLog | Failed | Kept | Work | Extra
+Record = Hello | Phase | MachineInfo | SetupLog | SetupProgress | Failed | Kept | Work | Extra

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from ..errors import INCOMPLETE
 from ..protocol.events import Status, stops_the_run
 from ..scheduling.suite import Unexpected
-from ..text import count, dollars, format_duration
+from ..text import count, dollars, format_duration, one_line
 from . import records
 from .fleet import budget, failures
 from .fleet.fleet import Fleet, FleetEvents
@@ -30,6 +30,7 @@ from .model import (
     Received,
     Searched,
     ShowLog,
+    ShowProgress,
     WarmMachine,
 )
 from .outputs import Delivered, NotRun, Output
@@ -248,6 +249,10 @@ class Run:
                 machine.enter(Phase.STARTING, now)
             case records.Phase(name):
                 machine.enter(Phase(name), now)
+                machine.last_line = ""
+            case records.SetupProgress(text):
+                machine.last_line = one_line(text.rpartition("\n")[2], 200)
+                self.actions.append(ShowProgress(machine.name, text))
             case records.MachineInfo(gpus):
                 machine.gpus = gpus
                 machine.gpu = machine.gpu or (gpus[0].name if gpus else "")

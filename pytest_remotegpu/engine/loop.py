@@ -37,7 +37,7 @@ from .warm_pool import Keeping
 
 _TICK_S = 0.1
 _INTERRUPTED = 2
-_SHOWN = (Notice, model.ShowLog)
+_SHOWN = (Notice, model.ShowLog, model.ShowProgress)
 _STUCK_AFTER_S = 1.0
 
 
@@ -237,6 +237,8 @@ class Controller:
                 self._link(number).close()
             case model.ShowLog(name, step, text) if self._console.github:
                 self._console.github.setup_log(name, step, text)
+            case model.ShowProgress(name, text):
+                self._console.setup_output(name, text)
             case Notice():
                 self._show(action)
 

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from ..core.fleet.budget import likely_cost
 from ..core.fleet.machine import Machine, Phase
 from ..core.run import Run
-from ..text import dollars, format_duration
+from ..text import count, dollars, format_duration
 
 _MOST_ROWS = 8
+_FIXED_COLUMNS = 5
 _STYLES = {Phase.TESTING: "green", Phase.ENDING: "dim"}
 
 
@@ -26,7 +27,10 @@ def describe_machine(machine: Machine) -> str:
 
 def progress_line(run: Run, now: float) -> str:
     machines, total, finished = run.fleet.machines, run.tests_known, run.tests_finished
-    parts = [f"{finished}/{total} tests" if run.is_collected else f"{total} tests so far"]
+    if not run.is_collected:
+        parts = [f"collected {count(total, 'test')} so far" if total else "no tests collected yet"]
+    else:
+        parts = [f"{finished}/{total} tests" if finished else f"{count(total, 'test')} to run"]
     began = min(
         (m.phases[Phase.TESTING] for m in machines if Phase.TESTING in m.phases), default=None
     )
@@ -39,12 +43,23 @@ def progress_line(run: Run, now: float) -> str:
     return ", ".join([*parts, f"timeout in {format_duration(run.fleet.deadline - now)}"])
 
 
+def phases_line(run: Run) -> str:
+    """Each machine's phase, and the output of the first that is being set up."""
+    machines = run.fleet.inventory.wanted()
+    phases = ", ".join(f"{machine.name} {machine.phase.value}" for machine in machines)
+    outputs = (f"; {each.name}: {each.last_line}" for each in machines if each.last_line)
+    return phases + next(outputs, "")
+
+
 def fleet_table(run: Run, now: float, width: int, safe: Callable[[str], str]) -> str:
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
     table = Table.grid(padding=(0, 2))
+    # Only the last column gives way to a narrow terminal.
+    for is_last in (False,) * _FIXED_COLUMNS + (True,):
+        table.add_column(no_wrap=not is_last)
     machines = run.fleet.inventory.present()
     for machine in machines[:_MOST_ROWS]:
         phase = machine.phase
@@ -54,9 +69,10 @@ def fleet_table(run: Run, now: float, width: int, safe: Callable[[str], str]) ->
             (_price(machine), ""),
             (phase.value, _STYLES.get(phase, "yellow")),
             (format_duration(now - machine.phases[phase]), "dim"),
-            (f"{machine.tests_done} done" if machine.tests_done else "", ""),
         ]
-        table.add_row(*(Text(safe(text), style, no_wrap=True) for text, style in cells))
+        texts = [Text(safe(text), style, no_wrap=True) for text, style in cells]
+        last = f"{machine.tests_done} done" if machine.tests_done else safe(machine.last_line)
+        table.add_row(*texts, Text.from_ansi(last, no_wrap=True, overflow="ellipsis"))
     more = f"{len(machines) - _MOST_ROWS} more machines; " if len(machines) > _MOST_ROWS else ""
     buffer = io.StringIO()
     console = Console(file=buffer, width=width, force_terminal=True, color_system="standard")

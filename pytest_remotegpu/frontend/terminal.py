@@ -16,7 +16,7 @@ from ..core.model import Notice
 from ..core.run import Run
 from ..github.output import GitHubOutput
 from ..text import make_safe
-from .fleetview import describe_machine, fleet_table, progress_line
+from .fleetview import describe_machine, fleet_table, phases_line, progress_line
 
 PREFIX = "remote-gpu: "
 _LONGEST_SILENCE_S = 30.0
@@ -148,6 +148,10 @@ class Console:
         if lines := [f"[{machine}] {line}" for line in text.split("\n") if line.strip()]:
             self._line("\n".join(lines))
 
+    def setup_output(self, machine: str, text: str) -> None:
+        if self._reporter and self._reporter.verbosity > 0:
+            self.output(machine, text)
+
     def leave_out_file_names(self) -> None:
         """Results of several files arrive mixed, so each dot would start a new line."""
         if self._reporter:
@@ -172,5 +176,4 @@ class Console:
                 self._phases[machine] = machine.phase
                 self.show(Notice(describe_machine(machine)))
         if moment > self._screen.written_at + _LONGEST_SILENCE_S:
-            phases = ", ".join(f"{m.name} {m.phase.value}" for m in run.fleet.inventory.wanted())
-            self._line(f"{PREFIX}{progress_line(run, now)}; {phases}")
+            self._line(f"{PREFIX}{progress_line(run, now)}; {phases_line(run)}")

@@ -41,6 +41,7 @@ def _streams_output(config: pytest.Config) -> bool:
 
 def _for_setting_up(job: Job) -> SetupSpec:
     recipe, provider, settings = job.recipe, job.provider, job.settings
+    own_environment = provider.reuses_machines or not (provider.rents or provider.in_place)
     needs = {"pytest": 8, **({"pytest-cov": 5} if job.policy.coverage else {})}
     return {
         "project": relative(job.project.folder, job.layout.root),
@@ -56,10 +57,14 @@ def _for_setting_up(job: Job) -> SetupSpec:
         "keep_torch": recipe.keep_torch,
         "build": settings.build,
         "needs": {} if provider.in_place else needs,
-        "own_environment": provider.reuses_machines or not (provider.rents or provider.in_place),
+        "own_environment": own_environment,
         "frameworks": list(recipe.frameworks),
         "workers": settings.workers,
         "setup_logs": bool(os.environ.get("GITHUB_ACTIONS")),
+        "setup_output": job.source.live and getattr(job.config.option, "verbose", 0) > 0,
+        # A stall is seen within two such periods. An own host has no replacement.
+        "stall_timeout": settings.boot_timeout / 2 if provider.rents else 0,
+        "adopt_orphans": own_environment or bool(settings.keep) or provider.in_place,
         "check": "" if settings.check is None and provider.in_place else settings.check,
         "keep": bool(settings.keep),
         "secrets": [entry.partition("=")[0] for entry in settings.secret],

@@ -82,6 +82,13 @@ class SetupLog(TypedDict):
     text: str
 
 
+class SetupProgress(TypedDict):
+    """The latest line of the step that is running; with `setup_output`, all its new lines."""
+
+    t: Literal["progress"]
+    text: str
+
+
 class Failed(TypedDict):
     """Setting up failed, a GPU dropped out, or the agent has a bug."""
 
@@ -275,6 +282,7 @@ Event = Union[
     Phase,
     MachineInfo,
     SetupLog,
+    SetupProgress,
     Failed,
     Ready,
     Marker,

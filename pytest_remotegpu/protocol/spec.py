@@ -55,6 +55,12 @@ class SetupSpec(TypedDict):
     frameworks: list[str]
     # Whether to journal the output of steps that succeed too.
     setup_logs: bool
+    # Whether to journal every line of a step as it comes, and not only the latest.
+    setup_output: bool
+    # Seconds without output, CPU time or writes after which a step has stalled; 0 for no limit.
+    stall_timeout: float
+    # Whether to find daemons that hide from `kill_descendants`, because the machine outlives us.
+    adopt_orphans: bool
     # Whether a later run may use this machine.
     keep: bool
     # The names in `env` whose values must not be written to disk.

@@ -13,7 +13,7 @@ import pytest
 
 from tests.e2e.suites import passing
 from tests.e2e.test_vast_logs import midway
-from tests.harness import gate, reached, wait_until
+from tests.harness import gate, is_running, reached, wait_until
 from tests.simulators.image import Gpu
 from tests.simulators.sshd import Relay, Sshd, make_key
 
@@ -79,6 +79,33 @@ def test_a_named_conda_environment_and_a_socket_in_tmp_path(project, add_host):
     assert (result.code, result.totals) == (0, {"passed": 1}), result
     assert_left_clean(host)
     assert not os.path.exists(seen.read_text())
+
+
+def test_a_killed_test_leaves_neither_torchs_lock_nor_a_daemon(project, add_host):
+    host, build, seen = add_host("gpu1"), project.base / "build", project.base / "seen"
+    project.write(
+        {"../build/build.ninja": ""},
+        test_a=f"""
+        import os, subprocess, time
+        def lock():
+            # As torch.utils.file_baton does.
+            return os.open("{build}/lock", os.O_CREAT | os.O_EXCL)
+        def test_builds_for_ever():
+            lock()
+            time.sleep(600)
+        def test_builds():
+            os.close(lock())
+        def test_leaves_a_daemon():
+            command = "sleep 600 & echo $! > {seen}"
+            subprocess.run(command, shell=True, env={{}}, start_new_session=True)
+        """,
+    )
+    result = project.pytest(
+        "--remote-gpu", "--remote-gpu-hosts=gpu1", "--remote-gpu-test-timeout=4s"
+    )
+    assert (result.code, result.totals) == (1, {"failed": 1, "passed": 2}), result
+    assert_left_clean(host)
+    assert not is_running(int(seen.read_text()))
 
 
 def test_each_gpu_is_a_worker(project, add_host):

@@ -40,19 +40,34 @@ def process_table() -> Iterator[tuple[int, list[bytes]]]:
             yield int(path[6:-5]), file.read().rpartition(b")")[2].split()
 
 
+def descendants(roots: set[int]) -> dict[int, list[bytes]]:
+    """The rows of `process_table` for these processes and all that they have started."""
+    table, found = dict(process_table()), set[int]()
+    while roots:
+        found |= roots
+        roots = {pid for pid in table if int(table[pid][1]) in roots} - found
+    return {pid: table[pid] for pid in table if pid in found}
+
+
 def kill_descendants(variable: str, value: str, parent: int = 0) -> None:
     """Find them by a variable that they inherit too, since a test's servers may have detached."""
-    mark, doomed = os.fsencode(f"{variable}={value}"), set()
-    parents = {pid: int(fields[1]) for pid, fields in process_table()}
-    for pid in parents:
+    mark, roots = os.fsencode(f"{variable}={value}"), {parent} - {0}
+    for pid, _ in process_table():
         with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb") as file:
             if mark in file.read().split(b"\0"):
-                doomed.add(pid)
-    children = {parent} - {0}
-    while children:
-        doomed |= children
-        children = {pid for pid, its_parent in parents.items() if its_parent in children}
-    for pid in doomed - {os.getpid()}:
+                roots.add(pid)
+    kill_trees(roots)
+
+
+def kill_trees(roots: set[int]) -> None:
+    for pid in descendants(roots).keys() - {os.getpid()}:
+        # torch's lock on an extension's build is a plain file, for which others would wait forever.
+        for descriptor in glob.glob(f"/proc/{pid}/fd/*"):
+            with contextlib.suppress(OSError):
+                path = os.readlink(descriptor)
+                is_torch = "torch_extensions" in path or os.path.exists(path[:-4] + "build.ninja")
+                if path.endswith("/lock") and is_torch:
+                    os.remove(path)
         with contextlib.suppress(OSError):
             os.kill(pid, signal.SIGKILL)
 
@@ -85,6 +100,8 @@ class ForkServer:
             pipe.write(dump(job))
 
     def close(self) -> None:
+        # While it lives, the daemons that tests have left are its children.
+        kill_trees({self.process.pid})
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
         self.process.wait()

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
+import errno
 import os
 import queue
 import shutil
+import tempfile
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, cast
@@ -22,6 +27,9 @@ from .worker import Worker
 
 if TYPE_CHECKING:
     from .isolation import FileIsolation
+
+_FALLOC_FL_KEEP_SIZE = 1
+_JOURNAL_RESERVE = 16 << 20
 
 
 class Supervisor:
@@ -47,6 +55,7 @@ class Supervisor:
         self._rows: list[Row] = []
         self._chores: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self.repeat(lambda: self._chores.get()())
+        threading.Thread(target=self._watch_disk, daemon=True).start()
 
     def repeat(self, step: Callable[[], None]) -> None:
         """Call `step` for ever on a thread of its own, and report whatever it raises."""
@@ -61,6 +70,21 @@ class Supervisor:
                     self.fail("agent", traceback.format_exc(), True)
 
         threading.Thread(target=work, daemon=True).start()
+
+    def _watch_disk(self) -> None:
+        """A full disk breaks pytest and the agent in many ways, few of which would say why."""
+        # With blocks of its own, the journal can still take the news.
+        with contextlib.suppress(AttributeError, OSError), open(self.journal.path, "ab") as file:
+            sizes = map(ctypes.c_long, (0, _JOURNAL_RESERVE))
+            ctypes.CDLL(None).fallocate(file.fileno(), _FALLOC_FL_KEEP_SIZE, *sizes)
+        try:
+            while True:
+                time.sleep(1)
+                with tempfile.TemporaryFile(dir=self.home) as probe:
+                    probe.write(bytes(9999))
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                self.fail("agent", str(error), False)
 
     def obey(self, command: Command) -> None:
         """Never blocks, since the caller also delivers the lease."""

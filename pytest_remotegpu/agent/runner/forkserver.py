@@ -27,6 +27,7 @@ from .cuda import may_fork
 from .plugin import Runner
 
 _START_OVER = 77
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 def serve(descriptor: int) -> None:
@@ -36,6 +37,11 @@ def serve(descriptor: int) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     sys.path[:1] = [os.getcwd()] if job["cwd_on_path"] else []
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if job["adopt_orphans"] and sys.platform == "linux":
+        import ctypes
+
+        # A daemon that a test leaves then stays below this process, and can be found and ended.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     if job["command"]:
         from .command import run_command
 
@@ -49,8 +55,11 @@ def serve(descriptor: int) -> None:
         finally:
             if not runner.pid:
                 os._exit(_START_OVER)
+    ended = 0
+    while ended != pid:
+        ended, status = os.wait()
     # After an error too: it will come again, in a process whose output reaches the user.
-    if os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
+    if os.waitstatus_to_exitcode(status):
         runner.begin(*fork_for_orders(daemon, job))
         runner.run(*features)
 
@@ -116,9 +125,11 @@ def fork_for_orders(daemon: socket.socket, job: Job) -> tuple[Order, int]:
     while True:
         if woken in select.select([daemon.fileno(), woken], [], [])[0]:
             os.read(woken, 64)
-            for pid in [*children]:
-                ended, status = os.waitpid(pid, os.WNOHANG)
-                if ended:
+            with contextlib.suppress(ChildProcessError):
+                # Adopted orphans end too.
+                for pid, status in iter(lambda: os.waitpid(-1, os.WNOHANG), (0, 0)):
+                    if pid not in children:
+                        continue
                     # What the test started may hold the GPU.
                     with contextlib.suppress(OSError):
                         os.killpg(pid, signal.SIGKILL)

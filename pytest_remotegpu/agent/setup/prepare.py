@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import glob
 import json
 import os
@@ -41,7 +40,7 @@ class Machine:
         self.root = job["root"]
         self.project = os.path.normpath(os.path.join(self.root, job["project"]))
         self.python = sys.executable
-        self.shell = Shell(self.home, journal, job["setup_logs"])
+        self.shell = Shell(job, journal)
         self.ask, self.environment = self.shell.ask, self.shell.environment
         self.environment.update(job["env"])
         self.install_env = dict(job["install_env"])
@@ -265,7 +264,11 @@ class Machine:
             "UV_PYTHON": self.python,
             **({"UV_CONSTRAINT": constraints} if constraints else {}),
         }
-        with contextlib.suppress(SetupError):
+        try:
             self.shell.run("install", self.job["uv_install"], variables={**variables, **chosen})
-            return True
-        return False  # pip is more forgiving.
+        except SetupError as error:
+            # pip is more forgiving of a project, but would stall on this host too.
+            if error.args[2]:
+                raise
+            return False
+        return True

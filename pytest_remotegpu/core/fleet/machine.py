@@ -198,6 +198,8 @@ class Machine:
     # What the agent has said. The GPU model is the offer's, if that names one.
     gpu: str = ""
     gpus: tuple[Gpu, ...] | None = None
+    # The latest output of the set-up step that it is in.
+    last_line: str = ""
     workers: int = 0
     tests_done: int = 0
     test_seconds: float = 0.0
