@@ -110,8 +110,11 @@ def shorten_names(trees: Collection[ast.Module], entries: Collection[str]) -> No
         for name in (alias.name, alias.asname)
     }
     attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    hooks = (n for n in nodes if isinstance(n, ast.FunctionDef) and n.name.startswith("pytest_"))
     fixed = {
         *entries,
+        # Another module may define a name that is also a hook's parameter.
+        *(each.arg for hook in hooks for each in hook.args.args),
         *foreign,
         *attributes,
         *keywords,

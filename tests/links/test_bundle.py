@@ -47,4 +47,6 @@ def test_a_job_with_every_feature_leaves_room_for_its_arguments():
     job = make_job(**{**settings, "isolate": "file", "workers": 4, "check": None, "source": {}})
     assert room_left(job) > 1000
     for text in logs_modules(job).values():
-        ast.parse(text, feature_version=(3, 9))
+        for node in ast.walk(ast.parse(text, feature_version=(3, 9))):
+            if getattr(node, "name", None) and node.name.startswith("pytest_"):
+                assert all(each.arg.islower() for each in node.args.args), node.name
