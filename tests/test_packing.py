@@ -55,10 +55,20 @@ LIBRARY = '''
         return f"{message['t']!r:>{width}} {{x}} {inner(1)} {kind} {os.path.basename('a/b')}"
     class Plugin:
         def pytest_hook(self, session, config):
-            return session - config
+            self.inside, self.outside, self.by_string = session, config, 0
+            return self.difference() + getattr(self, "by_string")
+        def difference(self):
+            return self.inside - self.outside
+    class Parent:
+        def greet(self):
+            return self.word
+    class Child(Parent):
+        def __init__(self):
+            self.word = "inherited"
 '''
 PROGRAM = """
-    from .library import Box, Pair, Plugin, describe
+    from .library import Box, Child, Pair, Plugin, describe
+    from . import library
     def main():
         job = {"fast": False, "name": "x"}
         if job["fast"] and len(job):
@@ -66,7 +76,9 @@ PROGRAM = """
         print("slow" if not job["fast"] or job["other"] else "unused branch")
         if print("an effect") and job["name"] == "y":
             print("never")
-        id = Plugin().pytest_hook(**{"session": 3, "config": 1})
+        plugin = Plugin()
+        id = plugin.pytest_hook(**{"session": 3, "config": 1})
+        print(plugin.outside, Child().greet(), library.Base(t="through its module"))
         print(describe(Pair(1), width=9), Box(4).doubled(), Box(), id, (lambda b: b + id)(1))
 """
 
@@ -88,7 +100,8 @@ def test_a_minified_program_does_the_same(tmp_path):
     packed = minify(tmp_path / "plain/package", ["program.py"], ["main"], known)
     assert output_of(tmp_path / "packed", packed) == expected
     assert list(packed) == ["library.py", "program.py"]
-    for gone in ("docstring", "unused", "json", "TypedDict", "nowhere", "describe", "total"):
+    names = ("json", "TypedDict", "nowhere", "describe", "total", "inside", "difference")
+    for gone in ("docstring", "unused", *names):
         assert gone not in "".join(packed.values())
 
 

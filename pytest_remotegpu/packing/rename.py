@@ -10,7 +10,7 @@ import string
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 
-from .shake import defined_name, is_called_from_outside
+from .shake import defined_name, is_called_from_outside, is_fixture
 
 _NAMED = (ast.FunctionDef, ast.ClassDef, ast.ExceptHandler, ast.alias)
 
@@ -91,8 +91,34 @@ def _class_level_names(nodes: Iterable[ast.AST]) -> Iterator[str]:
                 yield ast.unparse(each.target)
 
 
+def _is_own(node: ast.AST) -> bool:
+    return isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"
+
+
+def _rename_members(nodes: Collection[ast.AST]) -> None:
+    """Those that are reached only through `self`, in classes that have no base and are none."""
+    classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
+    bases = {ast.unparse(base).rpartition(".")[2] for node in classes for base in node.bases}
+    shared = {node.attr for node in nodes if isinstance(node, ast.Attribute) and not _is_own(node)}
+    # A string may be a name for `getattr`.
+    strings = {node.value for node in nodes if isinstance(node, ast.Constant)}
+    for owner in classes:
+        if owner.bases or owner.name in bases:
+            continue
+        methods = [each for each in owner.body if isinstance(each, ast.FunctionDef)]
+        others = (each for each in owner.body if each not in methods or is_fixture(each))
+        fixed = {*shared, *strings, *(getattr(*p) for each in others for p in _variables(each))}
+        places: list[tuple[ast.AST, str]] = [(method, "name") for method in methods]
+        places += [(each, "attr") for each in ast.walk(owner) if _is_own(each)]
+        names = dict.fromkeys(getattr(*place) for place in places)
+        chosen = [name for name in names if name not in fixed and not is_called_from_outside(name)]
+        short = _short_names(string.ascii_lowercase, {*names, *shared})
+        _apply(places, dict(zip(chosen, short, strict=False)))
+
+
 def shorten_names(trees: Collection[ast.Module], entries: Collection[str]) -> None:
     nodes = [node for tree in trees for node in ast.walk(tree)]
+    _rename_members(nodes)
     keywords = {node.arg for node in nodes if isinstance(node, ast.keyword) and node.arg}
     for tree in trees:
         module_level = {*_module_level_names(tree), *vars(builtins)}

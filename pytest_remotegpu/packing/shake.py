@@ -22,13 +22,15 @@ def defined_name(node: ast.stmt) -> str | None:
     return None
 
 
+def is_fixture(node: ast.stmt) -> bool:
+    """pytest finds one by its decorator."""
+    return any("pytest" in ast.unparse(each) for each in getattr(node, "decorator_list", ()))
+
+
 def _optional_name(node: ast.stmt) -> str | None:
     """The name of a definition that matters only if something uses it."""
     name = defined_name(node)
-    # pytest finds a fixture by its decorator.
-    decorators = map(ast.unparse, getattr(node, "decorator_list", ()))
-    is_found = not name or is_called_from_outside(name) or any("pytest" in d for d in decorators)
-    return None if is_found else name
+    return None if not name or is_called_from_outside(name) or is_fixture(node) else name
 
 
 def _names_read(node: ast.AST) -> Iterator[str]:

@@ -55,12 +55,14 @@ def strip(tree: ast.Module) -> ast.Module:
 
 
 class _TypeEraser(ast.NodeTransformer):
-    def __init__(self, typed_dicts: Collection[str]) -> None:
-        self._typed_dicts = typed_dicts
+    def __init__(self, typed_dicts: Collection[str], tree: ast.Module) -> None:
+        imports = (node for node in tree.body if isinstance(node, ast.ImportFrom) and node.level)
+        modules = [alias.name for node in imports for alias in node.names]
+        self._typed_dicts = {*typed_dicts, *(f"{m}.{n}" for m in modules for n in typed_dicts)}
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
-        name = node.func.id if isinstance(node.func, ast.Name) else None
+        name = ast.unparse(node.func)
         if name == "cast":
             return node.args[1]
         if name in self._typed_dicts:
@@ -86,4 +88,4 @@ def erase_types(trees: Collection[ast.Module]) -> None:
     }:
         typed_dicts |= found
     for tree in trees:
-        _TypeEraser(typed_dicts).visit(tree)
+        _TypeEraser(typed_dicts, tree).visit(tree)
