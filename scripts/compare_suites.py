@@ -1,10 +1,10 @@
-"""Compares remote runs of three real suites with plain pytest, test by test.
+"""Compares remote runs of real suites and plugins with plain pytest, test by test.
 
-    .venv/bin/python -m scripts.compare_suites [--provider NAME]... [SUITE...]
+    .venv/bin/python -m scripts.compare_suites [--provider NAME]... [SUITE | PLUGIN]...
 
-It downloads their source distributions, and installs this plugin outside the checkout twice:
-from a wheel, and from the checkout's git URL (so commit first). Slurm and sshd are real, on
-loopback; every other provider is its simulator.
+It downloads each, and installs it with this plugin outside the checkout: from a wheel, and for
+Vast also from the checkout's git URL (so commit first). pytest-xdist runs beside us. Slurm and sshd
+are real, on loopback; every other provider is its simulator.
 """
 
 import argparse
@@ -13,13 +13,13 @@ import os
 import subprocess
 import sys
 import tempfile
-import venv
 from collections import Counter
 from pathlib import Path
 
 from junitparser import JUnitXml
 
 from pytest_remotegpu.settings import read_toml
+from scripts.plugins import PLUGINS
 from scripts.suites import SUITES, download, pip
 from tests.harness import LOCAL, LOGS, SSH, Project
 from tests.simulators.hf import HfSimulator
@@ -32,8 +32,7 @@ from tests.simulators.vast_serverless import ServerlessSimulator, worker_image
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 SHARDS = "--remote-gpu-shards=3"
-# One of its files needs a module that only another file imports, so it fails when run alone.
-NEEDS_ONE_PROCESS = "click"
+LONGEST_RUN_S = 7200
 # Each is called with a folder and an image, and has `env()` and `billing()`.
 OTHER_PROVIDERS = {
     "ssh": lambda folder, image: OwnHosts(folder, image, "one,two,three"),
@@ -48,84 +47,143 @@ OTHER_PROVIDERS = {
 PROVIDERS = ("local", "vast", *OTHER_PROVIDERS)
 
 
-def environment_with(folder, source):
-    venv.create(folder, with_pip=True)
-    pip(folder / "bin/python", "install", source)
-    return folder / "bin"
+def uv(*args):
+    subprocess.run([sys.executable, "-m", "uv", "--quiet", *map(str, args)], check=True)
 
 
 def pytest_for(project):
     """The machines honour uv.lock, and releases of pytest spell some ids differently."""
     packages = read_toml(project.path / "uv.lock").get("package", [])
-    return next((f"pytest=={p['version']}" for p in packages if p["name"] == "pytest"), "pytest")
+    pins = (f"pytest=={p['version']}" for p in packages if p["name"] == "pytest" and "version" in p)
+    return next(pins, "pytest")
 
 
 def outcomes(result):
-    (suite,) = JUnitXml.fromfile(str(result.folder / "junit.xml"))
+    """Empty for a run that was refused."""
+    path = result.folder / "junit.xml"
     return Counter(
         (case.classname, case.name, *(type(each).__name__ for each in case.result))
+        for suite in (JUnitXml.fromfile(str(path)) if path.exists() else ())
         for case in suite
     )
 
 
-class Comparison:
-    """One suite. `same` turns false once any run differs from plain pytest's."""
+def _entries(result):
+    return result.report["tests"] if (result.folder / "report.json").exists() else []
 
-    def __init__(self, name, base, installs, image):
-        self.name, self.installs, self.image = name, installs, image
+
+def finish(run):
+    try:
+        run.process.wait(LONGEST_RUN_S)
+    except subprocess.TimeoutExpired:
+        run.process.terminate()  # It then reports what did not run.
+    return run.finish()
+
+
+class Comparison:
+    """One project. `same` turns false once any of our runs differs from plain pytest's."""
+
+    def __init__(self, name, base, sources, args):
+        self.name, self.sources, self.args = name, sources, args
         self.same = True
         self.project = project = Project(base)
         project.autoload_plugins()
         project.environment.update(PATH=os.environ["PATH"], REMOTE_GPU_POLL="0.5")
-        download(name, project)
-        for scripts in installs.values():
-            pip(scripts / "python", "install", "-U", pytest_for(project), "-e", project.path)
-        project.push()
+        self.installs = {}
+
+    def install(self, source, *requirements):
+        folder = self.project.base / source.replace(" ", "-")
+        uv("venv", "--python", sys.executable, folder)
+        uv("pip", "install", "-p", folder, self.sources[source], "pytest-xdist", *requirements)
+        self.installs[source] = folder / "bin"
 
     def start(self, install, *args, env=()):
-        return self.project.spawn(self.installs[install] / "pytest", *args, outputs=True, env=env)
+        pytest = self.installs[install] / "pytest"
+        return self.project.spawn(pytest, *self.args, *args, outputs=True, env=env)
 
-    def expect(self, *plain_runs):
-        self.code = max(plain_runs, key=lambda result: result.code == 1).code
-        self.expected = sum(map(outcomes, plain_runs), Counter())
+    def output_of(self, result):
+        """What the run has left besides its results."""
+
+    def expect(self):
+        plain = finish(self.start("wheel"))
+        self.code, self.expected, self.output = plain.code, outcomes(plain), self.output_of(plain)
+        assert self.expected, plain
+        kinds = Counter(case[2] if case[2:] else "Passed" for case in self.expected.elements())
+        self.say("plain", f"exit {self.code}, {self.expected.total()} cases: {dict(kinds)}")
+
+    def say(self, label, text):
+        print(f"{self.name} | {label} | {text}", flush=True)
 
     def check(self, label, run, sim=None):
-        try:
-            result = run.finish()
-        except subprocess.TimeoutExpired:
-            run.process.terminate()  # It then reports what did not run.
-            result = run.finish()
-        # A run that is refused writes neither file.
-        reported = (result.folder / "report.json").exists()
-        found, expected = outcomes(result) if reported else Counter(), self.expected
-        machines = result.report["machines"] if reported else []
-        same = (result.code, found) == (self.code, expected) and not (sim and sim.billing())
-        lost = sum(machine["fate"].startswith("lost") for machine in machines)
-        print(
-            f"{self.name} {SUITES[self.name]} | {label} | {sum(found.values())} cases"
-            f" | exit {result.code} | {lost} lost | {'same' if same else 'DIFFERENT'}",
-            flush=True,
-        )
-        if not same:
+        result = finish(run)
+        found, expected, output = outcomes(result), self.expected, self.output_of(result)
+        differing = {case[:2] for case in (expected - found) + (found - expected)}
+        differences = [
+            *[f"exit {result.code}"] * (result.code != self.code),
+            *[f"{len(differing)} cases differ"] * bool(differing),
+            *["its output differs"] * (output != self.output),
+            *["a machine is still billing"] * bool(sim and sim.billing()),
+        ]
+        machines = {case.get("machine") for case in _entries(result)} - {None}
+        spread = f" (machines with results: {len(machines)})" if machines else ""
+        self.say(label, (", ".join(differences) or "same") + spread)
+        if differences:
+            print("  only plain:", [*(expected - found)][:8], self.output or "")
+            print("  only here:", [*(found - expected)][:8], output or "")
+        if differences and label != "xdist":
             self.same = False
-            print("only plain:", [*(expected - found)][:5])
-            print("only remote:", [*(found - expected)][:5])
-            print(repr(result))
+            print(repr(result), flush=True)
+
+    def through_local(self):
+        self.check("local", self.start("wheel", *LOCAL, SHARDS))
+        self.check("xdist", self.start("wheel", "-n3"))
+
+
+class PluginComparison(Comparison):
+    def __init__(self, name, base, sources):
+        self.plugin = PLUGINS[name]
+        super().__init__(name, base, sources, self.plugin.args)
+
+    def start(self, install, *args, env=()):
+        self.project.git("clean", "-fdxq")
+        self.project.git("checkout", ".")
+        return super().start(install, *args, env=env)
+
+    def output_of(self, result):
+        try:
+            return self.plugin.output(self.project.path, result.output)
+        except (OSError, ValueError) as error:
+            return repr(error)
 
     def run(self, providers):
-        if self.name == NEEDS_ONE_PROCESS:
-            if "local" in providers:
-                files = self.project.path.glob("tests/**/test_*.py")
-                self.expect(*(self.start("wheel", path).finish() for path in files))
-                self.check("local, against a run per file", self.start("wheel", *LOCAL, SHARDS))
-            self.project.environment["REMOTE_GPU_ISOLATE"] = "none"
-        self.expect(self.start("wheel").finish())
-        for install in self.installs if "local" in providers else ():
-            self.check(f"local, from the {install}", self.start(install, *LOCAL, SHARDS))
+        self.install("wheel", self.name)
+        self.project.write(self.plugin.files)
+        self.project.commit()
+        self.expect()
+        self.through_local()
+
+
+class SuiteComparison(Comparison):
+    def __init__(self, name, base, sources):
+        super().__init__(name, base, sources, SUITES[name].args)
+
+    def run(self, providers):
+        project, needs = self.project, SUITES[self.name].needs.split()
+        download(self.name, project)
+        requirements = (pytest_for(project), *needs, "-e", project.path)
+        self.install("wheel", *requirements)
+        project.push()
+        self.expect()
+        if "local" in providers:
+            self.through_local()
+        if needs:
+            return
+        self.image = Image(project.base.parent / "images", offline=False)
         for provider in OTHER_PROVIDERS:
             if provider in providers:
                 self.through(provider)
         if "vast" in providers:
+            self.install("git URL", *requirements)
             self.through_vast()  # Last, since it edits the suite.
 
     def through(self, provider):
@@ -147,43 +205,37 @@ class Comparison:
 
             for install in self.installs:
                 self.check(f"vast logs, from the {install}", start(install, *LOGS), sim)
+            self.check("vast ssh", start("wheel", *SSH), sim)
             edited = min(self.project.path.rglob("test_*.py"))
             failing = "\n\ndef test_uncommitted():\n    assert False\n"
             edited.write_text(edited.read_text() + failing)
-            self.expect(self.start("wheel").finish())
+            self.expect()
             self.check("vast ssh, with an edit", start("wheel", *SSH), sim)
 
-            earlier, half = len(sim.instances), sum(self.expected.values()) / 2
+            earlier, half = len(sim.instances), self.expected.total() / 2
             run = start("git URL", *SSH, "-v")
             run.wait_for(lambda: run.output.count("PASSED") > half)
             sim.vanish(next(each for each in sim.instances[earlier:] if not each.destroyed_at))
             self.check("vast ssh, a machine destroyed", run, sim)
 
-    def close(self):
-        self.project.close()
-        for scripts in self.installs.values():
-            pip(scripts / "python", "uninstall", "-y", self.name)
-
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--provider", action="append", choices=PROVIDERS, help="by default, all")
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="work there, and leave it")
+    kinds = {**dict.fromkeys(SUITES, SuiteComparison), **dict.fromkeys(PLUGINS, PluginComparison)}
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(kinds))
     options = parser.parse_args()
-    if unknown := set(options.suites) - set(SUITES):
-        parser.error(f"no suite {', '.join(sorted(unknown))}; there are {', '.join(SUITES)}")
+    if unknown := set(options.names) - set(kinds):
+        parser.error(f"there is no {', '.join(sorted(unknown))}; choose from {', '.join(kinds)}")
     with tempfile.TemporaryDirectory() as folder:
-        base = Path(folder)
+        base, verdicts = (options.keep or Path(folder)).resolve(), []
         pip(sys.executable, "wheel", "--no-deps", "-w", base, CHECKOUT)
         sources = {"wheel": next(base.glob("*.whl")), "git URL": f"git+{CHECKOUT.as_uri()}"}
-        installs = {
-            install: environment_with(base / install.replace(" ", "-"), source)
-            for install, source in sources.items()
-        }
-        image, verdicts = Image(base / "images", offline=False), []
-        for name in options.suites or SUITES:
+        for name in options.names or kinds:
             (base / name).mkdir()
-            with contextlib.closing(Comparison(name, base / name, installs, image)) as comparison:
+            comparison = kinds[name](name, base / name, sources)
+            with contextlib.closing(comparison.project):
                 comparison.run(options.provider or PROVIDERS)
             verdicts.append(comparison.same)
     return 0 if all(verdicts) else 1

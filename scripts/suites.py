@@ -3,8 +3,43 @@
 import subprocess
 import sys
 import tarfile
+from typing import NamedTuple
 
-SUITES = {"toolz": "1.2.0", "click": "8.5.1", "more-itertools": "11.2.1"}
+
+class Suite(NamedTuple):
+    version: str
+    # What its tests need. A suite without this also runs on machines that must find that out.
+    needs: str = ""
+    # As its own instructions give them, less the tests that reach for the network.
+    args: tuple[str, ...] = ()
+
+
+SUITES = {
+    "toolz": Suite("1.2.0"),
+    "click": Suite("8.5.1"),
+    "more-itertools": Suite("11.2.1"),
+    "attrs": Suite("26.1.0", "cloudpickle hypothesis pympler"),
+    "flask": Suite("3.1.3", "asgiref greenlet python-dotenv"),
+    "jinja2": Suite("3.1.6", "trio"),
+    "pluggy": Suite("1.7.0", "coverage pytest-benchmark"),
+    "structlog": Suite("26.1.0", "pytest-asyncio pytest-randomly simplejson time-machine"),
+    "sqlalchemy": Suite("2.1.10", "greenlet", ("test/base",)),
+    "networkx": Suite(
+        "3.6.1",
+        "matplotlib numpy pandas scipy",
+        ("--doctest-modules", "--ignore-glob=*/tests/*", "--pyargs", "networkx"),
+    ),
+    "anyio": Suite(
+        "4.16.0",
+        "blockbuster hypothesis psutil pytest-mock pytest-timeout trio trustme truststore uvloop",
+        ("-m", "not network", "-k", "not getaddrinfo_context and not getnameinfo"),
+    ),
+    "pytest": Suite(
+        "9.2.0",
+        "argcomplete attrs coverage hypothesis mock numpy pexpect pyyaml requests setuptools "
+        "xmlschema",
+    ),
+}
 
 
 def pip(python, *args):
@@ -14,7 +49,7 @@ def pip(python, *args):
 
 
 def download(name, project):
-    requirement = f"{name}=={SUITES[name]}"
+    requirement = f"{name}=={SUITES[name].version}"
     pip(
         sys.executable,
         "download",
