@@ -96,13 +96,11 @@ class Source:
     def unsent(self) -> Unsent | None:
         """None where the tests run in place, or on another commit than the one that is here."""
         if self.tree:
-            return Unsent(self._layout, self._settings, self.tree.files, live=True)
+            return Unsent(self._layout, self._settings, self.tree.files, self.tree)
         if self.commit and not self._settings.ref:
             tracked = git(self._layout.root, "ls-files", "-z", "--recurse-submodules")
             return (
-                Unsent(self._layout, self._settings, tracked.split("\0"), False)
-                if tracked
-                else None
+                Unsent(self._layout, self._settings, tracked.split("\0"), None) if tracked else None
             )
         return None
 

@@ -11,6 +11,7 @@ import contextlib
 import itertools
 import os
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -20,7 +21,7 @@ import pytest
 
 from ..errors import UsageError
 from ..project.syntax import nodes_of, sources_of, strings_in
-from ..project.worktree import folders_of, is_environment, patterns
+from ..project.worktree import WorkTree, folders_of, is_environment, patterns
 from ..settings import Settings
 from ..text import abbreviate
 from .layout import Layout
@@ -49,6 +50,7 @@ def sources_of_tests(config: pytest.Config, files: Iterable[str], layout: Layout
     tests = [
         path
         for path in (Path(os.path.normpath(layout.rootdir / name)) for name in files)
+        if not layout.is_output(path)
         # The others are listed for their doctests.
         if path.name in named
         or any(fnmatchcase(path.name, pattern) for pattern in python_files)
@@ -89,24 +91,21 @@ def _strings_near_paths(source: bytes) -> list[str]:
 
 class Unsent:
     def __init__(
-        self, layout: Layout, settings: Settings, sent: Collection[str], live: bool
+        self, layout: Layout, settings: Settings, sent: Collection[str], tree: WorkTree | None
     ) -> None:
-        self._layout, self._root, self._live = layout, layout.root, live
+        """`tree` is None on the logs link."""
+        self._layout, self._root, self._tree = layout, layout.root, tree
         self._sent, self._folders = set(sent), folders_of(sent)
         self._exclude = patterns(settings.exclude, "`exclude`")
 
     def _name(self, path: Path) -> str:
-        return (
-            "/".join(path.relative_to(self._root).parts)
-            if path.is_relative_to(self._root)
-            else str(path)
-        )
+        if not path.is_relative_to(self._root):
+            return str(path)
+        return "/".join(path.relative_to(self._root).parts)
 
     def _is_excluded(self, path: Path) -> bool:
-        ending = "/" if path.is_dir() else ""
-        return path.is_relative_to(self._root) and self._exclude.match_file(
-            self._name(path) + ending
-        )
+        name = self._name(path) + ("/" if path.is_dir() else "")
+        return path.is_relative_to(self._root) and self._exclude.match_file(name)
 
     def cause(self, path: Path) -> str | None:
         """Why the machines lack something that is here: the file, folder or link that is not sent.
@@ -132,7 +131,7 @@ class Unsent:
         if outside := [cause for cause in causes if os.path.isabs(cause)]:
             return f"set `root` to a folder that holds {abbreviate(outside)} too"
         listed = ", ".join(f'"{cause}"' for cause in causes[:10])
-        live_link = "" if self._live else "use a live link, and "
+        live_link = "" if self._tree else "use a live link, and "
         return f"{live_link}add include = [{listed}] to [tool.remotegpu]"
 
     def _refuse(self, fact: str, causes: Sequence[str]) -> None:
@@ -143,7 +142,8 @@ class Unsent:
 
     def check(self, sources: Sequence[Path]) -> Iterator[str]:
         """Raises if tests would be lost without a trace. Yields warnings."""
-        missing = {path: cause for path in sources if (cause := self._quick_cause(path))}
+        doubtful = (p for p in sources if self._name(p) not in self._sent or p.is_symlink())
+        missing = {path: cause for path in doubtful if (cause := self.cause(path))}
         chosen = [p for p in missing if self._is_excluded(p) or self._is_excluded(p.resolve())]
         if lost := {path: cause for path, cause in missing.items() if path not in chosen}:
             names = abbreviate([self._name(path) for path in lost])
@@ -173,18 +173,13 @@ class Unsent:
                 f"{self.remedy(self._patterns_for(mentioned))}. If not, name them in `exclude`."
             )
 
-    def _quick_cause(self, path: Path) -> str | None:
-        return (
-            None if self._name(path) in self._sent and not path.is_symlink() else self.cause(path)
-        )
-
     def _patterns_for(self, files: Iterable[Path]) -> list[str]:
         """For `include`: an ignored folder, or the files of one type in a folder."""
         causes = list(dict.fromkeys(filter(None, map(self.cause, files))))
         by_type = [re.sub(r"[^/]+(\.\w+)$", r"*\1", cause) for cause in causes]
-        is_shared = {pattern: by_type.count(pattern) > 1 for pattern in set(by_type)}
+        counts = Counter(by_type)
         pairs = zip(causes, by_type, strict=True)
-        return sorted({pattern if is_shared[pattern] else cause for cause, pattern in pairs})
+        return sorted({pattern if counts[pattern] > 1 else cause for cause, pattern in pairs})
 
     @cached_property
     def _data(self) -> list[Path]:
@@ -193,7 +188,19 @@ class Unsent:
             path for name in sorted(self._folders) for path in self._entries(self._root / name)
         )
         files = (itertools.islice(self._files_in(path), _MOST_FILES_PER_FOLDER) for path in entries)
-        return list(itertools.islice(itertools.chain.from_iterable(files), _MOST_FILES))
+        found = list(itertools.islice(itertools.chain.from_iterable(files), _MOST_FILES))
+        # Tests may know them by the name of a link.
+        by_folder: dict[Path, list[Path]] = {}
+        for path in found:
+            for each in (path, *path.parents):
+                by_folder.setdefault(each, []).append(path)
+        linked = []
+        for link in (
+            self._root / name for name in (self._tree.links_to_inside if self._tree else ())
+        ):
+            target = Path(os.path.realpath(link))
+            linked += [link / p.relative_to(target) for p in by_folder.get(target, ())]
+        return found + linked
 
     def _entries(self, folder: Path) -> Iterator[Path]:
         with contextlib.suppress(OSError):

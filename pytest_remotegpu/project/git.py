@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import os
 import subprocess
+import tempfile
+from collections.abc import Iterable
 from pathlib import Path
+from typing import IO
 
 from ..registry import key_variables
 
@@ -28,20 +31,24 @@ def _is_in_bare_repository(folder: Path) -> bool:
     return False
 
 
+def _environment(**variables: str) -> dict[str, str]:
+    """git gets no account key."""
+    keys = key_variables()
+    environment = {name: value for name, value in os.environ.items() if name not in keys}
+    return {**environment, "GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C", **variables}
+
+
 def run_git(
     folder: Path, *args: str, timeout: float = 120, **variables: str
 ) -> tuple[int, str, str]:
-    """The exit code, output and errors. git gets no account key."""
+    """The exit code, output and errors."""
     if _is_in_bare_repository(folder):
         return 128, "", f"{folder} is in a bare repository"
-    keys = key_variables()
-    environment = {name: value for name, value in os.environ.items() if name not in keys}
-    environment.update(GIT_TERMINAL_PROMPT="0", LC_ALL="C", **variables)
     try:
         done = subprocess.run(
             ["git", *_NO_MONITOR, *args],
             cwd=folder,
-            env=environment,
+            env=_environment(**variables),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=timeout,
@@ -49,6 +56,23 @@ def run_git(
     except (OSError, subprocess.TimeoutExpired) as error:
         return 127, "", str(error)
     return done.returncode, os.fsdecode(done.stdout), done.stderr.decode(errors="replace")
+
+
+def start_git(
+    folder: Path, *args: str, lines: Iterable[str], output: IO[bytes] | int
+) -> subprocess.Popen[bytes]:
+    """For a large output, from the top folder of a repository. `lines` are the input."""
+    with tempfile.TemporaryFile() as given:
+        given.writelines(f"{line}\n".encode() for line in lines)
+        given.seek(0)
+        return subprocess.Popen(
+            ["git", *_NO_MONITOR, *args],
+            cwd=folder,
+            env=_environment(),
+            stdin=given,
+            stdout=output,
+            stderr=subprocess.DEVNULL,
+        )
 
 
 def git(folder: Path, *args: str) -> str | None:

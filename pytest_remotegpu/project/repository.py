@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .git import git
+from .git import git, start_git
 
 # How far back to look for the tags of a monorepo's other packages, in commits.
 _MOST_COMMITS_FOR_OTHER_TAGS = 1000
@@ -79,18 +79,10 @@ def _changes(folder: Path, *command: str) -> Iterator[tuple[str, list[str]]]:
         yield path, header.lstrip(":").split()[:4]
 
 
-def _matching(
-    folder: Path, objects: Iterable[str], pattern: re.Pattern[bytes], target: Path
-) -> set[str]:
-    """The objects whose content matches, or that the repository lacks. `target` is overwritten."""
-    target.write_text("".join(f"{each}\n" for each in objects))
+def _matching(folder: Path, objects: Iterable[str], pattern: re.Pattern[bytes]) -> set[str]:
+    """The objects whose content matches, or that the repository lacks."""
     found = set()
-    with (
-        target.open() as listing,
-        subprocess.Popen(
-            ["git", "cat-file", "--batch"], cwd=folder, stdin=listing, stdout=subprocess.PIPE
-        ) as process,
-    ):
+    with start_git(folder, "cat-file", "--batch", lines=objects, output=subprocess.PIPE) as process:
         assert process.stdout
         for header in process.stdout:
             name, *kind_and_size = header.split()
@@ -139,22 +131,16 @@ def write_snapshot(
         blobs.setdefault(path, []).extend([] if mode in (_ABSENT, _SUBMODULE) else [sha])
     blobs = {path: shas for path, shas in blobs.items() if may_send(path)}
     unsendable = _matching(
-        folder, [*objects, *(s for shas in blobs.values() for s in shas)], secret, target
+        folder, [*objects, *(s for shas in blobs.values() for s in shas)], secret
     )
     if unsendable.intersection(objects):
         return None
     blobs = {path: shas for path, shas in blobs.items() if unsendable.isdisjoint(shas)}
     objects += [sha for shas in blobs.values() for sha in shas]
-    with target.open("wb") as file_for_pack:
-        packing = subprocess.run(
-            ["git", "pack-objects", "-q", "--stdout"],
-            cwd=folder,
-            input="".join(f"{each}\n" for each in dict.fromkeys(objects)).encode(),
-            stdout=file_for_pack,
-            stderr=subprocess.DEVNULL,
-        )
-    if packing.returncode:
-        return None
+    with target.open("wb") as pack:
+        unique = dict.fromkeys(objects)
+        if start_git(folder, "pack-objects", "-q", "--stdout", lines=unique, output=pack).wait():
+            return None
     settings = {name: git(folder, "config", name) for name in _COPIED_SETTINGS}
     # The length of a short hash follows the size of the repository, and is part of many versions.
     settings["core.abbrev"] = str(len(git(folder, "rev-parse", "--short", head) or head))

@@ -41,6 +41,7 @@ class WorkTree:
     size: int = 0
     credentials_left_out: list[str] = field(default_factory=list)
     lfs_pointers: list[str] = field(default_factory=list)
+    links_to_inside: list[str] = field(default_factory=list)
     links_to_outside: list[str] = field(default_factory=list)
     # The folders that are git repositories, as prefixes of `files`.
     repositories: list[str] = field(default_factory=list)
@@ -141,9 +142,9 @@ def find_work_tree(settings: Settings, root: Path, is_output: Callable[[Path], b
             pointer_sized = 100 < status.st_size < LARGEST_LFS_POINTER
             if pointer_sized and stat.S_ISREG(status.st_mode) and is_lfs_pointer(root / name):
                 tree.lfs_pointers.append(name)
-            is_link = stat.S_ISLNK(status.st_mode)
-            if is_link and not Path(os.path.realpath(root / name)).is_relative_to(root):
-                tree.links_to_outside.append(name)
+            if stat.S_ISLNK(status.st_mode):
+                is_inside = Path(os.path.realpath(root / name)).is_relative_to(root)
+                (tree.links_to_inside if is_inside else tree.links_to_outside).append(name)
             tree.files.append(name)
             tree.size += status.st_size
             (heapq.heappush if len(sizes) < 5 else heapq.heappushpop)(sizes, (status.st_size, name))

@@ -106,6 +106,15 @@ def test_cases_that_are_made_from_ignored_files(notices, source):
     assert notices(files, "*.npy", exclude="*.npy") == ""
 
 
+def test_cases_from_ignored_files_behind_a_link(project, notices):
+    project.write(
+        {"store/v2/a.npy": "", "tests/test_b.py": MARK.format("glob('tests/data/*.npy')")}
+    )
+    (project.path / "tests/data").symlink_to("../store/v2")
+    with pytest.raises(UsageError, match=r'tests/data/a.npy\..* = \["store/"\]'):
+        notices({}, "store")
+
+
 @pytest.mark.parametrize(
     ("source", "is_named"),
     [

@@ -19,6 +19,8 @@ from .upload import snapshot_folder
 def restore_repositories(home: str, root: str, environment: dict[str, str]) -> None:
     """A failure leaves that folder without a repository, which most projects do not miss."""
     snapshots = Path(snapshot_folder(home))
+    # A kept machine has the last run's.
+    shutil.rmtree(Path(root, ".git"), ignore_errors=True)
     for path in sorted(snapshots.glob("*.json")):
         snapshot = json.loads(path.read_text())
         folder = Path(root, snapshot["folder"])
