@@ -112,7 +112,7 @@ class Supervisor:
         self._seed_cache()
         self.server = ForkServer(job, machine.python, machine.environment)
         self._add_features()
-        self.workers = [Worker(self, index) for index in range(len(machine.seats))]
+        self.workers = [Worker(self, index) for index in range(len(machine.worker_variables))]
         # While the server loads pytest.
         header = machine.summary()
         machine.health.check_project(machine.python)

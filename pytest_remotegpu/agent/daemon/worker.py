@@ -110,12 +110,10 @@ class Worker:
     def order(self, command: Collect, file: FileOrder | None) -> Order:
         supervisor = self.supervisor
         job, machine = supervisor.job, supervisor.machine
-        count = len(machine.seats)
-        variables = {**machine.seats[self.index], "REMOTE_GPU_WORKER": str(self.index)}
+        count = len(machine.worker_variables)
+        variables = {**machine.worker_variables[self.index], "REMOTE_GPU_WORKER": str(self.index)}
         if command["alone"] > 1:
-            variables["CUDA_VISIBLE_DEVICES"] = ",".join(
-                [*machine.health.cards][: command["alone"]]
-            )
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join([*machine.health.gpus][: command["alone"]])
         return Order(
             scratch="",
             temp=supervisor.temp,

@@ -1,4 +1,4 @@
-"""A machine's cards, and whether they work: at first, and whenever a result casts doubt on them."""
+"""Lists a machine's GPUs, and checks that they work: at the start, and again between tests."""
 
 from __future__ import annotations
 
@@ -31,8 +31,8 @@ class Health:
         self.lock = threading.Lock()
         self.checked_at = time.monotonic()
         self.cuda = self.driver = self.first_answer = ""
-        # By its name in CUDA_VISIBLE_DEVICES: each card's model, MiB and compute capability.
-        self.cards: dict[str, list[Any]] = {}
+        # By its name in CUDA_VISIBLE_DEVICES: each GPU's model, MiB and compute capability.
+        self.gpus: dict[str, list[Any]] = {}
         query = "--query-gpu=name,memory.total,driver_version,uuid"
         # Older drivers refuse the last field.
         listing = shell.ask("nvidia-smi", query + ",compute_cap", "--format=csv,noheader")
@@ -43,7 +43,7 @@ class Health:
         for name in filter(None, names) if rows else ():
             named = (r for n, r in enumerate(rows) if name == str(n) or r[3].startswith(name))
             model, memory, self.driver, _, capability, *_ = next(named, rows[0])
-            self.cards[name] = [model, int(_number(memory)), _number(capability)]
+            self.gpus[name] = [model, int(_number(memory)), _number(capability)]
 
     def probe(self, step: str, mode: str) -> str:
         command = shlex.join([sys.executable, "-ISB", _PROBE, mode])
@@ -61,7 +61,7 @@ class Health:
             self.cuda = self.first_answer.split()[-1]
 
     def prefer_host_driver(self) -> None:
-        """The container may put the image's newer libcuda first, which GeForce cards refuse.
+        """The container may put the image's newer libcuda first, which GeForce GPUs refuse.
 
         Only the driver's libraries are moved ahead, or the system's NCCL would replace torch's.
         """
@@ -81,7 +81,7 @@ class Health:
         if job["check"]:
             self.shell.run("check", job["check"], True)
         elif job["check"] is None and job["frameworks"] and not os.path.exists(passed):
-            # Not as a script, whose folder would let our modules stand in for the framework's.
+            # As a script, its folder would be on `sys.path` and shadow the framework's modules.
             run = f"import runpy; runpy.run_path({_PROBE!r}, {{}}, '__main__')"
             command = shlex.join([python, "-c", run, "frameworks", *job["frameworks"]])
             try:
@@ -103,6 +103,6 @@ class Health:
             self.checked_at = time.monotonic()
 
     def routine(self) -> None:
-        """Tests that fall back to the CPU would go on passing."""
+        """A periodic check, since tests that fall back to the CPU would pass without a GPU."""
         if time.monotonic() > self.checked_at + _ROUTINE_S:
             self.recheck(False)

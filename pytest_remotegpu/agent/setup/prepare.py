@@ -47,7 +47,7 @@ class Machine:
         self.environment.pop("CONTAINER_API_KEY", None)
         self.health = Health(job, self.shell)
         # What each worker has in its environment beyond the machine's.
-        self.seats: list[dict[str, str]] = []
+        self.worker_variables: list[dict[str, str]] = []
         # On a kept machine, files older than this were written by earlier runs.
         self.fresh_since = 0.0
         self.shared = self.newly_installed = False
@@ -69,10 +69,10 @@ class Machine:
             recipe = sync.receive(job, saved)
             self.fresh_since = began if recipe else 0.0
         self.journal.append(
-            MachineInfo(t="machine", root=self.root, gpus=[*self.health.cards.values()])
+            MachineInfo(t="machine", root=self.root, gpus=[*self.health.gpus.values()])
         )
         self.health.check_driver()
-        self.seat_workers()
+        self.assign_gpus()
         if not self.in_place:
             self.fit_to_hardware()
         if job["install"] or job["pythons"] or not self.in_place:
@@ -121,14 +121,14 @@ class Machine:
         facts.update(driver=self.health.driver, CUDA=self.health.cuda)
         return [", ".join(f"{name} {value}" for name, value in facts.items() if value)]
 
-    def seat_workers(self) -> None:
-        job, cards = self.job, self.health.cards
-        apart = job["worker_per_gpu"] and len(cards) > 1
-        seats = [{"CUDA_VISIBLE_DEVICES": name} for name in cards] if apart else [{}]
-        by_memory = (card[1] // _MIB_PER_WORKER or 1 for card in cards.values())
-        by_cores = usable_cores() // len(seats) or 1
-        per_card = job["workers"] or min(_MOST_AUTO_WORKERS, by_cores, *by_memory)
-        self.seats, self.shared = (seats * per_card)[:64], per_card > 1
+    def assign_gpus(self) -> None:
+        job, gpus = self.job, self.health.gpus
+        one_each = job["worker_per_gpu"] and len(gpus) > 1
+        slots = [{"CUDA_VISIBLE_DEVICES": name} for name in gpus] if one_each else [{}]
+        by_memory = (gpu[1] // _MIB_PER_WORKER or 1 for gpu in gpus.values())
+        by_cores = usable_cores() // len(slots) or 1
+        per_gpu = job["workers"] or min(_MOST_AUTO_WORKERS, by_cores, *by_memory)
+        self.worker_variables, self.shared = (slots * per_gpu)[:64], per_gpu > 1
         if self.shared:
             self.environment.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
             # Workers share compiled kernels. The other frameworks have such a cache by default.
@@ -136,8 +136,8 @@ class Machine:
 
     def fit_to_hardware(self) -> None:
         environment = self.environment
-        environment.update(limit_variables(len(self.seats)))
-        if architectures := {str(card[2]) for card in self.health.cards.values() if card[2]}:
+        environment.update(limit_variables(len(self.worker_variables)))
+        if architectures := {str(gpu[2]) for gpu in self.health.gpus.values() if gpu[2]}:
             environment["TORCH_CUDA_ARCH_LIST"] = ";".join(sorted(architectures))
             environment["CUDAARCHS"] = environment["TORCH_CUDA_ARCH_LIST"].replace(".", "")
         environment["PATH"] = environment.get("PATH", os.defpath) + ":/usr/local/cuda/bin"
@@ -173,9 +173,9 @@ class Machine:
         if job["python"] and not job["environment"]:
             self.activate()
         if job["own_environment"]:
-            from .venv import make_overlay
+            from .venv import make_layered_venv
 
-            self.use_python(make_overlay(self.python, folder + "-on-host", self.ask))
+            self.use_python(make_layered_venv(self.python, folder + "-on-host", self.ask))
         wanted = tuple(f"{version}." for version in job["pythons"])
         if wanted and not f"{self.describe(self.python)[0]}.".startswith(wanted):
             others = filter(None, (self.which(f"python{version}") for version in job["pythons"]))

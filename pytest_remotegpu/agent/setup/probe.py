@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 CPU_ONLY = 3
-# Out of memory, and in exclusive use: the card is busy, not broken.
+# Out of memory, and in exclusive use: the GPU is busy, not broken.
 _BUSY = (2, 46)
 
 

@@ -40,7 +40,7 @@ def remove_home(home: str) -> None:
     shutil.rmtree(home, ignore_errors=True)
 
 
-def make_overlay(base_python: str, folder: str, ask: Callable[..., str]) -> str:
+def make_layered_venv(base_python: str, folder: str, ask: Callable[..., str]) -> str:
     """Return the Python of a new virtual environment on top of `base_python`'s packages."""
     # `--system-site-packages` would miss the packages of a base that is itself an environment,
     # and Debian's Python has no ensurepip.
