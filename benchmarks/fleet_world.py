@@ -74,7 +74,7 @@ class World:
         self._tickets = itertools.count()
         self._limiters, self._buckets = make_limiters(), {call: Bucket(call) for call in GAPS}
         self._handled_at, self._pages = self.now, 0
-        settings, boot = _SETTINGS, VastProvider.typical_boot
+        settings, boot = _SETTINGS, VastProvider.traits.typical_boot
         files = {name: PlannedFile(file.size) for name, file in suite.items()}
         self.plan = make_plan(files, durations, shards, boot, 64)
         times = (settings.timeout, settings.boot_timeout, settings.lease, settings.poll)

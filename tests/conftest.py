@@ -13,6 +13,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+collect_ignore = ["data"]
 # These take a minute or more, mostly waiting, so they start first.
 SLOWEST = ("thirty_two", "hundred_thousand", "cannot_be_destroyed", "never_nothing_left")
 

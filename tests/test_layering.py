@@ -41,10 +41,11 @@ MAY_IMPORT = {
     "cli": {"frontend", "engine", "job", "state", "results", "github", "project", "links"}
     | {"providers", "core", *BASICS, "pytest", "_pytest", "rich"},
 }
-# The action's steps are an entry point, above the command line.
+# The action's steps and a provider's commands are entry points, above the command line.
 MAY_IMPORT["github/action"] = (
     MAY_IMPORT["cli"] | MAY_IMPORT["github"] | {"cli", "coverage", "filelock"}
 )
+MAY_IMPORT["providers/vast_serverless/commands"] = MAY_IMPORT["cli"] | {"cli"}
 NOT_IN_THE_CORE = {"os", "io", "time", "datetime", "random", "socket", "subprocess", "threading"}
 
 

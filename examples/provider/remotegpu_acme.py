@@ -3,33 +3,55 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, ClassVar
 
-from pytest_remotegpu.core.model import Instance, Offer, Status
-from pytest_remotegpu.errors import KeyRefused, OfferTaken, ProviderError, UsageProblem
-from pytest_remotegpu.hookspecs import hookimpl
-from pytest_remotegpu.providers import Launch, Provider, Tunnel
-from pytest_remotegpu.providers.container import PORT, ContainerProvider
-from pytest_remotegpu.providers.gpus import Flavor, offers_from
-from pytest_remotegpu.providers.http import (
+from pytest_remotegpu.providers import (
+    PORT,
     Answer,
+    ContainerProvider,
+    Flavor,
     Http,
+    Instance,
+    KeyRefused,
+    Launch,
     Limiter,
+    Offer,
+    OfferTaken,
     PlainTransport,
+    Provider,
+    ProviderError,
+    Setting,
+    Settings,
+    Status,
+    Tunnel,
+    UsageError,
     base_url,
+    hookimpl,
     key_from,
+    offers_from,
+    values,
 )
-from pytest_remotegpu.settings import Settings
+
+# Also --remote-gpu-acme-region, REMOTE_GPU_ACME_REGION, and `acme-region` in [tool.remotegpu].
+# Each region lists only its own machines, so `ps` and `reap` need it too.
+REGION = Setting(
+    "acme-region", values.choice("eu", "us"), "eu", "where Acme's machines are", finds_machines=True
+)
 
 
 class AcmeProvider(ContainerProvider):
     name = "acme"
+    traits = replace(ContainerProvider.traits, typical_boot=60.0, most_machines=8)
+    own_settings = (REGION,)
+    key_variables = ("ACME_API_KEY",)
     unsupported: ClassVar[Mapping[str, str]] = {"filter": "use `type`, `vram` or `max-price`"}
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self._key = key_from("ACME_API_KEY")
-        base = base_url("ACME_URL", "https://api.acme.invalid")
+        self._key = key_from(*self.key_variables)
+        base = f"{base_url('ACME_URL', 'https://api.acme.invalid')}/{settings[REGION]}"
         self._http = Http(base, self._key, lambda line: self.debug(line))
         self._limiter = Limiter(gap=0.1, burst=20)
 
@@ -37,14 +59,10 @@ class AcmeProvider(ContainerProvider):
     def account(self) -> str:
         return f"acme {self._http.base}"
 
-    @property
-    def secrets(self) -> tuple[str, ...]:
-        return (self._key,) if self._key else ()
-
     def _call(self, method: str, path: str, also: int = 200, **request: Any) -> Answer:
         """Any status but 200 and `also` is an error."""
         if not self._key:
-            raise UsageProblem("Provider acme needs a key. Set ACME_API_KEY.")
+            raise UsageError("Provider acme needs a key. Set ACME_API_KEY.")
         answer = self._http.call(method, path, self._limiter, **request)
         if answer.status == 401:
             raise KeyRefused("Acme refuses the key. Check ACME_API_KEY")
@@ -83,9 +101,9 @@ class AcmeProvider(ContainerProvider):
         for each in ids:
             self._call("DELETE", f"/machines/{each}", 404)
 
-    def tunnel(self, instance: Instance) -> Tunnel:
+    def connect(self, instance: Instance, source: str, key: Path | None) -> list[Tunnel]:
         transport = PlainTransport(f"{self._http.base}/proxy/{instance.id}")
-        return Tunnel(transport, self.token(instance.label))
+        return [Tunnel(transport, self.token(instance.label))]
 
 
 def _instance(row: dict[str, Any]) -> Instance:

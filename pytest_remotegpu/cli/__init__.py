@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..errors import USAGE, RemoteGpuError
-from . import endpoint, remote, results
+from ..providers.vast_serverless import commands as endpoint
+from . import remote, results
 from .commands import add_command, for_accounts, for_offers
 
 

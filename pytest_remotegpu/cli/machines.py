@@ -69,7 +69,7 @@ def offers(provider: Provider, options: argparse.Namespace) -> int:
         {
             "gpu": gpu,
             "offers": len({offer.flavor for offer in found}),
-            "price_per_hour": found[0].price_per_hour if provider.priced else None,
+            "price_per_hour": provider.traits.known_price(found[0].price_per_hour),
             "vram_gb": round(found[0].vram_gb) or None,
         }
         for gpu, found in by_model.items()
@@ -80,7 +80,7 @@ def offers(provider: Provider, options: argparse.Namespace) -> int:
 
 def _row(found: Found, provider: Provider) -> dict[str, Any]:
     instance, now = found.instance, provider.now()
-    price = instance.price_per_hour if provider.priced else None
+    price = provider.traits.known_price(instance.price_per_hour)
     age = None if instance.created_at is None else max(0.0, now - instance.created_at)
     return {
         "id": instance.id,
@@ -98,7 +98,9 @@ def _row(found: Found, provider: Provider) -> dict[str, Any]:
 
 def _nothing(provider: Provider, words: str) -> str:
     hint = " It rents none; for another's machines, add --provider=vast or the like."
-    return f"{words} on provider {provider.name}.{'' if provider.needs_sweeping else hint}"
+    return (
+        f"{words} on provider {provider.name}.{'' if provider.traits.outlives_controller else hint}"
+    )
 
 
 def ps(provider: Provider, options: argparse.Namespace) -> int:

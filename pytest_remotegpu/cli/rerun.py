@@ -155,14 +155,14 @@ def _pins(report: Report, entries: list[Entry], provider: Provider) -> dict[str,
     """The GPU model and image that the job had, where its settings left them open."""
     job = report["job"]
     pins: dict[str, Any] = {}
-    if job.get("image") and not provider.in_place:
+    if job.get("image") and not provider.traits.in_place:
         pins["image"] = job["image"]
     if matrix := job["settings"].get("matrix"):
         wanted = {card(entry.get("model")) for entry in entries}
         failed_on = [model for model in matrix if card(model) in wanted]
         every = len(entries) == len(report["tests"]) or "" in wanted
         pins["matrix"] = matrix if every or not failed_on else failed_on
-    elif provider.rents:
+    elif provider.traits.billed:
         gpus = Counter(entry["gpu"] for entry in entries if entry.get("gpu"))
         gpus = gpus or Counter(entry["gpu"] for entry in report["tests"] if entry.get("gpu"))
         if gpus:
@@ -201,14 +201,14 @@ def _about_the_code(job: SavedJob, root: Path, provider: Provider) -> str:
 
 def _confirm(provider: Provider) -> None:
     settings = provider.settings
-    where = "on THIS computer" if provider.in_place else f"on {provider.name}"
+    where = "on THIS computer" if provider.traits.in_place else f"on {provider.name}"
     _say(f"This report was not made here, and whoever made it chose the command. It runs {where}.")
     for name in ("python", "install", "build", "check"):
         if command := getattr(settings, name):
             _say(f"  {name}: {command!r}")
     if names := [each for each in (*settings.env, *settings.secret) if "=" not in each]:
         _say(f"  It sends {count(len(names), 'variable')} of yours: {', '.join(names)}")
-    if provider.rents:
+    if provider.traits.billed:
         _say(f"  It may spend {dollars(settings.budget)}.")
     if not sys.stdin.isatty():
         raise UsageError("Nothing was run. Read the command above, and add --yes to run it.")

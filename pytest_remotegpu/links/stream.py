@@ -7,7 +7,7 @@ import itertools
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -47,6 +47,9 @@ class StreamLink(Link):
     ) -> None:
         super().__init__(machine, validator, post)
         self._provider = provider
+        self._traits = provider.traits
+        # The machine is not destroyed after the run, so its agent must be told to quit.
+        self._stays = not provider.traits.billed
         self._key = key
         self._upload = upload
         self._decoder = StreamDecoder()
@@ -78,7 +81,9 @@ class StreamLink(Link):
             self._changed.notify_all()
 
     def _run(self) -> str | None:
-        provider = self._provider
+        provider, traits = self._provider, self._traits
+        lease = provider.settings.lease
+        first_login = lease if traits.login_patience is None else traits.login_patience
         failing_since, pause, trouble = None, 0.25, "it has no address yet"
         while not self._closed.is_set():
             assert self._instance
@@ -87,7 +92,7 @@ class StreamLink(Link):
                 continue
             failing_since = failing_since or time.monotonic()
             try:
-                routes = self._routes()
+                routes = provider.connect(self._instance, STREAM_LOADER, self._key)
             except ProviderError as error:
                 routes, trouble = [], str(error)
                 self._gone = trouble if isinstance(error, MachineGone) else None
@@ -97,26 +102,18 @@ class StreamLink(Link):
                     failing_since, pause = time.monotonic(), 0.25
                 if worked or self._gone or self._closed.is_set():
                     break
-            if provider.mirrors_journal and self._was_ready and not self._closed.is_set():
+            if traits.mirrors_journal and self._was_ready and not self._closed.is_set():
                 self._recover_from_log()
             if self._gone:
                 return self._gone
-            patience = (
-                min(provider.settings.lease, 90) if self._was_ready else provider.login_patience
-            )
-            if not provider.reconnects or (not provider.rents and _HOPELESS.search(trouble)):
+            patience = min(lease, 90) if self._was_ready else first_login
+            if not traits.reconnects or (self._stays and _HOPELESS.search(trouble)):
                 return trouble
             if time.monotonic() - failing_since >= patience:
                 return f"no connection for {format_duration(patience)}: {trouble}"
             self._closed.wait(pause)
             pause = min(2 * pause, 5.0, patience / 4)
         return None
-
-    def _routes(self) -> Sequence[Route | Tunnel]:
-        assert self._instance
-        if "http" in self._provider.links:
-            return [self._provider.tunnel(self._instance)]
-        return self._provider.routes(self._instance, STREAM_LOADER, self._key)
 
     def _recover_from_log(self) -> None:
         """The machine may be dead, with results in its log that never came over the link."""
@@ -177,9 +174,9 @@ class StreamLink(Link):
             now, expect_by = time.monotonic(), self._expect_by
             if self._closed.is_set():
                 # A machine that stays is told to clean up, even if it is only just answering.
-                patience = 0 if self._provider.rents else QUIT_S if greeting.done() else 2
+                patience = (QUIT_S if greeting.done() else 2) if self._stays else 0
                 quit_by = quit_by or now + patience
-            frozen = expect_by is not None and now > expect_by and not self._provider.in_place
+            frozen = expect_by is not None and now > expect_by and not self._traits.in_place
             if frozen or (quit_by is not None and now >= quit_by):
                 connection.kill()
                 return
@@ -212,8 +209,8 @@ class StreamLink(Link):
         ended: threading.Event,
     ) -> None:
         start: commands.Attach = {
-            "detach": self._provider.reconnects,
-            "disposable": self._provider.rents,
+            "detach": self._traits.reconnects,
+            "disposable": not self._stays,
             "first": not self._was_ready,
             "lease": self._provider.settings.lease,
         }
@@ -229,7 +226,7 @@ class StreamLink(Link):
         until, upload = None, self._upload
         while not ended.is_set():
             if self._closed.is_set():
-                if not self._provider.rents:
+                if self._stays:
                     yield _line(commands.Quit(do="quit"))
                 return
             if self._until is not None and self._until != until:

@@ -63,7 +63,7 @@ class Recipe:
 def make_recipe(project: Project, root: Path, settings: Settings, provider: Provider) -> Recipe:
     interpreter = choose_interpreter(project, root, settings)
     recipe = Recipe(interpreter, _given_install(settings), settings.origins.get("install", "none"))
-    if provider.in_place:
+    if provider.traits.in_place:
         recipe.interpreter = interpreter if settings.python else Interpreter(None, (), "this one")
         return recipe
 
@@ -78,7 +78,7 @@ def make_recipe(project: Project, root: Path, settings: Settings, provider: Prov
         detection.add_install(recipe)
     elif settings.extras:
         recipe.notices.append("`extras` has no effect, since `install` is set.")
-    wants_git = provider.rents and needs_git(project, detection.selection.lines())
+    wants_git = provider.traits.billed and needs_git(project, detection.selection.lines())
     recipe.tools = tools_command(recipe.install, wants_git)
     return recipe
 
@@ -167,10 +167,10 @@ class _Detection:
         else:
             commands = install.pip_commands(selection, added)
             recipe.keep_torch = (
-                provider.rents and self.image.is_sure_of_torch and not self.cpu_builds
+                provider.traits.billed and self.image.is_sure_of_torch and not self.cpu_builds
             )
             # On a reused machine, uv would not see the packages that our environment inherits.
-            if commands and provider.rents and not provider.reuses_machines:
+            if commands and provider.traits.fresh:
                 with_uv = install.pip_commands(selection, added, install.UV_PIP)
                 recipe.uv_install = " && ".join([*before, *with_uv, *after])
         recipe.install = " && ".join([*before, *commands, *after])

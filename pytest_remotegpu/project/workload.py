@@ -32,7 +32,7 @@ class ImageChoice:
     ) -> None:
         """`lines` are the project's requirements, with any options of pip's among them."""
         self._pythons, self._settings = pythons, settings
-        self._images = None if settings.image else provider.images
+        self._images = None if settings.image else provider.traits.images
         commands = " ".join([settings.install or "", *settings.env])
         self._declared = list(parse_requirements([*lines, *_PIN_IN_A_COMMAND.findall(commands)]))
         named = _NAMED_BUILD.findall(" ".join([*lines, commands]))
@@ -40,14 +40,12 @@ class ImageChoice:
         self._cuda = 13.0 if asks_for_cuda_13(self._declared) else None
 
         self._torch_image = self._find_torch_image()
-        usual = None if settings.image else provider.image_torch
+        usual = None if settings.image else provider.traits.image_torch
         has_usual = not (usual and torch_conflict(self._declared, usual))
         # Whether the image will lack a torch that the project can use.
         self.downloads_torch = not (self._torch_image if self._images else has_usual)
         # A machine that is reused may have been set up with the usual image, for another project.
-        self.is_sure_of_torch = not self.downloads_torch and (
-            has_usual or not provider.reuses_machines
-        )
+        self.is_sure_of_torch = not self.downloads_torch and (has_usual or provider.traits.fresh)
 
     def _find_torch_image(self) -> Image | None:
         usable = [

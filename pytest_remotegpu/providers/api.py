@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from ..errors import KeyRefused, ProviderError, UsageError
-from .base import Provider
+from .base import Provider, real_keys
 from .http import Http
 
 Row = dict[str, Any]
@@ -63,7 +63,7 @@ class ApiProvider(Provider):
 
     @property
     def secrets(self) -> tuple[str, ...]:
-        return self.api.http.secrets
+        return real_keys(*self.api.http.secrets, *super().secrets)
 
     def now(self) -> float:
         return self.api.http.now()

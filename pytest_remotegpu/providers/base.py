@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import abc
 import copy
+import os
 import threading
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 import tenacity
 
@@ -18,10 +19,9 @@ from ..errors import ProviderError, UsageError
 from ..options import Setting
 from ..registry import check_declarations
 from ..settings import Settings
+from . import compat
 from .cuda import TorchBuild
-
-if TYPE_CHECKING:
-    from .images import Images
+from .traits import MachineTraits, Tenancy
 
 # The agent's folder on a rented machine.
 MACHINE_HOME = "~/remotegpu"
@@ -32,8 +32,13 @@ MACHINE_HOME = "~/remotegpu"
 Transport = Callable[[bytes], bytes]
 
 
+def real_keys(*keys: str | None) -> tuple[str, ...]:
+    """Leaves out very short values, which are no real keys and would be masked in any text."""
+    return tuple(dict.fromkeys(key for key in keys if key and len(key) >= 8))
+
+
 def retrying(pause: float) -> tenacity.Retrying:
-    """Repeats a call after a plain `ProviderError`. Its subclasses are answers."""
+    """Repeats a call after a plain `ProviderError`. Its subclasses are definite answers."""
     return tenacity.Retrying(
         retry=tenacity.retry_if_exception(lambda error: type(error) is ProviderError),
         stop=tenacity.stop_after_attempt(4),
@@ -95,141 +100,64 @@ class Tunnel:
     writers: int = 1
 
 
+@dataclass(frozen=True)
+class Finding:
+    """One line of `remotegpu doctor`. A `problem` would stop a run."""
+
+    check: str
+    result: Literal["ok", "warning", "problem"]
+    detail: str
+
+
 class Provider(abc.ABC):
     """Methods are called from several threads at once, and raise `ProviderError` or a subclass."""
 
     name: ClassVar[str]
+    # `__init__` and `prepare` may replace this, where it depends on the settings or the account.
+    traits: MachineTraits = MachineTraits()
     own_settings: ClassVar[Sequence[Setting[object]]] = ()
     # The variables that may hold its keys. The GitHub action puts `api-key` in the first.
     key_variables: ClassVar[Sequence[str]] = ()
-    # The links that it has, the preferred one first.
-    links: ClassVar[tuple[str, ...]] = ("ssh",)
-    # Rented machines cost money, are thrown away afterwards, and destroy themselves.
-    rents: ClassVar[bool] = True
-    # The agent runs on this computer, in the project's own folder.
-    in_place: ClassVar[bool] = False
-    # The agent outlives its connection, which can then be made again.
-    reconnects: ClassVar[bool] = True
-    # A machine serves other runs afterwards, so the project gets an environment of its own.
-    reuses_machines: ClassVar[bool] = False
-    worker_per_gpu: ClassVar[bool] = False
     # By name: the settings that it cannot honour, and what to do instead.
     unsupported: ClassVar[Mapping[str, str]] = {}
-    # A machine can be left up for a later run, which reaches it over SSH with the same key.
-    keeps: ClassVar[bool] = False
-    takes_image_login: ClassVar[bool] = False
-    # For the HTTP link: the log holds a copy of the journal, to be read if the machine dies.
-    mirrors_journal: ClassVar[bool] = False
-    # Seconds from renting to the first test.
-    typical_boot: ClassVar[float] = 180.0
-    # Its default images. One that has no such table may name the version of its image's torch.
-    images: ClassVar[Images | None] = None
-    image_torch: ClassVar[str | None] = None
-    # For the logs link: the characters that fit in `Launch.variables` and `Launch.loader`.
-    variables_room: ClassVar[int] = 0
-    loader_room: ClassVar[int] = 0
 
-    def __init_subclass__(cls) -> None:
+    if TYPE_CHECKING:
+        # The first release's members, which `compat` provides.
+        links: tuple[str, ...]
+        rents: bool
+        in_place: bool
+        reuses_machines: bool
+        worker_per_gpu: bool
+        keeps: bool
+        priced: bool
+        needs_sweeping: bool
+        typical_boot: float
+        variables_room: int
+        loader_room: int
+        most_machines: int
+        usual_machines: int | None
+        when_released: str
+
+        def log_interval(self, machines: int) -> float: ...
+
+        def routes(self, instance: Instance, source: str, key: Path | None) -> list[Route]: ...
+
+    def __init_subclass__(cls, **options: object) -> None:
+        super().__init_subclass__(**options)
         check_declarations(cls)
+        compat.adapt_class(cls)
 
     def __init__(self, settings: Settings) -> None:
+        """Makes no request and needs no key, since every command loads the provider."""
         self.settings = settings
         self.debug: Callable[[str], None] = lambda line: None
         # Once set, `launch` must send no request that it has not sent yet.
         self.renting_stopped = threading.Event()
-
-    @property
-    def account(self) -> str:
-        """Tells apart the places whose machines must not be confused. It is no secret."""
-        return self.name
-
-    @property
-    def needs_sweeping(self) -> bool:
-        """Whether its machines can outlive this process, and so are recorded, listed and reaped."""
-        return self.rents
-
-    @property
-    def priced(self) -> bool:
-        """Whether its offers have real prices. If not, only `timeout` bounds the bill."""
-        return True
-
-    @property
-    def secrets(self) -> tuple[str, ...]:
-        """Keys to keep out of all output and uploads."""
-        return ()
-
-    @property
-    def masked(self) -> tuple[str, ...]:
-        """All that output must not show: `secrets`, and those that a machine may be given."""
-        return self.secrets
-
-    @property
-    def cautions(self) -> tuple[str, ...]:
-        """Risks in the user's set-up, for `doctor` and for a run to name before renting."""
-        return ()
-
-    @property
-    def image(self) -> str | None:
-        return None
-
-    @property
-    def most_machines(self) -> int:
-        """A limit for `shards=auto`."""
-        return 64
-
-    @property
-    def usual_machines(self) -> int | None:
-        """What `shards=auto` means, where there is nothing to weigh."""
-        return None
-
-    @property
-    def when_released(self) -> str:
-        """The last words of a run whose machines are all gone."""
-        return "all destroyed"
-
-    @property
-    def login_patience(self) -> float:
-        """How long to try to reach a running machine for the first time."""
-        return self.settings.lease
-
-    def refuse_unsupported(self) -> None:
-        """Not part of loading, since no setting may stand in the way of `reap`."""
-        no_login = "it passes no login to a registry. Leave it out"
-        refused = {} if self.takes_image_login else {"image-login": no_login}
-        if not self.keeps:
-            refused["keep"] = "it has no machine to keep from being destroyed. Leave it out"
-        for name, advice in {**refused, **self.unsupported}.items():
-            if given := self.settings.origins.get(name):
-                raise UsageError(f"Provider {self.name} cannot honour {given}: {advice}.")
-
-    def prepare(self, workload: Workload) -> None:  # noqa: B027 (most have no image to choose)
-        """Called before `offers`, to choose the image and the hosts that suit the project."""
-
-    def log_interval(self, machines: int) -> float:
-        """How often the log of each of so many machines can be read."""
-        return self.settings.poll
-
-    def now(self) -> float:
-        """The time by the provider's clock."""
-        return time.time()
-
-    def check_access(self) -> float | None:
-        """Raise if machines cannot be had. Return the account's credit, if it has any."""
-        return None
+        compat.adapt_provider(self)
 
     @abc.abstractmethod
     def offers(self) -> list[Offer]:
         """What fits the settings, best first. Raises `NoOffers`, with the reason, if none does."""
-
-    def offers_for(self, settings: Settings, workload: Workload) -> list[Offer]:
-        """`offers` under other settings, for one model of a matrix or for a test's marker.
-
-        So `launch` must take the kind and number of GPUs from its offer, not from the settings.
-        """
-        other = copy.copy(self)
-        other.settings = settings
-        other.prepare(workload)
-        return other.offers()
 
     @abc.abstractmethod
     def launch(self, offer: Offer, launch: Launch) -> Instance:
@@ -247,16 +175,83 @@ class Provider(abc.ABC):
     def destroy(self, ids: Sequence[str]) -> None:
         """Safe to repeat: a machine that is gone already is no error."""
 
-    def routes(self, instance: Instance, source: str, key: Path | None) -> list[Route]:
-        """The ways to run `source` on a running machine, best first. `key` is the run's own."""
+    def connect(
+        self, instance: Instance, source: str, key: Path | None
+    ) -> Sequence[Route | Tunnel]:
+        """The ways to reach a running machine, best first. The logs link does not use this.
+
+        A `Route` must run the Python `source` there. `key` is the run's private SSH key, if it has
+        one. Raises `ProviderError` while the machine has no address.
+        """
         raise ProviderError(f"{self.name} has no live link")
 
-    def tunnel(self, instance: Instance) -> Tunnel:
-        """For the HTTP link. Raises `ProviderError` while the machine has no address."""
-        raise ProviderError(f"{self.name} has no HTTP link")
+    # The rest is optional. First, the account.
+
+    @property
+    def account(self) -> str:
+        """Tells apart the places whose machines must not be confused. It is no secret."""
+        return self.name
+
+    @property
+    def secrets(self) -> tuple[str, ...]:
+        """The keys to keep out of all output and uploads."""
+        return real_keys(*(os.environ.get(name, "").strip() for name in self.key_variables))
+
+    @property
+    def masked(self) -> tuple[str, ...]:
+        """All that output must not show: `secrets`, and those that a machine may be given."""
+        return self.secrets
+
+    def now(self) -> float:
+        """The time by the provider's clock."""
+        return time.time()
+
+    # Before renting.
+
+    def refuse_unsupported(self) -> None:
+        """Raises `UsageError` for settings that cannot work. `reap` does not call it."""
+        no_login = "it passes no login to a registry. Leave it out"
+        refused = {} if self.traits.takes_image_login else {"image-login": no_login}
+        if not self.traits.keeps:
+            refused["keep"] = "it has no machine to keep from being destroyed. Leave it out"
+        for name, advice in {**refused, **self.unsupported}.items():
+            if given := self.settings.origins.get(name):
+                raise UsageError(f"Provider {self.name} cannot honour {given}: {advice}.")
+
+    def check_access(self) -> float | None:
+        """Raises if machines cannot be had. Returns the account's credit, if it has any."""
+        return None
+
+    @property
+    def cautions(self) -> tuple[str, ...]:
+        """Risks in the user's set-up, for `doctor` and for a run to name before renting."""
+        return ()
+
+    def diagnose(self) -> Iterable[Finding]:
+        """Further checks for `doctor`, which are too slow to make before every run."""
+        return ()
+
+    def prepare(self, workload: Workload) -> None:  # noqa: B027 (most have no image to choose)
+        """Called before `offers`, to choose the image and the hosts that suit the project."""
+
+    @property
+    def image(self) -> str | None:
+        return None
+
+    def offers_for(self, settings: Settings, workload: Workload) -> list[Offer]:
+        """`offers` under other settings, for one model of a matrix or for a test's marker.
+
+        So `launch` must take the kind and number of GPUs from its offer, not from the settings.
+        """
+        other = copy.copy(self)
+        other.settings = settings
+        other.prepare(workload)
+        return other.offers()
+
+    # After renting.
 
     def read_log(self, instance_id: str) -> str:
-        """The tail of the machine's log."""
+        """The tail of the machine's log. The logs link needs it."""
         raise ProviderError(f"{self.name} keeps no logs")
 
     def transfer_costs(self, since: float) -> dict[str, float]:
@@ -264,10 +259,13 @@ class Provider(abc.ABC):
         return {}
 
 
+compat.add_old_members(Provider)
+
+
 class OwnedProvider(Provider):
     """Machines that exist anyway: to launch one is only to note that it is in use."""
 
-    rents = False
+    traits = MachineTraits(tenancy=Tenancy.OWNED)
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)

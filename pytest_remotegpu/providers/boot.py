@@ -30,23 +30,37 @@ need_python() {
   find_python
 }"""
 _NO_PYTHON = "echo 'remotegpu: the watchdog cannot run (the image needs Python 3.9 or newer)'"
+_PACKAGE = __name__.partition(".")[0]
 
 
 @functools.cache
 def standalone(*modules: ModuleType) -> str:
-    """One program, in which each `from .module import name` is replaced by that module's source."""
+    """One program, in which each `from module import name` is replaced by that module's source.
+
+    That goes for relative imports and those of this package. All others must exist on the machine.
+    """
     sources: dict[ModuleType, str] = {}
 
     def include(module: ModuleType) -> None:
+        if module in sources:
+            return
         lines = inspect.getsource(module).splitlines(True)
         for node in ast.parse("".join(lines)).body:
-            if isinstance(node, ast.ImportFrom) and (node.level or node.module == "__future__"):
-                if node.level:
-                    name = "." * node.level + (node.module or "")
-                    include(importlib.import_module(name, module.__package__))
-                for number in range(node.lineno - 1, node.end_lineno or 0):
-                    lines[number] = ""
-        sources.setdefault(module, strip_source("".join(lines)))
+            if not isinstance(node, ast.ImportFrom):
+                continue
+            name = "." * node.level + (node.module or "")
+            if node.level or name.partition(".")[0] == _PACKAGE:
+                imported = importlib.import_module(name, module.__package__)
+                for alias in node.names:
+                    # A package only re-exports the name, so take the module that defines it.
+                    is_package = hasattr(imported, "__path__")
+                    origin = is_package and inspect.getmodule(getattr(imported, alias.name))
+                    include(origin or imported)
+            elif name != "__future__":
+                continue
+            for number in range(node.lineno - 1, node.end_lineno or 0):
+                lines[number] = ""
+        sources[module] = strip_source("".join(lines))
 
     for module in modules:
         include(module)

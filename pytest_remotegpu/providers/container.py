@@ -5,7 +5,6 @@ from __future__ import annotations
 import hmac
 import os
 import sys
-from typing import ClassVar
 
 from ..agent.boot import container
 from ..agent.boot.packets import hash_token
@@ -13,7 +12,8 @@ from ..agent.boot.watchdog import Watchdog
 from ..settings import Settings
 from .base import Launch, Provider, Workload
 from .boot import literal, python_script, standalone, watchdog_orders
-from .images import PUBLIC_IMAGES, Images, platform_for
+from .images import PUBLIC_IMAGES, platform_for
+from .traits import MachineTraits
 
 # The gateway's port. It is an unusual one, to stay clear of servers that tests start.
 PORT = 17878
@@ -22,23 +22,23 @@ WRITERS = 8
 
 
 class ContainerProvider(Provider):
-    links: ClassVar[tuple[str, ...]] = ("http",)
-    images: ClassVar[Images] = PUBLIC_IMAGES
-    image_torch = "2.10.0"
+    traits = MachineTraits(links=("http",), images=PUBLIC_IMAGES, image_torch="2.10.0")
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._seed = os.urandom(32)
-        self.platform = platform_for(self.images, settings, Workload())
-        # The version that the host's driver must have.
-        self.cuda = self.platform.needs.driver
+        self._choose_platform(Workload())
 
     @property
     def image(self) -> str:
         return self.platform.image.name
 
     def prepare(self, workload: Workload) -> None:
-        self.platform = platform_for(self.images, self.settings, workload)
+        self._choose_platform(workload)
+
+    def _choose_platform(self, workload: Workload) -> None:
+        self.platform = platform_for(self.traits.images or PUBLIC_IMAGES, self.settings, workload)
+        # The version that the host's driver must have.
         self.cuda = self.platform.needs.driver
 
     def token(self, label: str) -> str:
@@ -61,7 +61,7 @@ class ContainerProvider(Provider):
             "token_hash": self.token_hash(launch.label),
             "port": PORT,
             # Secrets are masked only when they reach the controller, and others may read a log.
-            "mirror": self.mirrors_journal and not self.settings.secret,
+            "mirror": self.traits.mirrors_journal and not self.settings.secret,
             **more_orders,
         }
         source = standalone(container, sys.modules[watchdog.__module__])

@@ -18,6 +18,7 @@ import tenacity
 
 from ..agent.boot.packets import MAX_PACKET_BYTES
 from ..errors import OfferTaken, ProviderError, UsageError
+from .base import real_keys
 
 _LONGEST_WAIT_S = 60.0
 USER_AGENT = "pytest-remotegpu"
@@ -35,11 +36,6 @@ def checked_key(text: str, place: str) -> str | None:
 def key_from(*variables: str) -> str | None:
     """The account key, from the first of these variables that has one."""
     return next(filter(None, (checked_key(os.environ.get(n, ""), n) for n in variables)), None)
-
-
-def real_keys(*keys: str | None) -> tuple[str, ...]:
-    """Leaves out very short values, which are no real keys and would be masked in any text."""
-    return tuple(dict.fromkeys(key for key in keys if key and len(key) >= 8))
 
 
 def base_url(variable: str, default: str) -> str:

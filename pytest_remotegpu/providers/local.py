@@ -14,26 +14,22 @@ from ..errors import NoOffers
 from ..registry import withheld_variables
 from ..settings import Settings
 from .base import OwnedProvider, Route, Workload
+from .traits import MachineTraits, Tenancy
 
 
 class LocalProvider(OwnedProvider):
     name = "local"
-    in_place = True
-    reconnects = False
-    # Far more than a process takes to start: a short suite should look as it does in plain pytest.
-    typical_boot = 20.0
-
+    traits = MachineTraits(
+        tenancy=Tenancy.LOCAL,
+        # Far more than a process takes to start, so that a short suite gets only one shard.
+        typical_boot=20.0,
+        most_machines=os.cpu_count() or 1,
+        reconnects=False,
+        login_patience=0.0,
+    )
     unsupported: ClassVar[Mapping[str, str]] = {
         "matrix": "it has only this computer's GPU. Leave it out",
     }
-
-    @property
-    def most_machines(self) -> int:
-        return os.cpu_count() or 1
-
-    @property
-    def login_patience(self) -> float:
-        return 0.0
 
     def offers(self) -> list[Offer]:
         return [Offer(str(number), f"local-{number}", "") for number in range(256)]
@@ -41,7 +37,7 @@ class LocalProvider(OwnedProvider):
     def offers_for(self, settings: Settings, workload: Workload) -> list[Offer]:
         raise NoOffers("this computer does not have it, and provider local has no other")
 
-    def routes(self, instance: Instance, source: str, key: Path | None) -> list[Route]:
+    def connect(self, instance: Instance, source: str, key: Path | None) -> list[Route]:
         withheld = (*withheld_variables(), "PYTEST_ADDOPTS")
         environment = {
             name: value

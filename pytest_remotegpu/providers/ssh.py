@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import re
 import shlex
 import shutil
@@ -11,15 +10,18 @@ import subprocess
 import sys
 import tempfile
 import weakref
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
-from ..core.model import Instance, Offer
+from ..core.model import Instance, Offer, Status
 from ..errors import NoOffers, UsageError
 from ..settings import Settings
 from ..text import one_line
 from ..values import gpu_matches
-from .base import OwnedProvider, Route, Workload
+from .base import Finding, OwnedProvider, Route, Workload
+from .traits import MachineTraits, Tenancy
 
 # No terminal and no prompts. Nothing is forwarded, since a rented machine is untrusted.
 SSH = (
@@ -27,6 +29,7 @@ SSH = (
     *("-o", "BatchMode=yes", "-o", "ConnectTimeout=10", "-o", "ClearAllForwardings=yes"),
     *("-o", "ServerAliveInterval=10", "-o", "RemoteCommand=none"),
 )
+_PYTHON_CHECK = "import sys; sys.exit(sys.version_info < (3, 9) and 'its Python is older than 3.9')"
 _DESTINATION = re.compile(r"((?:\w[\w.@-]*@)?)(?:\[([0-9a-fA-F:]+)\]|(\w[\w.-]*))(?::(\d{1,5}))?")
 
 
@@ -80,23 +83,40 @@ def _gpus_of(offer: Offer) -> list[str]:
     return []
 
 
+def _failure_of(route: Route) -> str:
+    try:
+        done = subprocess.run(route.command, input=b"", capture_output=True, timeout=30)
+    except subprocess.TimeoutExpired:
+        return "no answer in 30 s"
+    return (done.stderr.decode(errors="replace").strip() or "failed") if done.returncode else ""
+
+
 class SshProvider(OwnedProvider):
     name = "ssh"
-    worker_per_gpu = True
-    typical_boot = 30.0
+    traits = MachineTraits(tenancy=Tenancy.OWNED, typical_boot=30.0, worker_per_gpu=True)
 
-    @property
-    def login_patience(self) -> float:
-        return min(self.settings.boot_timeout, 30.0)
-
-    @property
-    def usual_machines(self) -> int:
-        return len(set(self.settings.hosts))
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.traits = replace(
+            self.traits,
+            usual_machines=len(set(settings.hosts)),
+            login_patience=min(settings.boot_timeout, 30.0),
+        )
 
     def check_access(self) -> None:
         self.offers()
         if not shutil.which("ssh"):
             raise UsageError("Provider ssh needs the OpenSSH client. Install it.")
+
+    def diagnose(self) -> Iterator[Finding]:
+        """Logs in to each host, as a run would."""
+        for host in dict.fromkeys(self.settings.hosts):
+            (route,) = self.connect(Instance(host, "", Status.RUNNING, host), _PYTHON_CHECK, None)
+            if trouble := _failure_of(route):
+                advice = f"{trouble}. Make `ssh {host} python3 -V` work without a question"
+                yield Finding(host, "problem", advice)
+            else:
+                yield Finding(host, "ok", "can be reached")
 
     def offers(self) -> list[Offer]:
         if not self.settings.hosts:
@@ -113,7 +133,7 @@ class SshProvider(OwnedProvider):
         with ThreadPoolExecutor(16) as pool:
             gpus = dict(zip(offers, pool.map(_gpus_of, offers), strict=True))
         fitting = [
-            dataclasses.replace(offer, gpu=names[0])
+            replace(offer, gpu=names[0])
             for offer, names in gpus.items()
             if names and all(gpu_matches(settings.type[0], name) for name in names)
         ]
@@ -125,7 +145,7 @@ class SshProvider(OwnedProvider):
             raise NoOffers(f"no host has only that model: {one_line('; '.join(found))}")
         return fitting
 
-    def routes(self, instance: Instance, source: str, key: Path | None) -> list[Route]:
+    def connect(self, instance: Instance, source: str, key: Path | None) -> list[Route]:
         wanted = self.settings.python or ""
         python = wanted.removeprefix("~/") if "/" in wanted else "python3"
         remote = shlex.join([python, "-I", "-c", source])

@@ -93,7 +93,7 @@ class ProviderContract:
     def launch_request(self, provider: Provider, label: str) -> Launch:
         """For a machine that nobody will connect to."""
         until = provider.now() + 600
-        if provider.links[0] == "logs":
+        if provider.traits.links[0] == "logs":
             return Launch(label, until, until, loader="import time; time.sleep(600)")
         return Launch(label, until, until, public_key="ssh-ed25519 AAAA")
 
@@ -119,7 +119,7 @@ class ProviderContract:
         ids = {each.id for each in left}
         self._wait(lambda: self._listed(provider) == ids, f"the listing should hold {ids or None}")
         # Where machines exist anyway, a launch is only a note, of which the backend knows nothing.
-        expected = len(left) if provider.needs_sweeping else 0
+        expected = len(left) if provider.traits.outlives_controller else 0
         self._wait(lambda: len(backend.billing()) == expected, f"{expected} should be billing")
 
     def test_launch(self, provider: Provider, backend: Backend) -> None:
@@ -189,7 +189,7 @@ class ProviderContract:
 
     def test_controller_killed(self, provider: Provider, backend: Backend, tmp_path: Path) -> None:
         """After `kill -9` in the middle of a test, the machine ends with nobody's help."""
-        gate, one_way = tmp_path / "gate", provider.links[0] == "logs"
+        gate, one_way = tmp_path / "gate", provider.traits.links[0] == "logs"
         seconds = self.patience / 2 if one_way else 2 * self.patience
         sample = Sample(tmp_path / "contract", waiting_suite(gate, seconds))
         with sample.pytest("--remote-gpu", *self.options_when_killed) as run:
@@ -211,6 +211,6 @@ class ProviderContract:
         assert (plain[0], len(plain[1])) == (1, 9), sample.output
         with sample.pytest("--remote-gpu") as run:
             assert (run.wait(self.patience), sample.results()) == plain, sample.output
-        if provider.needs_sweeping:
+        if provider.traits.outlives_controller:
             assert not backend.billing(), sample.output
         self._wait(lambda: not backend.billing(), "the run has left something behind")

@@ -9,6 +9,7 @@ import pytest
 from pytest_remotegpu.github.output import GitHubOutput
 from pytest_remotegpu.registry import providers
 from tests.github.reports import GREEN, KEY, RED, failure, machine, passed, run_report
+from tests.providers.support import LAB, install_provider
 from tests.simulators.github.api import PERSONAL_TOKEN, READ_ONLY_TOKEN
 from tests.simulators.github.runner import on_branch, pull_request
 
@@ -37,6 +38,13 @@ def test_the_key_goes_to_the_provider_alone(act, provider, variable):
     assert (without.failed, without.pytest, without.reap) == (True, None, None)
     assert "name is spelled right" in without.messages("error")[0]
     assert not act({"provider": provider, "api-key": ""}, env={variable: KEY}).failed
+
+
+def test_another_packages_provider_gets_its_key_and_its_settings(act, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(install_provider(tmp_path / "site", "lab", LAB))
+    job = act({"provider": "lab", "args": "--remote-gpu-lab-room b"})
+    assert holders(job.pytest) == holders(job.reap) == {"LAB_KEY"}
+    assert "--lab-room=b" in job.reap[0]
 
 
 def test_every_provider_is_accounted_for():

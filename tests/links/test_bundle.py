@@ -10,7 +10,7 @@ from pytest_remotegpu.providers.base import Launch
 from pytest_remotegpu.providers.vast import VastProvider
 from pytest_remotegpu.providers.vast.onstart import onstart_script
 
-ROOMS = (VastProvider.variables_room, VastProvider.loader_room)
+ROOMS = (VastProvider.traits.variables_room, VastProvider.traits.loader_room)
 
 
 def make_job(**settings):

@@ -27,6 +27,7 @@ from pytest_remotegpu.errors import MachineGone, ProviderError
 from pytest_remotegpu.links import tunnel
 from pytest_remotegpu.links.stream import StreamLink
 from pytest_remotegpu.links.tunnel import TunnelConnection
+from pytest_remotegpu.providers import MachineTraits
 from pytest_remotegpu.providers.base import Launch, Tunnel
 from pytest_remotegpu.providers.boot import standalone
 from pytest_remotegpu.providers.container import ContainerProvider
@@ -210,7 +211,7 @@ def test_the_start_program_defines_no_name_twice_and_imports_none_of_ours():
 
 class OneContainer(ContainerProvider):
     name = "one"
-    mirrors_journal = True
+    traits = MachineTraits(links=("http",), mirrors_journal=True)
     offers = launch = instances = destroy = None
 
     def __init__(self, machine, **options):
@@ -233,8 +234,8 @@ class OneContainer(ContainerProvider):
             raise MachineGone("its job has ended")
         return reply
 
-    def tunnel(self, instance):
-        return Tunnel(self.transport, self.token(instance.label))
+    def connect(self, instance, source, key):
+        return [Tunnel(self.transport, self.token(instance.label))]
 
     def read_log(self, instance_id):
         return self.machine.log

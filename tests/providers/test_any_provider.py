@@ -11,7 +11,7 @@ from pytest_remotegpu.core.fleet.labels import Label
 from pytest_remotegpu.core.model import Instance, Offer, Status
 from pytest_remotegpu.errors import UsageError
 from pytest_remotegpu.job.source import choose_link
-from pytest_remotegpu.providers import Launch, Provider, load_provider
+from pytest_remotegpu.providers import Launch, MachineTraits, Provider, load_provider
 from tests.harness import NOWHERE, SSH
 from tests.providers.support import settings_with
 
@@ -62,7 +62,6 @@ def test_a_login_that_cannot_work_is_refused_unshown(monkeypatch, options, words
 
 class Unpriced(Provider):
     name = "unpriced"
-    priced = False
     launch = destroy = None
 
     def offers(self):
@@ -74,7 +73,7 @@ class Unpriced(Provider):
 
 def with_links(links, **options):
     provider = Unpriced(settings_with(**options))
-    provider.links = links
+    provider.traits = MachineTraits(priced=False, links=links)
     return provider
 
 

@@ -19,10 +19,9 @@ MISTAKES = {
 }
 
 
-@pytest.fixture
-def installed(project):
-    """The variables under which it is found. Its module is gone from the folder of its tests."""
-    shutil.copytree(EXAMPLES / "provider", project.path, dirs_exist_ok=True)
+def install(project, package):
+    """Returns the folder that it is installed in. Its module is gone from the project."""
+    shutil.copytree(package, project.path, dirs_exist_ok=True)
     site = project.base / "site"
     offline = ("--no-index", "--no-deps", "--no-build-isolation", "--no-compile")
     result = project.spawn(
@@ -30,10 +29,18 @@ def installed(project):
     ).finish()
     assert result.code == 0, result
     (project.path / "remotegpu_acme.py").unlink()
+    shutil.rmtree(project.path / "remotegpu_acme.egg-info")
     return site
 
 
-def test_it_passes_the_contract_and_with_mistakes_does_not(project, installed):
+def test_the_first_releases_example_passes_the_contract_unchanged(project):
+    installed = install(project, EXAMPLES.parent / "tests/data/v1/provider")
+    result = project.spawn(*PYTEST, env={"PYTHONPATH": str(installed)}).finish()
+    assert (result.code, " 7 passed in " in result.output) == (0, True), result
+
+
+def test_it_passes_the_contract_and_with_mistakes_does_not(project):
+    installed = install(project, EXAMPLES / "provider")
     result = project.spawn(*PYTEST, env={"PYTHONPATH": str(installed)}).finish()
     assert (result.code, " 7 passed in " in result.output) == (0, True), result
 

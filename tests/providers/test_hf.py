@@ -223,10 +223,10 @@ def test_the_token_goes_only_to_hugging_faces_proxy(waiting, url, allowed):
     waiting.proxy_url, provider = url, load()
     _, instance = running(waiting, provider)
     if allowed:
-        assert provider.tunnel(instance).token == provider.token(instance.label)
+        assert provider.connect(instance, "", None)[0].token == provider.token(instance.label)
     else:
         with pytest.raises(MachineGone, match="the token is not sent"):
-            provider.tunnel(instance)
+            provider.connect(instance, "", None)
 
 
 @pytest.mark.parametrize("faults", [[], ["closed", "closed"], ["cut", "cut"]])
@@ -235,7 +235,7 @@ def test_a_log_that_is_replayed_cut_or_closed_early(waiting, monkeypatch, faults
     monkeypatch.setattr(api, "_PAUSE_S", 0)
     provider = load()
     job, instance = running(waiting, provider)
-    provider.tunnel(instance)
+    provider.connect(instance, "", None)
     lines = [f"line {number}" for number in range(50)]
     job.lines += [(time.time(), line) for line in lines]
     job.end(*ending)
@@ -244,7 +244,7 @@ def test_a_log_that_is_replayed_cut_or_closed_early(waiting, monkeypatch, faults
     assert listed(provider, instance).status is Status.RUNNING
     assert provider.read_log(job.id).splitlines() == lines
     with pytest.raises(MachineGone, match="; ".join(ending)):
-        provider.tunnel(instance)
+        provider.connect(instance, "", None)
 
 
 def test_a_live_log_is_read_up_to_the_present(waiting):
@@ -328,7 +328,7 @@ def test_the_proxy_never_gets_the_token_that_starts_jobs(waiting, monkeypatch, g
     waiting.proxy_status, provider = 503, load()
     job, instance = running(waiting, provider)
     with pytest.raises(ProviderError, match="HTTP 503"):
-        provider.tunnel(instance).transport(b"")
+        provider.connect(instance, "", None)[0].transport(b"")
     is_private = given == "read_token"
     assert waiting.proxied == [waiting.read_token if is_private else ""]
     assert job.body["expose"]["portsPublic"] == ([] if is_private else [17878])

@@ -217,7 +217,7 @@ def test_running_jobs_are_listed_seldom_unless_something_happens(cluster):
         return counted.stat().st_size
 
     assert listings_after_two_polls() == 1
-    provider.routes(instance, "pass", None)
+    provider.connect(instance, "pass", None)
     assert listings_after_two_polls() == 2, "a link that reconnects may have lost its job"
     provider.destroy([instance.id])
     assert listings_after_two_polls() == 4

@@ -24,7 +24,7 @@ def test_a_rented_machine_is_reached_whatever_folder_holds_the_key(tmp_path, mon
         (sshd.home / "remotegpu").mkdir()
         write_script(sshd.home / "remotegpu/python", "#!/bin/sh\necho in\n")
         instance = Instance("7", "label", Status.RUNNING, addresses=((sshd.host, sshd.port),))
-        (route,) = load_provider(settings_with()).routes(instance, "pass", key)
+        (route,) = load_provider(settings_with()).connect(instance, "pass", key)
         done = subprocess.run(route.command, input="", capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("in\n", "")
     assert key.with_name("known_hosts-7").exists()

@@ -17,6 +17,8 @@ from pathlib import Path
 from pytest_remotegpu.testing import Backend
 
 KEY = "acme-test-key"
+# It has no other, so the provider's default must be overridden.
+REGION = "us"
 FLAVORS = [{"id": "small", "gpu": "L4", "price": 0.4, "count": 1}]
 
 
@@ -91,7 +93,8 @@ class Acme(Backend):
 
     def env(self):
         url = f"http://127.0.0.1:{self._server.server_port}"
-        return {"ACME_URL": url, "ACME_API_KEY": KEY, "REMOTE_GPU_CHECK": ""}
+        settings = {"REMOTE_GPU_ACME_REGION": REGION, "REMOTE_GPU_CHECK": ""}
+        return {"ACME_URL": url, "ACME_API_KEY": KEY, **settings}
 
     def billing(self):
         return [each for each in self._existing() if not each.foreign]
@@ -121,7 +124,7 @@ class Acme(Backend):
         return (502, {}) if lost else (200, machine.row())
 
     def answer(self, method, path, authorized, body):
-        place, _, id = path.lstrip("/").replace("?after=", "/").partition("/")
+        place, _, id = path.removeprefix(f"/{REGION}/").replace("?after=", "/").partition("/")
         machine = next((each for each in self._existing() if str(each.id) == id), None)
         if place == "proxy" and machine:
             return machine.forward(body)

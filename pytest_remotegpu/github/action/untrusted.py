@@ -75,18 +75,11 @@ def base_arguments(plan: Plan, args: Sequence[str]) -> LocalArguments:
 
 
 def refuse_provider(provider: Provider) -> None:
-    if not provider.rents:
-        why = "it would run on your own computers"
-    elif provider.reuses_machines:
-        why = "its machines serve other runs afterwards"
-    elif provider.name == "nvidia":
-        why = "its machines can read a key that writes to your registry"
-    else:
-        return
-    raise UsageError(
-        f"A checkout that is not trusted cannot use provider {provider.name}: {why}. "
-        "Set the input `provider` to vast, runpod or hf."
-    )
+    if why := provider.traits.danger_from_tests:
+        raise UsageError(
+            f"A checkout that is not trusted cannot use provider {provider.name}: {why}. "
+            "Set the input `provider` to vast, runpod or hf."
+        )
 
 
 def _public_variables(settings: Settings, rootdir: Path) -> list[str]:

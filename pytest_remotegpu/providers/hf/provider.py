@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import math
 import re
 import time
 from collections.abc import Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import ClassVar
 from urllib.parse import urlsplit
 
@@ -18,10 +19,10 @@ from ...protocol.frames import FRAME_TAG
 from ...settings import Settings
 from ...text import format_duration, one_line
 from ..api import ApiProvider, Row, destroy_each, seconds_of
-from ..base import Launch, Tunnel
+from ..base import Launch, Tunnel, real_keys
 from ..container import PORT, WRITERS, ContainerProvider
 from ..gpus import Flavor, offers_from
-from ..http import PlainTransport, key_from, real_keys
+from ..http import PlainTransport, key_from
 from ..images import BAD_IMAGE
 from ..tags import label_of, tags_of
 from . import KEY_VARIABLES, PROXY_TOKEN_VARIABLE
@@ -49,7 +50,7 @@ class HuggingFaceProvider(ApiProvider, ContainerProvider):
     api: JobsApi
     name = "hf"
     key_variables = KEY_VARIABLES
-    mirrors_journal = True
+    traits = replace(ContainerProvider.traits, mirrors_journal=True)
     unsupported: ClassVar = {
         "keep": "a job's time limit is fixed when it starts. Leave it out",
         "filter": "choose hardware with `type`, `vram`, `ram` or `cores`",
@@ -101,7 +102,7 @@ class HuggingFaceProvider(ApiProvider, ContainerProvider):
         def among(rows: list[Row]) -> list[Offer]:
             flavors = [self._flavors[row["name"]] for row in rows]
             offers = offers_from(flavors, self.settings, self.platform.needs)
-            return [dataclasses.replace(offer, billing_step_s=60) for offer in offers]
+            return [replace(offer, billing_step_s=60) for offer in offers]
 
         rows = [row for row in self._hardware() if row["name"] not in self._sold_out]
         try:
@@ -200,7 +201,7 @@ class HuggingFaceProvider(ApiProvider, ContainerProvider):
         self.api.cancel(job_id)
         self._destroyed.add(job_id)
 
-    def tunnel(self, instance: Instance) -> Tunnel:
+    def connect(self, instance: Instance, source: str, key: Path | None) -> list[Tunnel]:
         job = self._jobs.get(instance.id, {})
         if has_ended(job):
             raise MachineGone(self._ending(job))
@@ -213,7 +214,7 @@ class HuggingFaceProvider(ApiProvider, ContainerProvider):
         if not own and not re.fullmatch(r"https://[\w-]+\.hf\.jobs/?", url, re.ASCII):
             raise MachineGone(f"the token is not sent to its address, on {urlsplit(url).hostname}")
         transport = PlainTransport(url, self._proxy_token)
-        return Tunnel(transport, self.token(instance.label), writers=WRITERS)
+        return [Tunnel(transport, self.token(instance.label), writers=WRITERS)]
 
     def read_log(self, instance_id: str) -> str:
         if instance_id in self._last_logs:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import math
 import re
 import shlex
 import threading
 import time
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 from ...core.model import Instance, Offer, Status
@@ -19,10 +19,9 @@ from ...protocol.frames import FRAME_TAG
 from ...settings import Settings
 from ...text import abbreviate, one_line
 from ..api import ApiProvider, Row, destroy_each, refuse_missing, seconds_of
-from ..base import Launch
+from ..base import Launch, real_keys
 from ..container import ContainerProvider
 from ..gpus import offers_from
-from ..http import real_keys
 from ..images import BAD_IMAGE, registry_of
 from ..tags import label_of, tags_of
 from . import KEY_VARIABLES, OWN_SETTINGS, RESULTS_KEY_VARIABLE, machines
@@ -81,10 +80,14 @@ class NvidiaProvider(ApiProvider, ContainerProvider):
     name = "nvidia"
     own_settings = OWN_SETTINGS
     key_variables = KEY_VARIABLES
-    links = ("logs",)
-    # NVIDIA states no limit; these are far below what Linux allows one variable or argument.
-    variables_room = 48_000
-    loader_room = 16_000
+    traits = replace(
+        ContainerProvider.traits,
+        exposes="its machines can read a key that writes to your registry",
+        links=("logs",),
+        # NVIDIA states no limit; these are far below what Linux allows one variable or argument.
+        variables_room=48_000,
+        loader_room=16_000,
+    )
     unsupported: ClassVar = {
         "keep": "a task cannot be reached again. Leave it out",
         **dict.fromkeys(
@@ -94,6 +97,7 @@ class NvidiaProvider(ApiProvider, ContainerProvider):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
+        self.traits = replace(self.traits, priced=settings.rate is not None)
         self.api = TasksApi(settings.account, lambda line: self.debug(line))
         self._registry = Registry(settings.account, lambda line: self.debug(line))
         self._creating = threading.Lock()
@@ -113,10 +117,6 @@ class NvidiaProvider(ApiProvider, ContainerProvider):
     @property
     def secrets(self) -> tuple[str, ...]:
         return real_keys(self.api.key, self._registry.key)
-
-    @property
-    def priced(self) -> bool:
-        return self.settings.rate is not None
 
     def check_access(self) -> None:
         self.api.check_scopes()
@@ -141,7 +141,7 @@ class NvidiaProvider(ApiProvider, ContainerProvider):
             refuse_missing(self.name, needs)
         registry.check_names()
         for name in ("budget", "max-price"):
-            if name in settings.origins and not self.priced:
+            if name in settings.origins and not self.traits.priced:
                 raise UsageError(
                     f"NVIDIA publishes no prices, so {settings.origins[name]} cannot be kept. "
                     "Set `rate` to your dollars per machine-hour."
@@ -152,7 +152,7 @@ class NvidiaProvider(ApiProvider, ContainerProvider):
     def offers(self) -> list[Offer]:
         # Every GPU here has the default amount of memory, even one that our table lacks.
         vram = self.settings.vram if self.settings.vram > DEFAULT_VRAM_GB else 0
-        settings = dataclasses.replace(self.settings, vram=vram)
+        settings = replace(self.settings, vram=vram)
         return offers_from(machines.flavors(settings), settings, self.platform.needs)
 
     def launch(self, offer: Offer, launch: Launch) -> Instance:

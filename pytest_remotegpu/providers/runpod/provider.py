@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
 from urllib.parse import quote, unquote
 
 from ...core.model import Instance, Offer, Status
@@ -38,26 +40,20 @@ class RunpodProvider(ApiProvider, ContainerProvider):
     api: RunpodApi
     name = "runpod"
     key_variables = KEY_VARIABLES
-    takes_image_login = True
-    mirrors_journal = True
+    traits = replace(
+        ContainerProvider.traits, most_machines=16, takes_image_login=True, mirrors_journal=True
+    )
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
+        # A pod may be listed as running while its image is still being pulled.
+        self.traits = replace(self.traits, login_patience=settings.boot_timeout)
         self.api = RunpodApi(lambda line: self.debug(line))
         self._proxy = base_url("RUNPOD_PROXY_URL", "https://{id}-{port}.proxy.runpod.net")
         # A create takes no price cap, so each pod's cost is compared with its offer afterwards.
         # These are the offers by label, and by flavor the costs that turned out higher.
         self._offered: dict[str, Offer] = {}
         self._costs: dict[str, float] = {}
-
-    @property
-    def most_machines(self) -> int:
-        return 16
-
-    @property
-    def login_patience(self) -> float:
-        # A pod may be listed as running while its image is still being pulled.
-        return self.settings.boot_timeout
 
     def refuse_unsupported(self) -> None:
         super().refuse_unsupported()
@@ -158,9 +154,9 @@ class RunpodProvider(ApiProvider, ContainerProvider):
     def destroy(self, ids: Sequence[str]) -> None:
         destroy_each(ids, self.api.delete)
 
-    def tunnel(self, instance: Instance) -> Tunnel:
+    def connect(self, instance: Instance, source: str, key: Path | None) -> list[Tunnel]:
         url = self._proxy.replace("{id}", instance.id).replace("{port}", str(PORT))
-        return Tunnel(PlainTransport(url), self.token(instance.label), writers=WRITERS)
+        return [Tunnel(PlainTransport(url), self.token(instance.label), writers=WRITERS)]
 
     def read_log(self, instance_id: str) -> str:
         """The container's output; until there is any, RunPod's own log of pulling the image."""

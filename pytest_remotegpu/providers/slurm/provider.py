@@ -16,6 +16,7 @@ from ...errors import KeyRefused, ProviderError, RentingRefused, UsageError
 from ...settings import Settings
 from ...text import suggestion
 from ..base import Launch, Provider, Route, retrying
+from ..traits import MachineTraits, Tenancy
 from . import OWN_SETTINGS, gres
 from .arguments import Arguments
 from .commands import OWN_JOBS, Commands, Refused
@@ -32,8 +33,8 @@ _POLLS_PER_LISTING = 6
 class SlurmProvider(Provider):
     name = "slurm"
     own_settings = OWN_SETTINGS
-    rents = False
-    typical_boot = 60.0
+    # Only a few machines by default, since the cluster is shared.
+    traits = MachineTraits(tenancy=Tenancy.SCHEDULED, typical_boot=60.0, most_machines=4)
     unsupported: ClassVar[Mapping[str, str]] = {
         "cuda": "Slurm does not know a node's driver. Use slurm-args='--constraint=...'",
         **dict.fromkeys(("image", "image-login"), "jobs run without a container. Set `python`"),
@@ -63,14 +64,6 @@ class SlurmProvider(Provider):
     @property
     def account(self) -> str:
         return f"slurm {self._login or 'here'}"
-
-    @property
-    def needs_sweeping(self) -> bool:
-        return True
-
-    @property
-    def most_machines(self) -> int:
-        return 4  # The cluster is shared.
 
     def _nodes(self) -> list[gres.Node]:
         return gres.parse_nodes(retrying(self.settings.poll)(self._slurm.run, gres.SINFO))
@@ -169,7 +162,7 @@ class SlurmProvider(Provider):
         for each in ids:
             self._cancelled_at.setdefault(each, time.monotonic())
 
-    def routes(self, instance: Instance, source: str, key: Path | None) -> list[Route]:
+    def connect(self, instance: Instance, source: str, key: Path | None) -> list[Route]:
         # A link that reconnects may have lost its job.
         self._changed_at = time.monotonic()
         srun = ["srun", f"--jobid={instance.id}", "--overlap", "--nodes=1", "--ntasks=1"]

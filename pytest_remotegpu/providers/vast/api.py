@@ -13,7 +13,8 @@ from typing import Any
 from ...errors import KeyRefused, OfferTaken, ProviderError, RentingRefused, UsageError
 from ...text import format_duration
 from ..api import MOST_PAGES, Row, destroy_each
-from ..http import Answer, Http, Limiter, base_url, download, real_keys
+from ..base import real_keys
+from ..http import Answer, Http, Limiter, base_url, download
 from .keys import Key, find_keys, lacks_session, raise_if_refused, succeeded
 
 __all__ = ["Row", "VastApi"]

@@ -7,18 +7,19 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar
 
 from ...core.model import Instance, Offer, Status
 from ...errors import KeyRefused, ProviderError, RentingRefused, UsageError
 from ...settings import Settings
-from ...text import one_line
+from ...text import abbreviate, one_line
 from ..api import ApiProvider, Row
-from ..base import MACHINE_HOME, Launch, Route, Workload
-from ..images import BAD_IMAGE, VAST_IMAGES, Images, image_login, platform_for
+from ..base import MACHINE_HOME, Finding, Launch, Route, Workload
+from ..images import BAD_IMAGE, VAST_IMAGES, image_login, platform_for
 from ..ssh import SSH, path_option
+from ..traits import MachineTraits
 from . import KEY_VARIABLES
 from .api import VariablesRefused, VastApi
 from .onstart import Pieces, onstart_script, split_variables
@@ -83,22 +84,41 @@ def _instance(row: Row, is_public: bool) -> Instance:
     )
 
 
+def saved_variables_warning(api: VastApi) -> Iterator[Finding]:
+    with contextlib.suppress(ProviderError):  # The key may lack the right to see them.
+        if names := api.saved_variables():
+            advice = (
+                f"Vast gives the account's saved {abbreviate(names)} to every machine, where the "
+                "host and the tests can read them. Remove any secret among them in Vast's settings"
+            )
+            yield Finding("variables", "warning", advice)
+
+
 class VastProvider(ApiProvider):
     api: VastApi
     name = "vast"
     key_variables = KEY_VARIABLES
-    links = ("ssh", "logs")
-    images: ClassVar[Images] = VAST_IMAGES
-    image_torch = "2.10.0"
-    takes_image_login = True
-    keeps = True
-    variables_room = 31_500
-    loader_room = 12_400
+    traits = MachineTraits(
+        keeps=True,
+        images=VAST_IMAGES,
+        image_torch="2.10.0",
+        takes_image_login=True,
+        links=("ssh", "logs"),
+        variables_room=31_500,
+        loader_room=12_400,
+        # A host uploads its log only on request.
+        log_request_gap=2.0,
+        log_lag_polls=2,
+    )
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         if settings.disk < _LEAST_DISK_GB:
             raise UsageError(f"Vast rents no disk under {_LEAST_DISK_GB} GB. Raise `disk`.")
+        # A machine counts its lease from its own start, a minute or so before it is listed as
+        # running, so the first lease is longer.
+        self._first_lease = 2 * settings.lease
+        self.traits = replace(self.traits, login_patience=self._first_lease)
         self.api = VastApi(lambda line: self.debug(line))
         self.prepare(Workload())
         self._shows_no_credit = False
@@ -126,11 +146,6 @@ class VastProvider(ApiProvider):
     def image(self) -> str:
         return self.platform.image.name
 
-    @property
-    def login_patience(self) -> float:
-        """The machine counts from its own start, a minute or so before it is listed as running."""
-        return 2 * self.settings.lease
-
     def refuse_unsupported(self) -> None:
         super().refuse_unsupported()
         if any(key in (self.settings.image_login or "") for key in self.secrets):
@@ -138,12 +153,8 @@ class VastProvider(ApiProvider):
         image_login(self.settings)
 
     def prepare(self, workload: Workload) -> None:
-        self.platform = platform_for(self.images, self.settings, workload)
+        self.platform = platform_for(VAST_IMAGES, self.settings, workload)
         self._search = OfferSearch(self.api, self.settings, self.platform)
-
-    def log_interval(self, machines: int) -> float:
-        # Requests are 2 s apart, and a host takes a poll or two to upload its log.
-        return max(self.settings.poll, 2 * machines) + 2 * self.settings.poll
 
     def check_access(self) -> float | None:
         try:
@@ -154,6 +165,9 @@ class VastProvider(ApiProvider):
         # No source says that an account without credit can never rent, so Vast gets to decide.
         self._shows_no_credit = credit is not None and credit <= 0
         return None if self._shows_no_credit else credit
+
+    def diagnose(self) -> Iterator[Finding]:
+        return saved_variables_warning(self.api)
 
     def offers(self) -> list[Offer]:
         return self._search.offers()
@@ -169,7 +183,7 @@ class VastProvider(ApiProvider):
     def _create(
         self, offer: Offer, launch: Launch, variables: Mapping[str, str], pieces: Pieces = ()
     ) -> str:
-        script = onstart_script(launch, self.api.http.base, self.login_patience, pieces)
+        script = onstart_script(launch, self.api.http.base, self._first_lease, pieces)
         if len(script) >= 16_000:
             raise RentingRefused("the onstart script is past Vast's size limit")
         request: Row = {
@@ -195,7 +209,7 @@ class VastProvider(ApiProvider):
     def destroy(self, ids: Sequence[str]) -> None:
         self.api.destroy(ids)
 
-    def routes(self, instance: Instance, source: str, key: Path | None) -> list[Route]:
+    def connect(self, instance: Instance, source: str, key: Path | None) -> list[Route]:
         assert key
         if instance.id not in self._attached:
             # The onstart script installs the key too, so a failure here need not be the end.

@@ -6,9 +6,10 @@ import contextlib
 import functools
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 from typing import ClassVar, TypeVar
 
 from ...core.model import Instance, Offer, Status
@@ -16,9 +17,11 @@ from ...errors import KeyRefused, MachineGone, NoOffers, ProviderError, RentingR
 from ...settings import Settings
 from ...text import format_duration, one_line
 from ..api import ApiProvider, Row, refuse_missing
-from ..base import Launch, Tunnel, Workload
+from ..base import Finding, Launch, Tunnel, Workload
 from ..container import ContainerProvider
 from ..images import VAST_IMAGES
+from ..traits import Tenancy
+from ..vast.provider import saved_variables_warning
 from ..vast.search import number
 from . import ENDPOINT, KEY_VARIABLES, OWN_SETTINGS, SESSION_COST
 from .api import ServerlessApi
@@ -43,8 +46,7 @@ class VastServerlessProvider(ApiProvider, ContainerProvider):
     name = "vast-serverless"
     own_settings = OWN_SETTINGS
     key_variables = KEY_VARIABLES
-    images = VAST_IMAGES
-    reuses_machines = True
+    traits = replace(ContainerProvider.traits, tenancy=Tenancy.REUSED, images=VAST_IMAGES)
     unsupported: ClassVar = {
         "matrix": _ONE_MODEL,
         "keep": "workers stay warm for as long as `remotegpu endpoint create --idle` says",
@@ -79,15 +81,6 @@ class VastServerlessProvider(ApiProvider, ContainerProvider):
     def secrets(self) -> tuple[str, ...]:
         return self.api.secrets
 
-    @property
-    def most_machines(self) -> int:
-        return self._plan.max_workers
-
-    @property
-    def when_released(self) -> str:
-        idle = format_duration(self._plan.idle_s)
-        return f"all sessions ended; their workers bill for at least {idle} more"
-
     def refuse_unsupported(self) -> None:
         super().refuse_unsupported()
         needs = {
@@ -99,6 +92,12 @@ class VastServerlessProvider(ApiProvider, ContainerProvider):
 
     def prepare(self, workload: Workload) -> None:
         self.workload = workload
+        idle = format_duration(self._plan.idle_s)
+        self.traits = replace(
+            self.traits,
+            most_machines=self._plan.max_workers,
+            when_released=f"all sessions ended; their workers bill for at least {idle} more",
+        )
 
     def check_access(self) -> float | None:
         assert self._endpoint
@@ -106,6 +105,9 @@ class VastServerlessProvider(ApiProvider, ContainerProvider):
             return self.api.credit()
         except KeyRefused:
             return None  # The key has just worked, so it lacks only the right to see the credit.
+
+    def diagnose(self) -> Iterator[Finding]:
+        return saved_variables_warning(self.api)
 
     def offers(self) -> list[Offer]:
         """One for each worker that the endpoint may have, at the most that one may cost."""
@@ -163,12 +165,12 @@ class VastServerlessProvider(ApiProvider, ContainerProvider):
         command = self.boot_command(launch, clock=f"{self.api.http.base}/")
         return {"command": command, "seconds": launch.latest - now}
 
-    def tunnel(self, instance: Instance) -> Tunnel:
+    def connect(self, instance: Instance, source: str, key: Path | None) -> list[Tunnel]:
         session = self._sessions[instance.id]
         if session.gone:
             raise MachineGone("its session has ended")
         session.start()
-        return Tunnel(session.exchange, self.token(session.label))
+        return [Tunnel(session.exchange, self.token(session.label))]
 
     def instances(self, labels: Collection[str] | None = None) -> list[Instance]:
         """Also takes each session that is waiting for a worker one step further."""

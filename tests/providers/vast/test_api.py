@@ -157,7 +157,7 @@ def test_the_machine_waits_for_the_first_login_as_long_as_we_try(server, vast):
     server.put(CREATE, json={"new_contract": 5})
     provider = vast()
     provider.launch(Offer("7", "host", "GPU"), Launch("label", 0, 0, "key"))
-    assert provider.login_patience == 360
+    assert provider.traits.login_patience == 360
     assert "lease=360" in json.loads(server.calls[0].request.body)["onstart"]
 
 

@@ -86,7 +86,7 @@ def test_an_unclear_create_ends_in_one_session(warm, effect):
 def test_a_start_whose_answer_is_lost_starts_one_program(warm):
     warm.disturb("worker", "/start", "lost")
     provider = provider_with()
-    provider.tunnel(launch(provider))
+    provider.connect(launch(provider), "", None)
     worker = holder(warm)
     assert [call.path for call in worker.calls].count("/start") == 2
     assert len(programs_on(worker)) == 1
@@ -95,7 +95,7 @@ def test_a_start_whose_answer_is_lost_starts_one_program(warm):
 def test_a_session_that_the_worker_has_ended(warm):
     provider = provider_with()
     instance = launch(provider)
-    tunnel, worker = provider.tunnel(instance), holder(warm)
+    tunnel, worker = provider.connect(instance, "", None)[0], holder(warm)
     worker.end_sessions()
     assert not programs_on(worker)
     with pytest.raises(MachineGone):

@@ -1,4 +1,7 @@
-"""`remotegpu endpoint`: creates, lists and deletes Vast serverless endpoints."""
+"""`remotegpu endpoint`: creates, lists and deletes Vast serverless endpoints.
+
+This is an entry point above `cli/`, although it lies beside the provider that it serves.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +9,11 @@ import argparse
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from .. import values
-from .commands import FOR_HARDWARE, add_command
+from .... import values
+from ....cli.commands import FOR_HARDWARE, add_command
 
 if TYPE_CHECKING:
-    from .commands import Commands
+    from ....cli.commands import Commands
 
 _ACCOUNT = ("config", "profile", "debug", "endpoint")
 
@@ -55,6 +58,6 @@ def add_commands(commands: Commands) -> None:
 
 
 def _run(options: argparse.Namespace) -> int:
-    from .endpoint_actions import run
+    from .actions import run
 
     return run(options)

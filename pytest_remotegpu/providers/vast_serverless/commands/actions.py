@@ -10,19 +10,19 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..engine.reap import destroy_confirmed, find_machines
-from ..errors import INCOMPLETE, ProviderError, UsageError
-from ..project.recipe import prepare_for_project_here
-from ..providers.vast import VastProvider
-from ..providers.vast.conditions import price_condition
-from ..providers.vast.search import number
-from ..providers.vast_serverless import ENDPOINT, VastServerlessProvider, endpoints
-from ..providers.vast_serverless.api import ServerlessApi
-from ..providers.vast_serverless.plan import Plan, least_of, search_text
-from ..settings import Settings, load_settings
-from ..text import count, format_duration, make_safe
-from .account import account_settings, masking
-from .listing import Columns, print_listing
+from ....cli.account import account_settings, masking
+from ....cli.listing import Columns, print_listing
+from ....engine.reap import destroy_confirmed, find_machines
+from ....errors import INCOMPLETE, ProviderError, UsageError
+from ....project.recipe import prepare_for_project_here
+from ....settings import Settings, load_settings
+from ....text import count, format_duration, make_safe
+from ...vast import VastProvider
+from ...vast.conditions import price_condition
+from ...vast.search import number
+from .. import ENDPOINT, VastServerlessProvider, endpoints
+from ..api import ServerlessApi
+from ..plan import Plan, least_of, search_text
 
 _DEFAULT_WORKERS = 4
 # Without a `max-price`, room for the cheapest offers to be taken by the time of a run.
