@@ -92,9 +92,13 @@ def _shell(options: argparse.Namespace) -> int:
             for probe, route in zip(
                 routes, provider.routes(instance, source, kept.key), strict=True
             ):
-                if not subprocess.run(probe.command, input=b"", capture_output=True).returncode:
+                tried = subprocess.run(
+                    probe.command, env=probe.environment, input=b"", capture_output=True
+                )
+                if not tried.returncode:
                     terminal = "-t" if sys.stdin.isatty() else "-T"
-                    return subprocess.call([terminal if w == "-T" else w for w in route.command])
+                    words = [terminal if word == "-T" else word for word in route.command]
+                    return subprocess.call(words, env=route.environment)
         finally:
             kept.release()
         ps = command_for("ps", provider.settings.for_report())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 import shlex
 import shutil
@@ -42,9 +43,17 @@ def ssh_arguments(destination: str) -> list[str]:
 
 
 def path_option(path: Path) -> str:
-    """A path as the value of an `-o` option, where ssh splits at spaces and expands `%`."""
-    escaped = re.sub(r'["\\]', r"\\\g<0>", path.as_posix())
-    return f'"{escaped.replace("%", "%%")}"'
+    """A path as the value of an `-o` option, where ssh splits at spaces and expands `%` and `${`.
+
+    ssh has no escape for `${`, but does not expand a variable's value again. So that `$` comes from
+    a variable, and the command must run in `ssh_environment`.
+    """
+    escaped = re.sub(r'["\\]', r"\\\g<0>", path.as_posix()).replace("%", "%%")
+    return '"' + escaped.replace("${", "${REMOTEGPU_DOLLAR}{") + '"'
+
+
+def ssh_environment() -> dict[str, str]:
+    return {**os.environ, "REMOTEGPU_DOLLAR": "$"}
 
 
 class SharedLogin:

@@ -1,4 +1,4 @@
-"""What we make of Vast's offers and instances."""
+"""The provider: turns Vast's offers and instances into ours, and builds the create request."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ...text import abbreviate, one_line
 from ..api import ApiProvider, Row
 from ..base import MACHINE_HOME, Finding, Launch, Route, Workload
 from ..images import BAD_IMAGE, VAST_IMAGES, image_login, platform_for
-from ..ssh import SSH, path_option
+from ..ssh import SSH, path_option, ssh_environment
 from ..traits import MachineTraits
 from . import KEY_VARIABLES
 from .api import VariablesRefused, VastApi
@@ -176,7 +176,7 @@ class VastProvider(ApiProvider):
         try:
             created = self._create(offer, launch, launch.variables)
         except VariablesRefused:
-            # Nothing was rented. Users send long values, but the specification may forbid them.
+            # Nothing was rented. Vast's specification may forbid long values, so try short ones.
             created = self._create(offer, launch, *split_variables(launch.variables))
         return Instance(created, launch.label, Status.STARTING)
 
@@ -212,7 +212,7 @@ class VastProvider(ApiProvider):
     def connect(self, instance: Instance, source: str, key: Path | None) -> list[Route]:
         assert key
         if instance.id not in self._attached:
-            # The onstart script installs the key too, so a failure here need not be the end.
+            # The onstart script installs the key too, so the login may work even if this fails.
             with contextlib.suppress(ProviderError):
                 self.api.attach_key(instance.id, key.with_suffix(".pub").read_text().strip())
                 self._attached.add(instance.id)
@@ -230,7 +230,7 @@ class VastProvider(ApiProvider):
         # The watchdog writes this script, once the deadline is armed.
         remote = f'exec "$HOME/remotegpu/python" -I -c {shlex.quote(source)}'
         return [
-            Route([*ssh, "-p", str(port), f"root@{host}", remote], MACHINE_HOME)
+            Route([*ssh, "-p", str(port), f"root@{host}", remote], MACHINE_HOME, ssh_environment())
             for host, port in instance.addresses
         ]
 
