@@ -1,4 +1,4 @@
-"""What the controller needs of a link."""
+"""The base class of both links: the reading thread, validation, and flow control."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ class Link(abc.ABC):
         self._post = post
         self._instance: Instance | None = None
         self._closed = threading.Event()
-        # A machine that sends faster than we can replay waits, instead of filling our memory.
+        # Flow control: a machine that sends faster than we process must wait, to bound memory.
         self._room = threading.Semaphore(_BATCHES_IN_FLIGHT)
         self._thread = threading.Thread(target=self._guarded, daemon=True)
 
     def connect(self, instance: Instance) -> None:
-        """Start, or take note of the machine's latest state and addresses."""
+        """The first call starts the link. Later ones update the machine's status and addresses."""
         first, self._instance = self._instance is None, instance
         if first:
             self._thread.start()
@@ -67,7 +67,7 @@ class Link(abc.ABC):
             self._post(LinkLost(self._machine, reason, misbehaved))
 
     def _deliver(self, bodies: Iterable[bytes]) -> None:
-        """Validate records and post them. Those before a bad one still count."""
+        """Validates records and posts them. Those before an invalid one are still posted."""
         records = []
         size = 0
         try:

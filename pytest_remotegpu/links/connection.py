@@ -12,7 +12,7 @@ from ..text import one_line
 
 class Connection:
     def __init__(self, route: Route) -> None:
-        # A session of its own, so that Ctrl-C reaches only the controller, which decides.
+        # In a new session, so that Ctrl-C reaches only the controller, which ends it in order.
         self._process = subprocess.Popen(
             route.command,
             env=route.environment,
@@ -33,7 +33,7 @@ class Connection:
                 self._errors = (self._errors + data)[-2000:]
 
     def read(self) -> bytes:
-        """Empty at the end."""
+        """Blocks for some bytes. Returns none once the connection has ended."""
         assert self._process.stdout
         return self._process.stdout.read(1 << 18) or b""
 
@@ -47,7 +47,7 @@ class Connection:
         self._process.kill()
 
     def finish(self) -> str:
-        """End the process, and return what it complained of."""
+        """Ends the process, and returns the last lines of its stderr."""
         self._process.kill()
         code = self._process.wait()
         self._error_reader.join(1)

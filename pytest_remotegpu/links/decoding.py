@@ -53,7 +53,7 @@ class StreamDecoder:
 
 
 class FrameDecoder:
-    """Snapshots of a log, which may be torn, stale, cut short or full of other text."""
+    """Decodes snapshots of a log, which may be stale, truncated or mixed with other text."""
 
     def __init__(self) -> None:
         self._records_given = 0

@@ -28,5 +28,5 @@ class LogsLink(Link):
             except KeyRefused as refusal:
                 return f"its results cannot be read: {refusal}"
             except ProviderError:
-                continue  # Whether the machine is still there is for the listing to say.
+                continue  # The provider's listing decides whether the machine is lost.
         return None

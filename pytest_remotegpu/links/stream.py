@@ -29,7 +29,7 @@ _READY = re.compile(READY + rb" ([0-9]{1,9}) ([0-9]{1,15})\n")
 _CHUNK_BYTES = 1 << 17
 _LOGIN_S = 30.0
 QUIT_S = 10.0
-# On the user's own hosts, waiting mends none of these.
+# On the user's own hosts these errors are permanent, so there is no retry.
 _HOPELESS = re.compile("Permission denied|Host key verification failed|not found|needs Python")
 
 _AnyConnection = Connection | TunnelConnection
@@ -53,7 +53,7 @@ class StreamLink(Link):
         self._key = key
         self._upload = upload
         self._decoder = StreamDecoder()
-        # Every message so far: on each connection the agent says how many it has.
+        # Every command so far. On each connection the agent says how many it has received.
         self._outbox: list[bytes] = []
         self._until: float | None = None
         self._changed = threading.Condition()
@@ -61,7 +61,7 @@ class StreamLink(Link):
         # Why there is no point in connecting again, once that is known.
         self._gone: str | None = None
         self._connection_numbers = itertools.count(1)
-        # When the connection counts as frozen; None while it is we who are not reading.
+        # The connection counts as frozen at this time. None while flow control stops our reads.
         self._expect_by: float | None = None
         self._silence = max(5.0, min(15.0, provider.settings.lease / 3))
 
@@ -116,7 +116,7 @@ class StreamLink(Link):
         return None
 
     def _recover_from_log(self) -> None:
-        """The machine may be dead, with results in its log that never came over the link."""
+        """Reads the records that a dead machine wrote to its log but never sent over the link."""
         assert self._instance
 
         def missed(log: str) -> Iterator[bytes]:
@@ -173,7 +173,7 @@ class StreamLink(Link):
         while not ended.wait(0.05):
             now, expect_by = time.monotonic(), self._expect_by
             if self._closed.is_set():
-                # A machine that stays is told to clean up, even if it is only just answering.
+                # A machine that stays gets time to receive `quit`, even if it is still logging in.
                 patience = (QUIT_S if greeting.done() else 2) if self._stays else 0
                 quit_by = quit_by or now + patience
             frozen = expect_by is not None and now > expect_by and not self._traits.in_place
@@ -221,7 +221,7 @@ class StreamLink(Link):
                     connection.write(data)
 
     def _outgoing(self, sent: int, uploaded: int, ended: threading.Event) -> Iterator[bytes]:
-        """The upload, then the messages; a renewed lease goes ahead of both."""
+        """What to write: the upload, then the commands. A lease renewal goes ahead of both."""
         yield _line(commands.Follow(do="follow", after=self._decoder.count))
         until, upload = None, self._upload
         while not ended.is_set():

@@ -56,7 +56,7 @@ class TunnelConnection:
         threading.Thread(target=self._receive, args=[source], daemon=True).start()
 
     def read(self) -> bytes:
-        """Empty at the end."""
+        """Blocks for some bytes. Returns none once the connection has ended."""
         with self._changed:
             self._changed.wait_for(lambda: self._incoming or self._ended)
             data, self._incoming = bytes(self._incoming), bytearray()

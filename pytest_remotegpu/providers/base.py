@@ -72,7 +72,7 @@ class Launch:
     # and the end of the run, past which no lease counts.
     paid_until: float
     latest: float
-    # For a live link: the key to let in.
+    # For the SSH link: the public key that the machine must accept.
     public_key: str | None = None
     # For the logs link: Python source to run at boot, and the variables that it reads.
     loader: str | None = None

@@ -42,7 +42,7 @@ class ContainerProvider(Provider):
         self.cuda = self.platform.needs.driver
 
     def token(self, label: str) -> str:
-        """The gateway's token. It differs by machine, so one host cannot command another."""
+        """The gateway's token. It differs by machine, so no host can control another's."""
         return hmac.new(self._seed, label.encode(), "sha256").hexdigest()
 
     def token_hash(self, label: str) -> str:

@@ -51,7 +51,7 @@ def facts_of(name: str) -> tuple[float, float] | None:
 @dataclass(frozen=True)
 class Bound:
     capability: float
-    # How the user would say it.
+    # The setting or fact that imposes it, for messages.
     label: str
 
 
@@ -91,7 +91,7 @@ class Flavor:
 
 
 def _conditions(settings: Settings, needs: CudaNeeds) -> dict[str, Callable[[Flavor], bool]]:
-    """By how the user would say them, the likeliest to empty the list first."""
+    """Tests of a flavor, by their wording in messages. The most selective come first."""
     found: dict[str, Callable[[Flavor], bool]] = {}
     if price := settings.max_price:
         found[f"max-price={price:g}"] = lambda flavor: flavor.price_per_hour <= price + 1e-4
@@ -115,7 +115,7 @@ def _conditions(settings: Settings, needs: CudaNeeds) -> dict[str, Callable[[Fla
         ("disk", "disk_gb", settings.disk),
     ]
     found.update({f"{name}={n:g}": at_least(field, n) for name, field, n in amounts if n})
-    # A model that the table lacks is new enough for the default, and proves nothing more.
+    # A model that is not in the table is assumed to have the default capability, and no more.
     found[least.label] = lambda flavor: (
         (flavor.capability or DEFAULT_CAPABILITY) >= least.capability
     )
@@ -125,7 +125,7 @@ def _conditions(settings: Settings, needs: CudaNeeds) -> dict[str, Callable[[Fla
 def offers_from(
     flavors: Iterable[Flavor], settings: Settings, cuda: CudaNeeds | float | None
 ) -> list[Offer]:
-    """The flavors that fit, cheapest first, each on as many made-up hosts as a run can use.
+    """The flavors that fit, cheapest first, each repeated on as many made-up hosts as a run needs.
 
     `cuda` is what the image and the project need, or only the version that they are built for.
     """
@@ -135,7 +135,7 @@ def offers_from(
     fitting = [each for each in ranked if all(holds(each) for holds in conditions.values())]
     if not fitting:
         raise NoOffers(_why_none(ranked, conditions))
-    # A replacement must not be the same GPU eight times over, at eight times the price.
+    # Of each GPU model, offer only the smallest machine, or a replacement could have eight GPUs.
     fewest = {each.gpu: min(f.count for f in fitting if f.gpu == each.gpu) for each in fitting}
     hosts = (settings.shards or 64) * (settings.retries + 1)
     return [

@@ -1,4 +1,10 @@
-"""The tests that every provider must pass, for use in the provider's own test suite."""
+"""The tests that every provider must pass, for use in the provider's own test suite.
+
+The author subclasses `ProviderContract`, and supplies a `Backend`: a simulator or a test account.
+Each case loads the provider as a run would, with the backend's variables. It then checks the
+provider's answers against the backend's own records, so a provider cannot pass by agreeing with
+itself. The last two cases run a real pytest process on a small project, which `sample.py` writes.
+"""
 
 import pytest
 

@@ -24,13 +24,13 @@ from .backend import Backend
 from .sample import EVERY_OUTCOME, Sample, waiting_suite
 
 _MAY_NOT_APPLY = ("lost_create", "paged_list", "foreign_machines_untouched")
-# The user's own text, which must come back as it went.
+# Stands for the `label` setting, which a listing must return unchanged.
 _LABEL_TEXT = "Nightly run, 50% | it's $(id)"
 
 
 class ProviderContract:
     provider_name: ClassVar[str]
-    # By case, less `test_`: why it cannot apply. It is then skipped with that reason.
+    # By the case's name without `test_`: why it cannot apply. It is then skipped with that reason.
     not_applicable: ClassVar[Mapping[str, str]] = {}
     # Options for the run that is killed, under which its machine must end within `patience`.
     options_when_killed: ClassVar[tuple[str, ...]] = ("--remote-gpu-lease=10s",)
@@ -73,7 +73,7 @@ class ProviderContract:
                 destroy_confirmed(provider, self._own(provider))
 
     def _own(self, provider: Provider) -> list[Instance]:
-        """The machines of this very case."""
+        """The machines that this case has launched."""
         return [
             each
             for each in provider.instances()
@@ -91,7 +91,7 @@ class ProviderContract:
         return str(Label(self._run, attempt, int(provider.now()) + expires_in, _LABEL_TEXT))
 
     def launch_request(self, provider: Provider, label: str) -> Launch:
-        """For a machine that nobody will connect to."""
+        """The request for a machine that the case only lists and destroys."""
         until = provider.now() + 600
         if provider.traits.links[0] == "logs":
             return Launch(label, until, until, loader="import time; time.sleep(600)")
@@ -118,7 +118,7 @@ class ProviderContract:
     def _assert_left(self, provider: Provider, backend: Backend, *left: Instance) -> None:
         ids = {each.id for each in left}
         self._wait(lambda: self._listed(provider) == ids, f"the listing should hold {ids or None}")
-        # Where machines exist anyway, a launch is only a note, of which the backend knows nothing.
+        # The backend does not see a launch on a machine that exists anyway, such as an SSH host.
         expected = len(left) if provider.traits.outlives_controller else 0
         self._wait(lambda: len(backend.billing()) == expected, f"{expected} should be billing")
 
@@ -134,7 +134,7 @@ class ProviderContract:
         self._assert_left(provider, backend, *launched)
 
     def test_repeated_destroy(self, provider: Provider, backend: Backend) -> None:
-        """A destroy takes only what it names, and what is gone already is no error."""
+        """A destroy ends only the machines that it names, and may be repeated."""
         labels = [self._label(provider, attempt) for attempt in range(2)]
         first, second = self._launch(provider, backend, *labels)
         provider.destroy([])
@@ -146,7 +146,7 @@ class ProviderContract:
             self._assert_left(provider, backend)
 
     def test_lost_create(self, provider: Provider, backend: Backend) -> None:
-        """The request is not repeated, nor called a refusal, and its label finds the machine."""
+        """A create whose answer is lost is not repeated, and its label finds the machine."""
         label = self._label(provider, 0)
         backend.hold_boot()
         provider.check_access()
@@ -173,7 +173,7 @@ class ProviderContract:
             assert [each.id for each in provider.instances(labels)].count(machine.id) == 1
 
     def test_foreign_machines_untouched(self, provider: Provider, backend: Backend) -> None:
-        """`reap` takes what has expired and `reap --all` the rest of ours, but nobody else's."""
+        """`reap` ends our expired machines and `reap --all` all of ours, but never another's."""
         backend.add_foreign(3)
         foreign = len(backend.foreign())
         assert foreign >= 3
@@ -188,7 +188,7 @@ class ProviderContract:
         assert len(backend.foreign()) == foreign
 
     def test_controller_killed(self, provider: Provider, backend: Backend, tmp_path: Path) -> None:
-        """After `kill -9` in the middle of a test, the machine ends with nobody's help."""
+        """After `kill -9` in the middle of a test, the machine ends itself."""
         gate, one_way = tmp_path / "gate", provider.traits.links[0] == "logs"
         seconds = self.patience / 2 if one_way else 2 * self.patience
         sample = Sample(tmp_path / "contract", waiting_suite(gate, seconds))
@@ -198,13 +198,13 @@ class ProviderContract:
             assert backend.billing(), "the backend does not see the running machine"
             run.kill()
         if one_way:
-            gate.touch()  # Such a machine cannot know, so it finishes its tests first.
+            gate.touch()  # A one-way machine does not notice the kill, and finishes its tests.
         self._wait(lambda: not backend.billing(), "the machine has outlived its controller")
 
     def test_matches_plain_pytest(
         self, provider: Provider, backend: Backend, tmp_path: Path
     ) -> None:
-        """Every kind of outcome, the messages and the exit code; and nothing is left."""
+        """Outcomes, messages and the exit code equal plain pytest's, and no machine is left."""
         sample = Sample(tmp_path / "contract", EVERY_OUTCOME)
         with sample.pytest() as run:
             plain = run.wait(self.patience), sample.results()

@@ -39,7 +39,7 @@ def test_second():
 
 
 def waiting_suite(gate: Path, seconds: float) -> dict[str, str]:
-    """One test passes; the next waits so long, or until it sees the file `gate`."""
+    """One test passes. The next waits for `seconds`, or until the file `gate` exists."""
     return {"test_waiting.py": _WAITING.format(gate=str(gate), seconds=seconds)}
 
 
@@ -84,7 +84,7 @@ class Sample:
             try:
                 yield process
             finally:
-                process.terminate()  # After a failed check, it still destroys its machines.
+                process.terminate()  # SIGTERM lets it destroy its machines, if a check has failed.
 
     @property
     def output(self) -> str:

@@ -1,4 +1,9 @@
-"""Provider `hf`: Hugging Face Jobs."""
+"""Provider `hf`: Hugging Face Jobs.
+
+Each machine is a job on the HTTP link, and `hardware.py` turns the price list into flavors. A job
+stops billing when its command exits, so the plain watchdog is enough; the server also has a time
+limit. `token.py` finds the account's token, which may be renewed during a run.
+"""
 
 from typing import TYPE_CHECKING
 

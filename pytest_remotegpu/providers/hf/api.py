@@ -57,7 +57,7 @@ class JobsApi:
             self.http.key = self.token.value
             answer = self.http.call(method, path, self._limiter, **options)
         if answer.status == 429 and 0 < (answer.retry_after or 0) <= _WINDOW_S:
-            # Longer than `Http` waits, but nothing gets through before the window ends.
+            # `Http` does not wait this long, but no request succeeds until the window ends.
             self._limiter.hold_back(time.monotonic(), answer.retry_after or 0)
             answer = self.http.call(method, path, self._limiter, **options)
         if answer.status in (401, 403):
@@ -100,7 +100,7 @@ class JobsApi:
             following = next((link["url"] for link in links if link.get("rel") == "next"), None)
             if not following:
                 return list({row["id"]: row for row in rows}.values())
-            # Only its query, so that the token goes to no other address.
+            # Use only the link's query, so that the token goes to no other address.
             query, previous = urlsplit(following).query, query
             if query == previous:
                 break

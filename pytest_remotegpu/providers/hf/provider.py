@@ -32,7 +32,7 @@ from .token import RENEW
 
 _RUN_TAG = "remotegpu-run"
 _NO_CAPACITY = re.compile("^$|schedul|capacity|available|time", re.IGNORECASE)
-# How long the link gets to notice that a job has ended, and to read its log.
+# Seconds for the link to notice that a job has ended, and to read its log.
 _RECOVERY_S = 120.0
 _SPACE = re.compile(r"(?:https://)?(?:huggingface|hf)\.co/spaces/(.+)")
 

@@ -1,4 +1,10 @@
-"""Provider `nvidia`, experimental: NVIDIA Cloud Tasks."""
+"""Provider `nvidia`, experimental: NVIDIA Cloud Tasks.
+
+A task has no inbound port and no readable log. So `relay.py` runs around the agent, and passes its
+output to NVIDIA in `chunks.py`'s pieces, through the task's progress file. NVIDIA stores those as
+result rows, but only for a task that uploads to a registry (`registry.py`). `read_log` joins the
+rows again, and from there on it is the ordinary logs link.
+"""
 
 from typing import TYPE_CHECKING
 

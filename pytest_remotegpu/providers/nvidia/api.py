@@ -48,7 +48,7 @@ class TasksApi:
         self.key = key_from(KEY_VARIABLE)
         self.http = Http(host + root, self.key, debug)
         self._debug = debug
-        # NVIDIA states no limit. With one for each method, a cancel never queues behind reads.
+        # NVIDIA states no rate limit. With a limiter per method, cancels never wait for reads.
         self._limiters = {"GET": Limiter(0.05, 100), "POST": Limiter(0.05, 100)}
 
     def _call(self, method: str, path: str, **options: Any) -> Answer:

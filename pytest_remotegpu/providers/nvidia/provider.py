@@ -251,7 +251,7 @@ class NvidiaProvider(ApiProvider, ContainerProvider):
         return self._endings[task["id"]]
 
     def _drops_results(self, task: Row) -> bool:
-        """The hosted server may differ from the published one, and must not waste more tasks."""
+        """Whether the server accepts progress but stores no results. If so, renting stops."""
         if self._has_seen_a_result or not task.get("percentComplete"):
             return False
         now = time.monotonic()

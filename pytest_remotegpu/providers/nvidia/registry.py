@@ -21,7 +21,7 @@ from .api import NGC_NAME, ngc_url
 class Registry:
     def __init__(self, account: str | None, debug: Callable[[str], None]) -> None:
         self.key = key_from(RESULTS_KEY_VARIABLE)
-        # As for the `ngc` command.
+        # The `ngc` command reads the same variables.
         self.organisation = account or os.environ.get("NGC_CLI_ORG", "").strip()
         team = os.environ.get("NGC_CLI_TEAM", "").strip()
         self._team = "" if team == "no-team" else team

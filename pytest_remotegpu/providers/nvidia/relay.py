@@ -19,7 +19,7 @@ from .chunks import Chunks
 
 _MOST_STARTS = 6
 _LONGEST_PAUSE_S = 60
-# The controller fetches all chunks at each poll, so the pause grows after every so many.
+# The pause between chunks grows after this many, since each poll fetches all of them again.
 _SLOWER_AFTER = 50
 
 
@@ -37,7 +37,7 @@ class Relay(Watchdog):
         self.written_at = self.taken_at = float("-inf")
 
     def deadline(self, offset: float) -> float:
-        """The agent starts its lease countdown when it is done; we may still have lines to send."""
+        """Postpones the agent's final countdown for as long as lines remain to be sent."""
         if self.chunks.waiting or self.chunks.repeats_left:
             return float(self.orders["paid_until"])
         return super().deadline(offset)

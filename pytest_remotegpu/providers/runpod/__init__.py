@@ -1,4 +1,9 @@
-"""Provider `runpod`: pods, through the REST API v2 and the HTTP link."""
+"""Provider `runpod`: pods, through the REST API v2 and the HTTP link.
+
+`catalog.py` turns RunPod's GPU list into flavors, and `logs.py` reads a pod's log. RunPod restarts
+a container that exits, so a pod must delete itself: `watchdog.py` does so with the pod's own key,
+and `script.py` does the same in the shell if Python cannot run.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,9 @@
-"""Provider `slurm`: jobs on a cluster, submitted here or through a login node."""
+"""Provider `slurm`: jobs on a cluster, submitted here or through a login node.
+
+Each machine is a batch job that runs `holder.py` and holds its GPUs. The link is an `srun` step in
+that job. `commands.py` runs Slurm's programs, `arguments.py` and `script.py` build the job,
+`gres.py` reads the cluster's GPUs, and `jobs.py` reads the queue.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -26,7 +26,7 @@ from .script import agent_home, batch_script, entering_step
 _MOST_OFFERS = 256
 # A site's epilog can keep a cancelled job COMPLETING for minutes, and nothing would shorten that.
 _COMPLETING_S = 5.0
-# Slurm asks programs not to loop on squeue. While all jobs run, one listing serves so many polls.
+# Slurm asks programs not to loop on squeue. While all jobs run, one listing serves this many polls.
 _POLLS_PER_LISTING = 6
 
 
@@ -163,7 +163,7 @@ class SlurmProvider(Provider):
             self._cancelled_at.setdefault(each, time.monotonic())
 
     def connect(self, instance: Instance, source: str, key: Path | None) -> list[Route]:
-        # A link that reconnects may have lost its job.
+        # A reconnect may mean that the job has ended, so the cached listing must not be used.
         self._changed_at = time.monotonic()
         srun = ["srun", f"--jobid={instance.id}", "--overlap", "--nodes=1", "--ntasks=1"]
         srun += ["--export=NONE", "--chdir=/tmp", "--job-name=remotegpu-link"]

@@ -1,4 +1,10 @@
-"""Provider `vast`: on-demand instances on Vast.ai."""
+"""Provider `vast`: on-demand instances on Vast.ai.
+
+`search.py` finds offers by the conditions in `conditions.py`, and `api.py` makes the calls, within
+Vast's rate limits and with the key that `keys.py` finds. A create request carries the script from
+`onstart.py`. Vast has no time limit of its own, so that script runs `watchdog.py` on the instance,
+which destroys it with the instance's own key. On the SSH link, `login.py` also installs our key.
+"""
 
 from typing import TYPE_CHECKING
 

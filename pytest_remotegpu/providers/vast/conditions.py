@@ -65,7 +65,7 @@ class Condition:
     field: str
     operator: str
     value: Any
-    # How the user would say it.
+    # Its wording in messages.
     label: str = ""
     # Whether an offer that lacks the field fails. Some fields exist only as filters.
     needs_field: bool = True
@@ -117,7 +117,7 @@ def _filter_value(field: str, text: str) -> object:
 
 
 def _parse_filters(lines: tuple[str, ...]) -> tuple[list[Condition], set[str]]:
-    """The user's conditions, and the fields that they speak of, if only to say `any`."""
+    """The user's conditions, and the fields that they name, also those set to `any`."""
     known = f"{_TEXT_FIELDS} {_FLAG_FIELDS} {_NUMBER_FIELDS}".split()
     conditions, fields = [], set()
     for line in lines:
@@ -153,7 +153,7 @@ def price_condition(settings: Settings) -> Condition | None:
 
 
 def conditions_for(settings: Settings, needs: CudaNeeds) -> list[Condition]:
-    """All but the price, the likeliest to empty the list first. Basic ones have no label."""
+    """All conditions but the price, the most selective first. The fixed ones have no label."""
     conditions, filtered = _parse_filters(settings.filter)
     if settings.type:
         names = [name for wanted in settings.type for name in names_for(wanted)]

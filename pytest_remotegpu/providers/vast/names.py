@@ -30,7 +30,7 @@ NAMES = tuple(name.strip() for name in _KNOWN.split(","))
 
 
 def names_for(wanted: str) -> list[str]:
-    """The names to search for. A model that is newer than the table is spelt by Vast's habits."""
+    """The names to search for. One that is not in the table follows Vast's usual spelling."""
     model = without_memory(wanted)[0]
     if known := [name for name in NAMES if gpu_matches(model, name)]:
         return known

@@ -14,17 +14,18 @@ from ..images import Platform
 from .api import Row, VastApi
 from .conditions import Condition, conditions_for, price_condition
 
-# The account may see only so many rows a day.
+# Rows per search. Vast limits the rows that an account may fetch in a day.
 _ROWS = 64
 _QUICK_ROWS = 32
 # Seconds to start a container whose image the host has already.
 _START_S = 25.0
-# Hosts deliver from a tenth to all of the bandwidth that they list. Mbit/s, if they list none.
+# The share of its listed bandwidth that a host delivers (from 0.1 to 1), and the Mbit/s that we
+# assume where none is listed.
 _REAL_BANDWIDTH = 0.4
 _POOR_BANDWIDTH = 100.0
 # Vast's own QA finds that hosts with fewer open ports pull very slowly, whatever they list.
 _FEW_PORTS = 8
-# `offers` come in the order of their cost for so many seconds of tests.
+# `offers` are sorted by the cost of a run with this many seconds of tests.
 _TYPICAL_S = 900.0
 _MOST_PROBES = 4
 
@@ -52,7 +53,7 @@ def _offer(row: Row, platform: Platform) -> Offer | None:
         gpu=str(row.get("gpu_name") or "unknown GPU").strip(),
         price_per_hour=price,
         boot_price_per_hour=max(0.0, price - (base or price)),
-        # Without a figure, nine hosts in ten charge less than this.
+        # Where the price is not listed, assume the 90th percentile of all hosts.
         transfer_usd=platform.download_gb * (0.039 if per_gb is None else per_gb),
         vram_gb=(number(row, "gpu_ram") or 0) / 1024,
         capability=(number(row, "compute_cap") or 0) / 100,
@@ -91,7 +92,7 @@ class OfferSearch:
         return sorted(offers, key=expected_costs(offers, _TYPICAL_S))
 
     def _quick_to_start(self, cheapest: list[Row], conditions: list[Condition]) -> list[Row]:
-        """Past the cheapest hours, some hosts cost less in all: they pull fast and for little."""
+        """Hosts with a higher hourly price but fast, cheap downloads, which may cost less."""
         speeds = sorted(number(row, "inet_down") or 0 for row in cheapest)
         costs = [number(row, "inet_down_cost") or 0 for row in cheapest]
         narrower = [

@@ -1,4 +1,10 @@
-"""Provider `vast-serverless`: sessions on the workers of a Vast.ai serverless endpoint."""
+"""Provider `vast-serverless`: sessions on the workers of a Vast.ai serverless endpoint.
+
+Vast's autoscaler owns the workers. A machine here is a session on one (`session.py`), which Vast's
+router grants, and the HTTP link runs through that worker (`worker.py`). `onworker/` is the program
+on the workers. `endpoints.py` creates an endpoint whose template holds that program and the `Plan`
+of what its workers have and cost, and `commands/` is `remotegpu endpoint`.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -26,7 +26,7 @@ _CREDENTIALS = re.compile(rf'({TOKEN_PREFIX}|"signature": ")[^"]*')
 class ServerlessApi(VastApi):
     def __init__(self, debug: Callable[[str], None]) -> None:
         super().__init__(lambda line: debug(_CREDENTIALS.sub(r"\1***", line)))
-        # As in Vast's command line, an address of one's own stands for both services.
+        # As in Vast's command line, a custom VAST_URL is the router's address too.
         usual = _ROUTER_URL if self.http.base == _CONSOLE_URL else self.http.base
         self.router = base_url("VAST_SERVERLESS_URL", usual)
         self._router_limiter = Limiter(_ROUTER_GAP_S, _BURST)
@@ -36,7 +36,7 @@ class ServerlessApi(VastApi):
         self._limiters.setdefault(name, Limiter(_ACCOUNT_GAP_S, _BURST))
         answer = self._call(name, method, f"/api/v0/{kind}/{item}", **options)
         if kind == "workergroups" and answer.status == 404:
-            # Vast's specification has the one name, and its command line uses the other.
+            # Vast's specification calls the path `workergroups`, and its command line `autojobs`.
             return self._call(name, method, f"/api/v0/autojobs/{item}", **options)
         return answer
 
@@ -56,12 +56,12 @@ class ServerlessApi(VastApi):
         return self._list("workergroups", "results", r"\bno (worker|auto)", {"client_id": "me"})
 
     def templates(self, names: list[str]) -> list[Row]:
-        """Other people's public templates are among them."""
+        """The result also has other people's public templates with these names."""
         query = {"select_cols": '["*"]', "select_filters": json.dumps({"name": {"in": names}})}
         return self._list("template", "templates", r"\bno templates", query)
 
     def add(self, kind: str, fields: Row) -> Row:
-        """Never repeated after an unclear answer, which could make two."""
+        """It is not retried after an unclear answer, since that could create two."""
         answer = self._account("POST", kind, body=fields, once=threading.Event(), timeout=30)
         if answer.status != 200 or not answer.data.get("success"):
             raise ProviderError(f"adding to {kind} failed ({answer.message})")

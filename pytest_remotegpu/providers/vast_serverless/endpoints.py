@@ -158,7 +158,7 @@ def _add_endpoint(api: ServerlessApi, name: str, plan: Plan) -> int:
     except KeyRefused:
         raise
     except ProviderError as error:
-        # It is not adopted: for all we know, somebody else has just made it.
+        # An endpoint of that name is not adopted, since someone else may have just made it.
         raise ProviderError(
             f"{error}. If Vast's console shows an endpoint {name} now, it has no workers and "
             "bills nothing; delete it there. Then try again"
@@ -166,7 +166,7 @@ def _add_endpoint(api: ServerlessApi, name: str, plan: Plan) -> int:
 
 
 def create_endpoint(api: ServerlessApi, name: str, plan: Plan, search: str) -> None:
-    """Whatever goes wrong, nothing that can bill is left half made."""
+    """On any failure, it deletes the endpoint again, so that nothing can bill."""
     token = TOKEN_PREFIX + secrets.token_hex(32)
     onstart = _onstart(api, plan, token)
     number = _add_endpoint(api, name, plan)

@@ -32,7 +32,7 @@ class Plan:
         return " or ".join(self.types) or "any GPU"
 
     def shortfalls(self, settings: Settings, cuda: float | None) -> Iterator[str]:
-        """What the settings ask for, and the router could not be relied on to give."""
+        """The settings that some worker of this endpoint might not meet."""
         wanted = settings.type
         if wanted and not (self.types and all(_among(each, wanted) for each in self.types)):
             yield f"type={','.join(wanted)} (it takes {self.gpu})"

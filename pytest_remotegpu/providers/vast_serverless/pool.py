@@ -32,7 +32,7 @@ class Pool:
         return Worker(url, endpoint.token, self._context)
 
     def running(self, endpoint: Endpoint) -> dict[str, Row]:
-        """By address, the instances that can hold a session. No worker is taken at its word."""
+        """By address, the instances that can hold a session, by Vast's records only."""
         rows = {url: row for row in self._api.instances() if (url := _url(row))}
         # The router may answer with an error for an endpoint that has had no worker yet.
         ids = {each["id"] for each in self._api.workers(endpoint.id)} if rows else set()

@@ -57,7 +57,7 @@ class VastServerlessProvider(ApiProvider, ContainerProvider):
         self.api = ServerlessApi(lambda line: self.debug(line))
         self._pool = Pool(self.api)
         self.workload = Workload()
-        # By id. Those that are gone stay, so that no late listing can bring one back.
+        # By id. Ended sessions are kept, so that a stale listing cannot bring one back.
         self._sessions: dict[str, Session] = {}
         self._facts: dict[str, Row] = {}
         self._slots: dict[str, int] = {}
@@ -160,7 +160,7 @@ class VastServerlessProvider(ApiProvider, ContainerProvider):
     def _order(self, launch: Launch) -> Row:
         now = self.now()
         if launch.paid_until <= now:
-            # The wait for a worker has outlasted it, so the lease has been renewed meanwhile.
+            # `paid_until` passed while we waited for a worker, and has been renewed since.
             launch = replace(launch, paid_until=now + 2 * self.settings.poll)
         command = self.boot_command(launch, clock=f"{self.api.http.base}/")
         return {"command": command, "seconds": launch.latest - now}
@@ -207,7 +207,7 @@ class VastServerlessProvider(ApiProvider, ContainerProvider):
     def _discover(self, endpoint: Endpoint) -> None:
         def ask(url: str) -> None:
             worker = self._pool.worker(endpoint, url)
-            # One that does not answer is still loading, or ends its session by itself.
+            # A worker that does not answer is still loading, or will end its session itself.
             with contextlib.suppress(ProviderError):
                 for held in worker.sessions():
                     session = Session(held.label, endpoint)
@@ -249,7 +249,7 @@ class VastServerlessProvider(ApiProvider, ContainerProvider):
                 self._failed_ends[session.id] += 1
                 if self._failed_ends[session.id] < 2:
                     raise
-                # It may keep this run's files, and its bill, for ever. Vast will recruit another.
+                # The worker could keep this run's files and bill for ever, so it is destroyed.
                 # The session is gone only once a listing lacks its worker.
                 self.api.destroy([str(row["id"])])
             else:

@@ -16,7 +16,7 @@ from ..api import Row
 from .endpoints import Endpoint
 from .worker import Worker
 
-# The Worker adds this much for every request, so it is the program's lease that ends a session.
+# The Worker extends a session by this much on every request. So only our lease ends it in time.
 _LIFETIME_S = 60
 
 
@@ -26,7 +26,7 @@ class Request:
 
     route: Callable[[int], Row]
     worker_at: Callable[[str], Worker]
-    # The fields of the order to start.
+    # Makes the request that starts the program in the session.
     order: Callable[[], Row]
     cancelled: threading.Event
 
@@ -39,7 +39,7 @@ class Session:
         self.id = hashlib.sha256(label.encode(errors="replace")).hexdigest()[:10]
         self.status, self.detail = Status.STARTING, "waiting for a worker"
         self.gone = False
-        # With a worker and no name, the answer to the create has been lost.
+        # If `worker` is set and `name` is not, the answer to the create was lost.
         self.worker: Worker | None = None
         self.name: str | None = None
         self._request = request
@@ -71,7 +71,7 @@ class Session:
             raise ProviderError(str(grant.get("status") or "none is ready"))
         self._grant, self._place = grant, 0
         worker = request.worker_at(str(grant["url"]))
-        # This tells a worker that is down from a create whose answer is lost.
+        # Check that it answers, so that a dead worker is not mistaken for a lost create.
         worker.sessions()
         return worker
 

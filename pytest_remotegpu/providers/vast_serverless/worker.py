@@ -1,4 +1,4 @@
-"""Calls to one worker. Its answers are a stranger's: bounded, and checked before use."""
+"""Calls to one worker. Its answers are untrusted, so they are bounded and validated."""
 
 from __future__ import annotations
 
@@ -33,13 +33,13 @@ def trusting(root: str) -> ssl.SSLContext:
         context = ssl.create_default_context(cadata=root)
     except (ssl.SSLError, TypeError) as error:
         raise ProviderError(f"Vast's root certificate cannot be read ({error})") from None
-    # That root fails the strict checks. Chain and address are still verified.
+    # Vast's root certificate fails the strict checks. Chain and address are still verified.
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     return context
 
 
 class _Adapter(requests.adapters.HTTPAdapter):
-    """Verifies with its context alone, to which requests would add the public authorities."""
+    """Trusts only its own SSL context. By default, requests adds the public authorities."""
 
     def __init__(self, context: ssl.SSLContext) -> None:
         self._context = context

@@ -1,1 +1,1 @@
-"""What runs on an endpoint's workers. It is stored in the template, so it outlives our versions."""
+"""What runs on an endpoint's workers. The template stores it, so it may be an older version."""

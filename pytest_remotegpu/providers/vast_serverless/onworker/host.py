@@ -25,7 +25,8 @@ from .cleaning import Cleaner, reap_orphans
 
 Message = dict[str, Any]
 
-# Anyone can make a session on a Worker, and it bills. Only the token lets one stay longer.
+# Anyone can open a session on a Worker, and it bills. One that is not started with our token is
+# ended after this long.
 _UNSTARTED_S = 30
 # The worker's credentials, and whatever would lead a session's files out of its own folder.
 _WITHHELD = re.compile(
@@ -72,7 +73,7 @@ class Host:
         self._program: Program | None = None
         self._dirty = False
         self._first_seen: dict[str, float] = {}
-        # The Worker's own, once there is one.
+        # The backend of Vast's Worker, which holds the table of sessions. It is set later.
         self.backend: Any = None
 
     def _admits(self, message: Message) -> bool:
@@ -100,7 +101,7 @@ class Host:
         for name, session in dict(self.backend.sessions).items():
             with contextlib.suppress(TypeError, KeyError):
                 labels[name] = str(session.on_close_payload["label"])
-        # It has not ended until its processes have.
+        # A session counts as present until its processes have ended.
         if program := self._program:
             labels[program.session] = program.label
         return [
@@ -156,7 +157,7 @@ class Host:
         self._tidy()
 
     def watch(self) -> None:
-        """Every request adds to a session's lifetime, so hours may be left when its owner dies."""
+        """Ends sessions whose time is up. The Worker's own timeout may be hours away."""
         while True:
             time.sleep(0.2)
             try:

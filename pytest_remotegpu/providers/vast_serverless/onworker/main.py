@@ -25,7 +25,7 @@ from .host import Host
 
 # Pinned, because the host reads the Worker's table of sessions.
 _SDK_VERSION = "1.9.1"
-# What the autoscaler takes a worker to manage: one session of the default `session-cost`.
+# The capacity that a worker declares to the autoscaler: one session of the default `session-cost`.
 _CAPACITY = 100
 
 
@@ -82,7 +82,7 @@ def _serve(orders: dict[str, Any], cleaner: Cleaner) -> None:
 
     @contextlib.asynccontextmanager
     async def working_gpu() -> AsyncIterator[None]:
-        """Or every replacement for a session on a broken worker would be routed to it again."""
+        """Fails on a broken GPU, or the router would send every replacement here again."""
         command = [sys.executable, "-I", "-c", orders["probe"], "first"]
         probe = subprocess.run(command, capture_output=True)
         if probe.returncode:
@@ -90,7 +90,7 @@ def _serve(orders: dict[str, Any], cleaner: Cleaner) -> None:
         yield
 
     async def manage(request: Any) -> Any:
-        """For `ps` and `reap`, which have no grant: to ask the router for one starts workers."""
+        """For `ps` and `reap`, which have no grant, since asking for one starts workers."""
         path, message = "/" + request.match_info["action"], await request.json()
         status, reply = await asyncio.to_thread(host.answer, path, message)
         return web.json_response(reply, status=status)
@@ -100,7 +100,7 @@ def _serve(orders: dict[str, Any], cleaner: Cleaner) -> None:
             route, allow_parallel_requests=True, max_queue_time=None, **options
         )
 
-    # A stored result takes the benchmark's place. The load is the session's, not its requests'.
+    # With a stored result, the Worker skips its benchmark. Only sessions count as load.
     with open(".has_benchmark", "w") as file:
         file.write(str(_CAPACITY))
     benchmark = vastai.BenchmarkConfig(dataset=[{"x": 1}], runs=1, concurrency=1)
