@@ -37,8 +37,12 @@ def one_line(text: str, limit: int = 300) -> str:
 class Masker:
     """Replaces secrets, also as `repr` spells them and line by line."""
 
-    def __init__(self, secrets: Iterable[str]) -> None:
-        spellings = set()
+    def __init__(self, secrets: Iterable[str] = ()) -> None:
+        self._spellings: list[str] = []
+        self.add(secrets)
+
+    def add(self, secrets: Iterable[str]) -> None:
+        spellings = set(self._spellings)
         for secret in filter(None, secrets):
             spellings |= {secret, repr(secret)[1:-1], ascii(secret)[1:-1]}
             spellings |= {line.strip() for line in secret.splitlines() if len(line.strip()) > 7}

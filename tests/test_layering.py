@@ -22,10 +22,9 @@ MAY_IMPORT = {
     "github": {"results", "core", *BASICS, "requests", "tenacity"},
     "testing": {"cli", "engine", "state", "providers", "links", "core", *BASICS}
     | {"pytest", "junitparser"},
-    "state": {"providers", "results", "core", *BASICS, "pytest", "filelock"},
-    "job": {"state", "engine", "results", "project", "links", "providers", "core", "agent"}
-    | {*BASICS, "pytest", "_pytest"},
-    "engine": {"frontend", "job", "state", "project", "links", "providers", "core", *BASICS},
+    "state": {"providers", "results", "core", *BASICS, "filelock"},
+    "job": {"state", "engine", "results", "project", "links", "providers", "core", *BASICS},
+    "engine": {"state", "project", "links", "providers", "core", *BASICS},
     "frontend": {
         "engine",
         "job",

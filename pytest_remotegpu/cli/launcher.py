@@ -12,11 +12,13 @@ import os
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
 from ..errors import UsageError
-from ..job.arguments import Launched, expand_files
+from ..frontend.arguments import Launched
+from ..job.arguments import expand_files
 
 # The plugins that act on this side, and the options that call for them.
 _LOCAL_PLUGINS = {
@@ -126,10 +128,7 @@ def run_pytest(typed: list[str], local: Sequence[str] | None = None) -> int:
     return _launch([*plugins, *local], has_config_file, Launched(typed, _hide_variables()))
 
 
-def run_command(settings: list[str], command: tuple[str, ...]) -> int:
-    """pytest only hosts the run: it has no terminal, no cache and none of the `addopts`."""
-    has_config_file = _find_config([]).inipath is not None
-    saved = _hide_variables()
-    saved.pop("PYTEST_ADDOPTS", None)
-    plugins = ["-p", "no:terminal", "-p", "no:capture", "-p", "no:cacheprovider"]
-    return _launch([*plugins, *settings], has_config_file, Launched([], saved, command))
+def pytest_location() -> tuple[Path, Path | None]:
+    """The rootdir and the config file that pytest finds from the current folder."""
+    config = _find_config([])
+    return config.rootpath, config.inipath

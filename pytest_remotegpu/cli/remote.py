@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 
 from ..accounts import command_for
 from ..errors import RemoteGpuError, UsageError
-from ..options import destination
 from ..registry import all_settings
 from .commands import add_command
 
@@ -48,17 +47,13 @@ def _command(options: argparse.Namespace) -> tuple[str, ...]:
 
 
 def _exec(options: argparse.Namespace) -> int:
-    from .launcher import run_command
+    from ..frontend.command import run_command
+    from .launcher import pytest_location
 
     command = _command(options)
     if not command:
         raise UsageError("Name a command, as in `remotegpu exec -- python train.py`.")
-    args = []
-    for name in all_settings():
-        given = getattr(options, destination(name), None)
-        for value in given if isinstance(given, list) else [] if given is None else [given]:
-            args.append(f"--remote-gpu-{name}" + ("" if value is True else f"={value}"))
-    return run_command(args, command)
+    return run_command(options, command, *pytest_location())
 
 
 def _shell(options: argparse.Namespace) -> int:

@@ -26,6 +26,12 @@ LOGS_OUTPUT_BYTES = 8 << 20
 LIVE_ARTIFACT_BYTES = 1 << 30
 LOGS_ARTIFACT_BYTES = 8 << 20
 JOURNAL_BYTES = 256 << 20
+
+
+def artifact_limit(live: bool) -> int:
+    return LIVE_ARTIFACT_BYTES if live else LOGS_ARTIFACT_BYTES
+
+
 # Each container is far larger in memory than its two bytes of JSON.
 _MOST_CONTAINERS = 1_000_000
 _MACHINE_PHASES = tuple(phase.value for phase in (*SETUP_PHASES, Phase.COLLECTING))

@@ -277,4 +277,5 @@ class Notice:
 
 _ForProvider = Search | Create | List | Destroy
 _ForLink = Connect | Disconnect | Send | Lease
-Action = _ForProvider | _ForLink | TakeWarm | LeaveWarm | ShowLog | ShowProgress | Notice
+ForUser = Notice | ShowLog | ShowProgress
+Action = _ForProvider | _ForLink | TakeWarm | LeaveWarm | ForUser

@@ -23,6 +23,21 @@ class EarlyEnd:
     code: int
 
 
+@dataclass(frozen=True)
+class SessionCode:
+    """What the sessions of one matrix entry say of the exit code."""
+
+    # None if they leave it to the results.
+    code: int | None
+    has_failures: bool
+    # If set, `code` holds only where the results imply this one.
+    instead_of: int | None = None
+
+    def given(self, implied: int) -> int | None:
+        """`implied` is what the results of all sessions make of it. None if that stands."""
+        return self.code if self.instead_of in (None, implied) else None
+
+
 class Sessions:
     def __init__(self) -> None:
         self._raised: int | None = None
@@ -71,25 +86,20 @@ class Sessions:
             return EarlyEnd("exit", idle["stop"]["text"], idle["code"])
         return self._exit or (None if has_tests else self._exit_without_tests)
 
-    def code(self, implied: int) -> int | None:
-        """`implied` is what the results of all sessions make of it. None if that stands."""
-        if self._raised:
-            return self._raised
-        if self._any_fatal:
-            return None
+    def code(self) -> SessionCode:
+        has_failures = self._any_upheld or self._any_fatal or bool(self._failing)
+        if self._raised or self._any_fatal:
+            return SessionCode(self._raised, has_failures)
         if not self._any_worked and (idle := self._idle):
-            return idle["code"] if implied == idle["implied"] != idle["code"] else None
-        is_lowered = self._any_lowered and not (self._any_upheld or self._failing)
-        return 0 if self._exit or is_lowered else None
-
-    @property
-    def has_failures(self) -> bool:
-        return self._any_upheld or self._any_fatal or bool(self._failing)
+            code = None if idle["code"] == idle["implied"] else idle["code"]
+            return SessionCode(code, has_failures, instead_of=idle["implied"])
+        is_lowered = self._any_lowered and not has_failures
+        return SessionCode(0 if self._exit or is_lowered else None, has_failures)
 
 
-def combined_code(entries: Sequence[Sessions], implied: int) -> int | None:
+def combined_code(entries: Sequence[SessionCode], implied: int) -> int | None:
     """For a matrix: no entry's sessions can excuse the failures of another's."""
-    codes = [each.code(implied) for each in entries]
+    codes = [each.given(implied) for each in entries]
     if raised := next(filter(None, codes), None):
         return raised
     is_upheld = any(code is None and e.has_failures for code, e in zip(codes, entries, strict=True))

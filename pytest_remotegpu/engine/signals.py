@@ -12,7 +12,7 @@ class Signals:
     def __init__(self) -> None:
         self.received: str | None = None
         # Until it is set nothing is rented, and a signal interrupts as Ctrl-C usually does.
-        self.wake: Callable[[], None] | None = None
+        self.on_signal: Callable[[str], None] | None = None
         self._before: dict[int, Any] = {}
 
     def install(self) -> None:
@@ -30,7 +30,7 @@ class Signals:
 
     def _handle(self, number: int, frame: object) -> None:
         first, self.received = self.received is None, self.received or signal.Signals(number).name
-        if self.wake:
-            self.wake()
+        if self.on_signal:
+            self.on_signal(self.received)
         elif first:
             raise KeyboardInterrupt(self.received)

@@ -11,11 +11,11 @@ from typing import Any
 from ..core.fleet.labels import parse_label
 from ..core.fleet.machine import Machine
 from ..core.model import Instance, MachineSpec, WarmMachine
-from ..job.job import Job
 from ..links.bundle import agent_digest
 from ..project.worktree import WorkTree
 from ..state.warm_pool import KeptMachine, kept_machines
 from ..values import gpu_matches
+from .spec import RunSpec
 
 # With less time left, a machine might end itself before our first lease arrives.
 _LEAST_LEFT_S = 5.0
@@ -28,43 +28,44 @@ def _stamps(tree: WorkTree) -> dict[str, list[int]]:
     return {n: [s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_mode] for n, s in statuses.items()}
 
 
-class Keeping:
-    def __init__(self, job: Job) -> None:
-        self._job = job
+class WarmPool:
+    def __init__(self, spec: RunSpec) -> None:
+        self._spec = spec
+        self._settings = spec.provider.settings
         self._claimed: dict[str, KeptMachine] = {}
         self._taken: set[str] = set()
-        self.warm: list[WarmMachine] = []
-        if job.source.tree and job.provider.keeps:
+        self.machines: list[WarmMachine] = []
+        if spec.tree and spec.provider.keeps:
             self._claim()
-        needed = self.warm or job.settings.keep
-        self._files = _stamps(job.source.tree) if job.source.tree and needed else {}
+        needed = self.machines or self._settings.keep
+        self._files = _stamps(spec.tree) if spec.tree and needed else {}
 
     def _terms(self) -> dict[str, Any]:
-        settings = self._job.settings
+        settings = self._settings
         terms = {name: str(getattr(settings, name)) for name in _SAME_SETTINGS}
-        return {**terms, "image": self._job.provider.image, "agent": agent_digest()}
+        return {**terms, "image": self._spec.provider.image, "agent": agent_digest()}
 
     def _claim(self) -> None:
-        job, counts = self._job, Counter[MachineSpec]()
-        for kept in kept_machines(job.provider.account):
+        spec, counts = self._spec, Counter[MachineSpec]()
+        for kept in kept_machines(spec.provider.account):
             kind = self._kind_of(kept)
-            if not kind or counts[kind] >= job.plans[kind.model].most_shards or not kept.claim():
+            if not kind or counts[kind] >= spec.plans[kind.model].most_shards or not kept.claim():
                 continue
-            if kept.until < job.provider.now() + _LEAST_LEFT_S:
+            if kept.until < spec.provider.now() + _LEAST_LEFT_S:
                 kept.release()
                 continue
             counts[kind] += 1
             self._claimed[kept.instance.id] = kept
             offer = dataclasses.replace(kept.offer, transfer_usd=0.0)
-            self.warm.append(WarmMachine(kind, offer, kept.instance))
+            self.machines.append(WarmMachine(kind, offer, kept.instance))
 
     def _kind_of(self, kept: KeptMachine) -> MachineSpec | None:
         """None unless it still fits."""
-        job, offer, settings = self._job, kept.offer, self._job.settings
+        spec, offer, settings = self._spec, kept.offer, self._settings
         label = parse_label(kept.instance.label)
-        needed_until = job.provider.now() + settings.timeout + (settings.keep or 0)
+        needed_until = spec.provider.now() + settings.timeout + (settings.keep or 0)
         fits = (
-            kept.root == str(job.layout.root)
+            kept.root == str(spec.root)
             and self._terms().items() <= kept.terms.items()
             and label is not None
             and label.expires > needed_until + 120
@@ -73,9 +74,9 @@ class Keeping:
             and offer.capability >= (settings.capability or 0)
             and offer.count == max(settings.count, kept.needs.gpus)
         )
-        for model in job.plans if fits else ():
+        for model in spec.plans if fits else ():
             wanted = (model,) if model else settings.type
-            # A card that was asked for by name may be too dear for a run that names none.
+            # A GPU that was asked for by name may be too dear for a run that names none.
             if any(gpu_matches(w, offer.gpu, offer.vram_gb) for w in wanted) or not (
                 wanted or kept.terms["named"]
             ):
@@ -94,7 +95,7 @@ class Keeping:
 
     def changes(self, machine: Machine) -> tuple[WorkTree, list[str]]:
         """What to send, and what to delete unless it arrives: packing may withhold a file."""
-        tree, had = self._job.source.tree, self._claimed[machine.id or ""].files
+        tree, had = self._spec.tree, self._claimed[machine.id or ""].files
         assert tree
         changed = [name for name, stamp in self._files.items() if had.get(name) != stamp]
         return dataclasses.replace(tree, files=changed), [
@@ -102,12 +103,12 @@ class Keeping:
         ]
 
     def leave(self, machine: Machine, instance: Instance, key: Path | None) -> None:
-        job = self._job
+        spec = self._spec
         earlier = self._claimed.pop(instance.id, None)
-        named = bool(job.settings.type or job.settings.matrix)
+        named = bool(self._settings.type or self._settings.matrix)
         KeptMachine(
-            job.provider.account,
-            str(job.layout.root),
+            spec.provider.account,
+            str(spec.root),
             instance,
             machine.offer,
             machine.kind.needs,

@@ -14,7 +14,7 @@ from ..job.job import Job
 from ..results import model
 from ..results.baseline import Baseline
 from ..results.model import FAILING, Entry, Report, did_not_run, label, parents
-from .replay import Replay
+from .record import RunRecord
 
 _SELECTING = ("-k", "-m", "--deselect", "--ignore", "--lf", "--last-failed")
 
@@ -26,16 +26,18 @@ class Regressions:
     else fails a run still does, such as `--cov-fail-under` or `--max-warnings`.
     """
 
-    def __init__(self, config: pytest.Config, replay: Replay) -> None:
+    def __init__(self, config: pytest.Config, record: RunRecord) -> None:
         self._config = config
-        self._replay = replay
+        self._record = record
         self._failed_reports: Counter[str] = Counter()
         self._baseline: Baseline | None = None
         self._counted: int | None = None
 
-    def use(self, baseline: Baseline) -> None:
+    def use(self, baseline: Baseline | None) -> None:
         self._baseline = baseline
-        self._comparison = baseline.comparison(getattr(self._config.option, "junitprefix", None))
+        if baseline:
+            prefix = getattr(self._config.option, "junitprefix", None)
+            self._comparison = baseline.comparison(prefix)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.failed and not hasattr(report, "wasxfail"):
@@ -46,7 +48,7 @@ class Regressions:
         result = yield
         # Two tests can have one name, and then a new failure of either one counts.
         known = Counter(map(label, self._known()))
-        failing = Counter(label(e) for e in self._replay.entries if e["outcome"] in FAILING)
+        failing = Counter(label(e) for e in self._record.entries if e["outcome"] in FAILING)
         excused = [name for name in known if known[name] == failing[name]]
         session.testsfailed -= sum(self._failed_reports[name] for name in excused)
         self._counted = session.testsfailed
@@ -57,22 +59,22 @@ class Regressions:
         return self._counted is not None and session.testsfailed > self._counted
 
     def _known(self) -> list[Entry]:
-        entries = self._replay.entries if self._baseline else []
+        entries = self._record.entries if self._baseline else []
         return [entry for entry in entries if self._comparison.is_known(entry)]
 
     def all_failures_are_known(self) -> bool:
-        failures = sum(
-            entry["outcome"] in FAILING and not did_not_run(entry) for entry in self._replay.entries
+        failures = self._baseline and sum(
+            entry["outcome"] in FAILING and not did_not_run(entry) for entry in self._record.entries
         )
-        return 0 < failures == len(self._known())
+        return bool(failures) and failures == len(self._known())
 
-    def add_to(self, report: Report, job: Job, whole_files: Callable[[], set[str]]) -> None:
+    def add_to(self, report: Report, job: Job, whole_files: Collection[str]) -> None:
         baseline = self._baseline
         if baseline and report["tests"]:
             for entry in self._known():
                 entry["known"] = True
             changes = self._comparison.changes(
-                report, self._left_out(job, baseline.report, whole_files())
+                report, self._left_out(job, baseline.report, whole_files)
             )
             changes["notes"][:0] = baseline.notices
             changes["baseline"] = str(baseline.path)

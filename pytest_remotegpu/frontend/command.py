@@ -1,53 +1,107 @@
-"""What `remotegpu exec` shows: the command's output on stdout, and our own lines on stderr."""
+"""`remotegpu exec`: the command's output goes to stdout, and our own lines to stderr."""
 
 from __future__ import annotations
 
+import dataclasses
+import os
 import sys
-from collections.abc import Sequence
-
-import pytest
+from pathlib import Path
 
 from ..core import records
-from ..core.matrix import Stop
 from ..core.model import Notice
-from ..core.outputs import Delivered, NotRun, Output
-from ..protocol.spec import EXIT_CODE
-from .replay import Replay
+from ..core.outputs import Delivered, Output, TestDone
+from ..core.shards.plan import PlannedFile
+from ..core.verdict import INTERRUPTED, OK, TESTS_FAILED
+from ..errors import INCOMPLETE, USAGE, RemoteGpuError, UsageError
+from ..job.arguments import Arguments
+from ..job.request import Request
+from ..protocol.spec import COMMAND, EXIT_CODE
+from ..settings import load_settings
+from ..text import Masker
+from .record import RunRecord
+from .remote_run import RemoteRun
+from .startup import dry_run, make_job, report_refusal
 from .terminal import Console
 
 
-class CommandReplay(Replay):
-    def __init__(self, session: pytest.Session, console: Console) -> None:
-        super().__init__(session, console)
-        console.verbose = True
+def run_command(
+    options: object, command: tuple[str, ...], rootdir: Path, inipath: Path | None
+) -> int:
+    """`options` is an argparse namespace with our settings. Returns the exit code."""
+    arguments = Arguments([], [], [], command=command)
+    request = Request(arguments, Path.cwd(), rootdir, inipath, {COMMAND: PlannedFile(1, 1)})
+    mask = Masker()
+    report = getattr(options, "remote_gpu_report", None) or os.environ.get("REMOTE_GPU_REPORT")
+    try:
+        settings = load_settings(options, os.environ, rootdir)
+        if settings.dry_run:
+            report = None
+            dry_run(make_job(request, settings, (), mask), mask)
+            return OK
+    except RemoteGpuError as error:
+        report_refusal(error.exit_code, mask(str(error)), report, rootdir)
+        print(f"ERROR: {mask(str(error))}", file=sys.stderr)
+        return error.exit_code
 
-    def take(self, output: Output) -> None:
-        record = output.record if isinstance(output, Delivered) else None
-        if isinstance(record, records.Output):
-            model = output.origin.model
-            lines = record.text.splitlines(True)
+    console = Console(mask)
+    console.verbose = True
+    run = RemoteRun(settings, console, RunRecord(rootdir, console.safe))
+    try:
+        outcome = run.outcome(_follow(run, request), run.record.has_failures)
+        if code := not (run.ended and run.ended.stop) and _highest_code(run.record):
+            outcome = dataclasses.replace(outcome, stop_code=code)
+        return run.finish(outcome)
+    finally:
+        run.close()
+        run.signals.restore()
+
+
+def _follow(run: RemoteRun, request: Request) -> int:
+    """Returns the exit code that pytest would give, if the command were a test."""
+    console, record = run.console, run.record
+    try:
+        stop = run.start(request).stop
+        if stop and stop.exit_code == USAGE:
+            raise UsageError(stop.cause)
+        ended = run.follow(lambda output: _show(output, record, console))
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except RemoteGpuError as error:
+        record.problems.append(console.safe(str(error)))
+        console.plain(f"ERROR: {error}")
+        return error.exit_code
+    finally:
+        run.stop()
+    record.conclude(ended)
+    failures = [entry for entry in record.entries if entry["outcome"] != "passed"]
+    for entry in failures:
+        console.alert(f"{entry.get('model', '')} {entry['message']}".strip())
+    if record.is_incomplete and ended.details:
+        console.plain(ended.details)
+    if ended.artifacts:
+        console.show(Notice(f"artifacts are in {ended.artifacts_folder}"))
+    return TESTS_FAILED if failures else OK if record.entries else INCOMPLETE
+
+
+def _show(output: Output, record: RunRecord, console: Console) -> None:
+    match output:
+        case TestDone():
+            record.test(output)
+        case Delivered(origin, records.Output(text)):
+            lines = text.splitlines(True)
+            prefix = f"[{origin.model}] " if origin.model else ""
             try:
-                sys.stdout.writelines(f"[{model}] {line}" if model else line for line in lines)
+                sys.stdout.writelines(prefix + line for line in lines)
                 sys.stdout.flush()
             except OSError:
-                self.console.lose_terminal()
-        elif isinstance(record, records.Note):
-            self.console.show(Notice(record.text, warning=True))
-        else:
-            super().take(output)
+                console.lose_terminal()
+        case Delivered(_, records.Note(text)):
+            console.show(Notice(text, warning=True))
+        case Delivered(origin, extra):
+            record.extra(origin, extra)
 
-    def conclude(self, not_run: Sequence[NotRun], details: str, stop: Stop | None) -> None:
-        super().conclude(not_run, details, stop)
-        for entry in self.entries:
-            if entry["outcome"] != "passed":
-                self.console.alert(f"{entry.get('model', '')} {entry['message']}".strip())
-        if self.incomplete and details:
-            self.console.plain(details)
-        if self._artifacts and self._artifacts.written:
-            self.console.show(Notice(f"artifacts are in {self._artifacts.folder}"))
 
-    @property
-    def exit_code(self) -> int | None:
-        """The command's, or its highest on the models of a matrix. None if it never failed."""
-        codes = (int(entry.get("numbers", {}).get(EXIT_CODE, 0)) for entry in self.entries)
-        return min(max(codes, default=0), 255) or None
+def _highest_code(record: RunRecord) -> int:
+    """The command's exit code, or its highest on the models of a matrix."""
+    codes = (int(entry.get("numbers", {}).get(EXIT_CODE, 0)) for entry in record.entries)
+    return min(max(codes, default=0), 255)

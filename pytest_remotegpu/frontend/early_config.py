@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from ..job.arguments import sort_arguments, started_as_module
+from .arguments import sort_arguments, started_as_module
 
 
 def hide_project(config: pytest.Config) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from ..core.fleet.budget import likely_cost
 from ..core.fleet.machine import Machine, Phase
-from ..core.run import Run
+from ..engine.events import Progress
 from ..text import count, dollars, format_duration
 
 _MOST_ROWS = 8
@@ -25,9 +25,10 @@ def describe_machine(machine: Machine) -> str:
     return f"{machine.name} ({facts}) {machine.phase.value}"
 
 
-def progress_line(run: Run, now: float) -> str:
-    machines, total, finished = run.fleet.machines, run.tests_known, run.tests_finished
-    if not run.is_collected:
+def progress_line(progress: Progress) -> str:
+    machines, now = progress.machines, progress.now
+    total, finished = progress.tests_known, progress.tests_finished
+    if not progress.is_collected:
         parts = [f"collected {count(total, 'test')} so far" if total else "no tests collected yet"]
     else:
         parts = [f"{finished}/{total} tests" if finished else f"{count(total, 'test')} to run"]
@@ -39,19 +40,19 @@ def progress_line(run: Run, now: float) -> str:
         parts.append(f"about {format_duration(left)} left")
     if any(machine.offer.price_per_hour for machine in machines):
         spent = sum(likely_cost(machine, now) for machine in machines)
-        parts.append(f"{dollars(spent)} of {dollars(run.limits.budget)}")
-    return ", ".join([*parts, f"timeout in {format_duration(run.fleet.deadline - now)}"])
+        parts.append(f"{dollars(spent)} of {dollars(progress.budget)}")
+    return ", ".join([*parts, f"timeout in {format_duration(progress.deadline - now)}"])
 
 
-def phases_line(run: Run) -> str:
+def phases_line(progress: Progress) -> str:
     """Each machine's phase, and the output of the first that is being set up."""
-    machines = run.fleet.inventory.wanted()
+    machines = [machine for machine in progress.machines if machine.is_wanted]
     phases = ", ".join(f"{machine.name} {machine.phase.value}" for machine in machines)
     outputs = (f"; {each.name}: {each.last_line}" for each in machines if each.last_line)
     return phases + next(outputs, "")
 
 
-def fleet_table(run: Run, now: float, width: int, safe: Callable[[str], str]) -> str:
+def fleet_table(progress: Progress, width: int, safe: Callable[[str], str]) -> str:
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
@@ -60,7 +61,7 @@ def fleet_table(run: Run, now: float, width: int, safe: Callable[[str], str]) ->
     # Only the last column gives way to a narrow terminal.
     for is_last in (False,) * _FIXED_COLUMNS + (True,):
         table.add_column(no_wrap=not is_last)
-    machines = run.fleet.inventory.present()
+    machines = [machine for machine in progress.machines if machine.is_present]
     for machine in machines[:_MOST_ROWS]:
         phase = machine.phase
         cells = [
@@ -68,7 +69,7 @@ def fleet_table(run: Run, now: float, width: int, safe: Callable[[str], str]) ->
             (machine.gpu, ""),
             (_price(machine), ""),
             (phase.value, _STYLES.get(phase, "yellow")),
-            (format_duration(now - machine.phases[phase]), "dim"),
+            (format_duration(progress.now - machine.phases[phase]), "dim"),
         ]
         texts = [Text(safe(text), style, no_wrap=True) for text, style in cells]
         last = f"{machine.tests_done} done" if machine.tests_done else safe(machine.last_line)
@@ -79,5 +80,5 @@ def fleet_table(run: Run, now: float, width: int, safe: Callable[[str], str]) ->
     console.print()
     if machines:
         console.print(table)
-    console.print(Text(more + progress_line(run, now), "cyan"), no_wrap=True, overflow="ellipsis")
+    console.print(Text(more + progress_line(progress), "cyan"), no_wrap=True, overflow="ellipsis")
     return buffer.getvalue()

@@ -1,4 +1,4 @@
-"""What the results, taken together, say about the GPU: unused, too few, or flaky tests on it."""
+"""What the results, taken together, say about the GPU: unused, or too few."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from ..core.records import Report
 from ..text import count, one_line
 
-_WANTS_MORE_CARDS = re.compile(
+_WANTS_MORE_GPUS = re.compile(
     r"(multi|multiple|more|several|two|four|eight|[2-9]|[<>] ?1)\W{0,3}(\w+ )?(gpu|card|device)"
     r"|(gpus|cards|devices|device_count\W*) ?(<|>=?) ?\d|not enough (\w+ )?(gpu|card|device)",
     re.IGNORECASE,
@@ -17,7 +17,7 @@ _WANTS_MORE_CARDS = re.compile(
 _MOST_REASONS = 10
 
 
-class Health:
+class GpuHints:
     def __init__(self) -> None:
         self.expects_gpu = False
         # By model of the matrix, which is empty outside one.
@@ -48,7 +48,7 @@ class Health:
                 "Does the suite need an option or a variable (`env`) to choose it?"
             )
         for model, reasons in self._skips.items():
-            wanting = sum(n for why, n in reasons.items() if _WANTS_MORE_CARDS.search(why))
+            wanting = sum(n for why, n in reasons.items() if _WANTS_MORE_GPUS.search(why))
             if wanting:
                 yield (
                     f"{count(wanting, 'test')} skipped for want of more GPUs{_on(model)}. "

@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import re
+from collections.abc import Sequence
+from html import escape
+from pathlib import Path
 
 from junitparser import Error, Failure, JUnitXml
 
+_NOT_IN_XML = re.compile("[^\t\n\r\x20-\x7e\x80-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
-def join_split_cases(path: str) -> None:
+
+def written_file(option: str | None) -> Path | None:
+    """The file of `--junitxml`, if there is one that can be read back."""
+    path = Path(os.path.expanduser(os.path.expandvars(option or "")))
+    return path if path.is_file() and not os.path.abspath(path).startswith("/dev/") else None
+
+
+def join_split_cases(path: Path) -> None:
     """pytest gives two cases to a test that fails and then errors in teardown. Make them one.
 
     Viewers tell tests apart by name, and drop a second case or take it for a retry.
     """
-    path = os.path.expanduser(os.path.expandvars(path))
-    if not os.path.isfile(path) or os.path.abspath(path).startswith("/dev/"):
-        return
-    document = JUnitXml.fromfile(path)
+    document = JUnitXml.fromfile(str(path))
     for suite in document:
         previous = None
         for case in list(suite):
@@ -31,4 +41,37 @@ def join_split_cases(path: str) -> None:
             else:
                 previous = case
         suite.tests = len(list(suite))
-    document.write(path)
+    document.write(str(path))
+
+
+def _xml(text: str) -> str:
+    return escape(_NOT_IN_XML.sub(lambda found: f"#x{ord(found[0]):02X}", text))
+
+
+def append_errors(path: Path, prefix: str | None, errors: Sequence[tuple[str, str]]) -> None:
+    """Add a case for each node id and its text, as pytest would. An XML library is too slow."""
+
+    @functools.cache
+    def classname(parents: str) -> str:
+        file, *classes = parents.split("::")
+        names = [prefix, file.replace("/", ".").removesuffix(".py"), *classes]
+        return _xml(".".join(filter(None, names)))
+
+    @functools.cache
+    def error(text: str) -> str:
+        message = _xml(f'failed on setup with "{text}"')
+        return f'<error message="{message}">{_xml(text)}</error>'
+
+    def case(nodeid: str, text: str) -> str:
+        address, bracket, parameters = nodeid.partition("[")
+        parents, _, name = address.rpartition("::")
+        name = _xml(name + bracket + parameters)
+        opening = f'<testcase classname="{classname(parents)}" name="{name}" time="0.000">'
+        return f"{opening}{error(text)}</testcase>"
+
+    start, closing, end = path.read_text("utf-8").rpartition("</testsuite>")
+    for total in ("errors", "tests"):
+        pattern = rf'(<testsuite\b[^>]* {total}=")(\d+)'
+        start = re.sub(pattern, lambda m: f"{m[1]}{int(m[2]) + len(errors)}", start, count=1)
+    cases = "".join(case(*each) for each in errors)
+    path.write_text(start + cases + closing + end, "utf-8")

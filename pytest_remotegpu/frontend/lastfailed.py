@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import pytest
@@ -47,6 +47,11 @@ class LastFailed:
         if known and skipped_files:
             status += f" (skipped {count(skipped_files, 'file')})"
         plugin._report_status = status
+
+    def add(self, nodeids: Iterable[str]) -> None:
+        """For errors that pytest's hooks have not seen."""
+        if self._plugin:
+            self._plugin.lastfailed.update(dict.fromkeys(nodeids, True))
 
     def merge_models(self, entries: Sequence[Entry]) -> None:
         """After a matrix, a test has failed if it has on any model."""

@@ -2,62 +2,48 @@
 
 from __future__ import annotations
 
-import dataclasses
+import time
 from collections import Counter
 from collections.abc import Generator, Hashable, Iterable, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
 import pytest
 from _pytest.junitxml import xml_key
 
 from ..core import records
-from ..core.matrix import Stop
 from ..core.model import Notice
-from ..core.outputs import (
-    Delivered,
-    MoreCollected,
-    NotRun,
-    Origin,
-    Output,
-    SuiteCollected,
-    TestDone,
-)
+from ..core.outputs import Delivered, MoreCollected, Origin, Output, SuiteCollected, TestDone
 from ..core.records import Listing, Report, Warned
-from ..engine.artifacts import Artifacts
-from ..protocol.ids import file_of
+from ..engine.events import Ended
+from ..job.job import Job
 from ..protocol.items import Item
-from ..results.model import Attempt, Entry
-from ..text import abbreviate, count, make_safe, one_line
+from ..results.model import Attempt
+from ..text import abbreviate, count, one_line
+from . import junit
 from . import reports as rebuild
 from .coverage import Coverage
-from .gpu_hints import Health
 from .lastfailed import LastFailed
 from .missing import Missing
-from .runreport import entry_for_result, entry_for_test, explanation, outcome_of
+from .record import Error, RunRecord, whole_file
 from .terminal import Console
 
 T = TypeVar("T", bound=Hashable)
 
 # Past this many, the terminal only counts the tests that did not run. JUnit lists them all.
 _MOST_SHOWN_NOT_RUN = 20
+# After a signal, only so many tests that did not run go through pytest's hooks, or for so long.
+_ALWAYS_THROUGH_HOOKS, _HOOKS_AFTER_SIGNAL_S = 1000, 0.5
 _SAME_NAMES = (
     "Two test files have one module name, which plain pytest refuses too. To give each file a "
     "process of its own, set isolate=file."
 )
 
 
-def _whole_file(name: str) -> Item:
-    """Stands for a file in an error that belongs to none of its tests."""
-    name = one_line(name, 4096)
-    return Item(name, name, None, f"{name} (the whole file)")
-
-
-def _on(model: str, case: Item) -> Item:
+def _on(model: str, item: Item) -> Item:
     """In a matrix each test has several results, which their names must tell apart."""
     if not model:
-        return case
-    return case._replace(nodeid=f"{case.nodeid} [{model}]", domain=f"{case.domain} [{model}]")
+        return item
+    return item._replace(nodeid=f"{item.nodeid} [{model}]", domain=f"{item.domain} [{model}]")
 
 
 def _with_earlier_attempts(done: TestDone) -> list[Report]:
@@ -82,40 +68,35 @@ def _where_it_failed(attempts: Iterable[Attempt]) -> str:
 
 
 class Replay:
-    def __init__(self, session: pytest.Session, console: Console) -> None:
+    def __init__(self, session: pytest.Session, console: Console, record: RunRecord) -> None:
         self.session = session
         self.config = session.config
         self.hook = session.config.hook
         self.console = console
+        self.record = record
         self.is_collected = self.is_concluded = False
-        self.several_at_once = False
-        self.has_failures = False
-        self.incomplete = False
-        self.split_cases = False
-        self.bad_exit_code = 0
-        self.entries: list[Entry] = []
-        self._last_failed = LastFailed(session.config)
-        self._coverage: Coverage | None = None
         # Only where the environment is of our making.
         self.missing: Missing | None = None
-        self._artifacts: Artifacts | None = None
+        self._last_failed = LastFailed(session.config)
+        self._coverage: Coverage | None = None
         self._seen: Counter[Hashable] = Counter()
         self._order: dict[str, int] = {}
-        self._any_deselected = self._has_one_session = False
+        self._several_at_once = self._any_deselected = self._has_one_session = False
         self._notes: list[str] = []
         # By its text: the machine of each process that has printed it.
         self._summaries: dict[str, list[str]] = {}
-        self._last_files: dict[str, str] = {}
-        self._bad_exits: list[tuple[records.BadExit, str]] = []
+        self._artifacts_line = ""
+        # The reports that the terminal only counts.
         self._unlisted: set[int] = set()
-        self.problems: list[str] = []
-        self.health = Health()
         self._remarks: list[str] = []
         self._advice: list[str] = []
+        # What the JUnit file needs, once pytest has written it: errors by node id.
+        self._has_split_cases = False
+        self._not_in_junit: list[tuple[str, str]] = []
 
-    def prepare(self, root: Path, here: Path, measures_coverage: bool) -> None:
-        self._artifacts = Artifacts(here)
-        self._coverage = Coverage(self.config, root) if measures_coverage else None
+    def prepare(self, job: Job) -> None:
+        self._coverage = Coverage(self.config, job.layout.root) if job.policy.coverage else None
+        self.missing = None if job.provider.in_place else Missing(job)
 
     def _new(self, values: Iterable[T]) -> list[T]:
         """Each process repeats what its conftests and imports cause; plain pytest has it once."""
@@ -154,9 +135,9 @@ class Replay:
     def collection(self, entries: Sequence[SuiteCollected]) -> None:
         session = self.session
         self.is_collected = True
-        self.several_at_once = len(entries) > 1 or entries[0].is_parallel
+        self._several_at_once = len(entries) > 1 or entries[0].is_parallel
         self._has_one_session = None in entries[0].listings
-        if self.several_at_once:
+        if self._several_at_once:
             self.console.leave_out_file_names()
         try:
             for found in entries:
@@ -179,12 +160,7 @@ class Replay:
 
     def _collect_reports(self, reports: Iterable[Report], model: str) -> None:
         for report, _ in self._new((report, model) for report in reports):
-            outcome = outcome_of([report])
-            self.has_failures |= report.outcome == "failed"
-            self.health.note(model, outcome, [report])
-            why = explanation([report], None, self.config.rootpath)
-            entry = entry_for_test(report.nodeid, outcome, model=model, whole_file=True, **why)
-            self.entries.append(entry)
+            self.record.collect_report(report, model)
             named = report._replace(nodeid=_on(model, Item(report.nodeid)).nodeid)
             built = rebuild.collect_report(named)
             if "import file mismatch" in str(built.longrepr):
@@ -228,45 +204,41 @@ class Replay:
         for error in more.errors:
             reports = (error._replace(when="setup"), Report("teardown", "passed"))
             self._test(
-                TestDone(_whole_file(error.nodeid), records.Result(0, 0, reports), more.origin)
+                TestDone(whole_file(error.nodeid), records.Result(0, 0, reports), more.origin)
             )
 
     def _test(self, done: TestDone) -> None:
-        case, reports, machine = done.item, done.result.reports, done.origin
-        if machine.slot and not self.several_at_once:  # The fleet has grown.
-            self.several_at_once = True
+        item, reports, machine = done.item, done.result.reports, done.origin
+        if machine.slot and not self._several_at_once:  # The fleet has grown.
+            self._several_at_once = True
             self.console.leave_out_file_names()
-        self._last_files[machine.name] = case.nodeid
         properties: list[tuple[str, object]] = [
             ("machine", machine.name),
             ("gpu", machine.gpu or "none"),
         ]
-        entry, model = entry_for_result(done, self.config.rootpath), machine.model
-        case, outcome = _on(model, case), entry["outcome"]
+        entry, model = self.record.test(done), machine.model
+        item, outcome = _on(model, item), entry["outcome"]
         if model:
             properties.append(("model", model))
         if "flaky" in entry:
             properties.append(("flaky", _where_it_failed(entry["flaky"])))
-            self._remarks.append(f"FLAKY {case.nodeid} - {properties[-1][1]}")
+            self._remarks.append(f"FLAKY {item.nodeid} - {properties[-1][1]}")
         elif "ran_alone" in entry:
-            self._remarks.append(f"ALONE {case.nodeid} - ran out of memory on a shared GPU")
-        self._log(case, _with_earlier_attempts(done) if done.earlier else reports, properties)
+            self._remarks.append(f"ALONE {item.nodeid} - ran out of memory on a shared GPU")
+        self._log(item, _with_earlier_attempts(done) if done.earlier else reports, properties)
         self._warn(done.result.warnings)
-        self.health.note(model, outcome, reports)
-        self.has_failures |= outcome in ("failed", "error")
-        self.split_cases |= outcome == "failed" and reports[-1].outcome == "failed"
-        self.entries.append(entry)
+        self._has_split_cases |= outcome == "failed" and reports[-1].outcome == "failed"
 
     def _log(
-        self, case: Item, reports: Iterable[Report], properties: list[tuple[str, object]]
+        self, item: Item, reports: Iterable[Report], properties: list[tuple[str, object]]
     ) -> list[pytest.TestReport]:
-        location = (case.path, case.line, case.domain)
-        built = [rebuild.phase_report(case, report, properties) for report in reports]
-        self.hook.pytest_runtest_logstart(nodeid=case.nodeid, location=location)
+        location = (item.path, item.line, item.domain)
+        built = [rebuild.phase_report(item, report, properties) for report in reports]
+        self.hook.pytest_runtest_logstart(nodeid=item.nodeid, location=location)
         for report in built:
             self._fold_if_module_is_missing(report)
             self.hook.pytest_runtest_logreport(report=report)
-        self.hook.pytest_runtest_logfinish(nodeid=case.nodeid, location=location)
+        self.hook.pytest_runtest_logfinish(nodeid=item.nodeid, location=location)
         return built
 
     def _extra(self, machine: Origin, record: records.Extra) -> None:
@@ -280,76 +252,84 @@ class Replay:
                 self._warn(self._new(record.warnings))
                 if record.text.strip():
                     self._summaries.setdefault(record.text, []).append(machine.name)
-                junit = self.config.stash.get(xml_key, None)
-                for name, value in self._new(record.properties) if junit else ():
-                    assert junit
-                    junit.add_global_property(name, value)
-            case records.BadExit():
-                file = record.file or file_of(self._last_files.get(machine.name, "."))
-                self._bad_exits.append((dataclasses.replace(record, file=file), machine.model))
-            case records.GpuUsed():
-                self.health.used_gpu.add(machine.model)
+                if xml := self.config.stash.get(xml_key, None):
+                    for name, value in self._new(record.properties):
+                        xml.add_global_property(name, value)
             case records.Covered() if self._coverage:
                 self._coverage.add(record)
-            case records.Artifact() if self._artifacts:
-                try:
-                    self._artifacts.write(machine.name, record)
-                except (OSError, ValueError) as error:
-                    for text in self._new([f"The artifact {record.path} was not saved: {error}"]):
-                        self._own_warning(make_safe(text))
+            case _:
+                self.record.extra(machine, record)
 
     def _own_warning(self, text: str) -> None:
         self._warn([Warned(text, "RemoteGpuWarning", "remote-gpu", 0, "", "runtest", "remote-gpu")])
 
-    def conclude(self, not_run: Sequence[NotRun], details: str, stop: Stop | None) -> None:
+    def conclude(self, ended: Ended) -> None:
         """Report what has no result as errors, and what went wrong outside any test."""
         self.is_concluded = True
         self.config.option.maxfail = 0  # The stop has a cause of its own.
-        for bad_exit, model in self._bad_exits:
-            self.bad_exit_code = self.bad_exit_code or bad_exit.code
-            self._error(bad_exit.file, model, bad_exit.text)
-        cause = stop.cause if stop else ""
-        # Whoever interrupts a run knows why the rest is missing.
-        interrupted = stop and stop.exit_code == pytest.ExitCode.INTERRUPTED
-        self.incomplete = bool(not_run or cause or self.problems)
-        for index, missing in enumerate(not_run):
-            text = f"not run: {self.console.safe(missing.cause)}"
-            report = self._error(missing.what, missing.model, text)
-            if index >= (1 if interrupted else _MOST_SHOWN_NOT_RUN):
-                self._unlisted.add(id(report))
-        if self.incomplete:
-            causes = Counter((one_line(n.cause, 1000), type(n.what), n.model) for n in not_run)
-            for (text, kind, model), number in causes.most_common(10):
-                what = count(number, "file" if kind is str else "test")
-                self.problems.append(f"{what} did not run{model and f' on {model}'}: {text}")
-            self.problems += filter(None, ["" if not_run else cause, details])
+        record, stop = self.record, ended.stop
+        crashes, not_run = record.conclude(ended)
+        for error in crashes:
+            self._error(error)
+        self._not_run(not_run, bool(stop and stop.exit_code == pytest.ExitCode.INTERRUPTED))
         # If `-k` has selected nothing, a module that skips as a whole is beside the point.
         selected = self.session.items or not self._any_deselected
         if selected and not stop and not self.config.option.collectonly:
-            self.problems += self.health.problems()
-            self.incomplete = bool(self.problems)
-            self._advice += () if self.incomplete else self.health.warnings()
-        if self._coverage and self.incomplete:
+            for problem in record.hints.problems():
+                record.add_problem(problem)
+            self._advice += () if record.is_incomplete else record.hints.warnings()
+        if self._coverage and record.is_incomplete:
             self._coverage.withhold()
-            self.problems.append("Coverage is not reported for an incomplete run.")
+            record.problems.append("Coverage is not reported for an incomplete run.")
         elif self._coverage:
             self._coverage.hand_over()
+        if ended.artifacts:
+            files = count(ended.artifacts, "artifact")
+            self._artifacts_line = f"{files} in {ended.artifacts_folder}"
 
-    def _error(self, what: Item | str, model: str, text: str) -> pytest.TestReport:
-        case = _whole_file(what) if isinstance(what, str) else what
-        more: dict[str, Any] = {"cause": text, "message": text.partition("\n")[0], "model": model}
-        self.entries.append(
-            entry_for_test(case.nodeid, "error", whole_file=case is not what, **more)
-        )
-        case = _on(model, case)
-        if case.nodeid not in self._order and isinstance(what, str):
+    def _not_run(self, errors: Sequence[Error], is_interrupted: bool) -> None:
+        # Whoever interrupts a run knows why the rest is missing.
+        most_shown = 1 if is_interrupted else _MOST_SHOWN_NOT_RUN
+        hurry_at = time.monotonic() + _HOOKS_AFTER_SIGNAL_S
+        with self.console.batch():
+            for index, error in enumerate(errors):
+                report = self._error(error)
+                if index >= most_shown:
+                    self._unlisted.add(id(report))
+                if (
+                    is_interrupted
+                    and index >= _ALWAYS_THROUGH_HOOKS
+                    and time.monotonic() > hurry_at
+                ):
+                    self._count_without_hooks(errors[index + 1 :], report)
+                    break
+
+    def _count_without_hooks(self, errors: Sequence[Error], stand_in: pytest.TestReport) -> None:
+        """A CI runner kills us 7 s after its signal, and the hooks take that long for 30,000."""
+        self.session.testsfailed += len(errors)
+        if reporter := self.config.pluginmanager.get_plugin("terminalreporter"):
+            reporter.stats.setdefault("error", []).extend([stand_in] * len(errors))
+        self._not_in_junit = [(_on(each.model, each.item).nodeid, each.text) for each in errors]
+        self._last_failed.add(nodeid for nodeid, _ in self._not_in_junit)
+
+    def _error(self, error: Error) -> pytest.TestReport:
+        item, text = _on(error.model, error.item), error.text
+        if error.is_whole_file and item.nodeid not in self._order:
             self.session.testscollected += 1
-        failure = Report("setup", "failed", traceback=text + "\n", crash=(case.path, 0, text))
-        return self._log(case, [failure, Report("teardown", "passed")], [])[0]
+        failure = Report("setup", "failed", traceback=text + "\n", crash=(item.path, 0, text))
+        return self._log(item, [failure, Report("teardown", "passed")], [])[0]
+
+    def finish_junit(self) -> None:
+        option = self.config.option
+        if path := junit.written_file(getattr(option, "xmlpath", None)):
+            if self._has_split_cases:
+                junit.join_split_cases(path)
+            if self._not_in_junit:
+                junit.append_errors(path, option.junitprefix, self._not_in_junit)
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self) -> None:
-        self._last_failed.merge_models(self.entries)
+        self._last_failed.merge_models(self.record.entries)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, Any] | None:
@@ -363,7 +343,7 @@ class Replay:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, Any, Any]:
         stats = terminalreporter.stats
-        if self.several_at_once:
+        if self._several_at_once:
             for category, entries in stats.items():
                 if category and category != "deselected":
                     entries.sort(key=lambda entry: self._order.get(entry.nodeid, -1))
@@ -383,9 +363,9 @@ class Replay:
                 terminalreporter.write_line("\n".join(self._remarks))
             for text in self._advice:
                 self.console.show(Notice(text, warning=True))
-            if self.problems and self.is_concluded:
+            if self.record.problems and self.is_concluded:
                 terminalreporter.write_sep("=", "the remote run is incomplete", red=True, bold=True)
-                for text in self.problems:
+                for text in self.record.problems:
                     terminalreporter.write_line(self.console.safe(text))
 
     @pytest.hookimpl(specname="pytest_terminal_summary")
@@ -393,11 +373,10 @@ class Replay:
         processes = sum(map(len, self._summaries.values()))
         for text, machines in self._summaries.items():
             # Each process has counted only its own tests.
-            if processes > 1 or self.several_at_once or not self._has_one_session:
+            if processes > 1 or self._several_at_once or not self._has_one_session:
                 who = "one process" if len(machines) == 1 else f"each of {len(machines)} processes"
                 where = abbreviate(list(dict.fromkeys(machines)))
                 terminalreporter.write_sep("-", f"from {who} on {where}")
             terminalreporter.write_line(text.strip("\n"))
-        if self._artifacts and self._artifacts.written:
-            files = count(len(self._artifacts.written), "artifact")
-            terminalreporter.write_sep("-", f"{files} in {self._artifacts.folder}")
+        if self._artifacts_line:
+            terminalreporter.write_sep("-", self._artifacts_line)

@@ -58,24 +58,24 @@ class _Collector:
 class RemoteItem(pytest.Item):
     """Stands for a test that exists only on the machines."""
 
-    case: Item
+    test: Item
 
     def runtest(self) -> None:
         raise RuntimeError(f"{self.nodeid} can run only on a remote machine")
 
     def reportinfo(self) -> tuple[Any, int | None, str]:
-        return self.config.rootpath / self.case.path, self.case.line, self.case.domain
+        return self.config.rootpath / self.test.path, self.test.line, self.test.domain
 
     def listchain(self) -> list[Any]:
-        tree = self.case.tree
+        tree = self.test.tree
         if not tree:
             return super().listchain()
         return [self.session, *(_Collector(tree[: end + 1]) for end in range(len(tree)))]
 
 
-def make_item(session: pytest.Session, case: Item) -> RemoteItem:
-    item = RemoteItem.from_parent(session, name=case.domain or case.nodeid, nodeid=case.nodeid)
-    item.case = case
+def make_item(session: pytest.Session, test: Item) -> RemoteItem:
+    item = RemoteItem.from_parent(session, name=test.domain or test.nodeid, nodeid=test.nodeid)
+    item.test = test
     return item
 
 
@@ -93,11 +93,11 @@ def collect_report(report: Report) -> pytest.CollectReport:
 
 
 def phase_report(
-    case: Item, report: Report, machine: list[tuple[str, object]]
+    test: Item, report: Report, machine: list[tuple[str, object]]
 ) -> pytest.TestReport:
     if report.crash and not report.crash[0]:
         # The daemon does not know where the test is that has killed its process.
-        report = report._replace(crash=(case.path, (case.line or 0) + 1, report.crash[2]))
+        report = report._replace(crash=(test.path, (test.line or 0) + 1, report.crash[2]))
     extra: dict[str, Any] = {"when": report.when, "outcome": report.outcome}
     for name in ("wasxfail", "subtest"):
         if getattr(report, name) is not None:
@@ -105,8 +105,8 @@ def phase_report(
     if report.status:
         extra["remote_status"] = report.status
     return (pytest.TestReport if report.subtest is None else SubtestReport)(
-        nodeid=case.nodeid,
-        location=(case.path, case.line, case.domain),
+        nodeid=test.nodeid,
+        location=(test.path, test.line, test.domain),
         keywords=dict.fromkeys(report.keywords, 1),
         longrepr=_longrepr(report),
         sections=report.sections,

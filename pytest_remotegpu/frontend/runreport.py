@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
-
-import pytest
 
 from ..core.fleet.machine import Machine, State
 from ..core.outputs import Origin, TestDone
@@ -21,7 +18,6 @@ from ..protocol.journal import clip
 from ..results import model
 from ..results.failures import kind_of
 
-CACHE_KEY = "remotegpu/report"
 _LONGEST_MESSAGE = 1000
 _LONGEST_DETAILS = 10_000
 _FRAME = re.compile(r"(?m)^([^\s:]{1,300}\.py):(\d{1,7}): ")
@@ -54,7 +50,15 @@ def entry_for_test(
     return cast(model.Entry, entry)
 
 
-def explanation(reports: Sequence[Report], case: Item | None, rootdir: Path) -> dict[str, Any]:
+def entry_for_error(nodeid: str, is_whole_file: bool, model_name: str, cause: str) -> model.Entry:
+    """For a test that did not run, or a process that died outside any test."""
+    message = cause.partition("\n")[0]
+    return entry_for_test(
+        nodeid, "error", whole_file=is_whole_file, cause=cause, message=message, model=model_name
+    )
+
+
+def explanation(reports: Sequence[Report], item: Item | None, rootdir: Path) -> dict[str, Any]:
     """Why a test did not simply pass, and where."""
     report = next((each for each in reports if each.outcome == "failed"), None)
     if report is None:
@@ -65,7 +69,7 @@ def explanation(reports: Sequence[Report], case: Item | None, rootdir: Path) -> 
     message = report.crash[2] if report.crash else (errors or details.splitlines() or [""])[-1]
     places = [(path, int(line)) for path, line in _FRAME.findall(details[-_LONGEST_DETAILS:])]
     places += [report.crash[:2]] if report.crash else []
-    location = [case.path, (case.line or 0) + 1] if case else None
+    location = [item.path, (item.line or 0) + 1] if item else None
     for path, line in places:
         whole = Path(os.path.abspath(path))
         if line and whole.is_relative_to(rootdir) and "-packages/" not in path:
@@ -147,12 +151,9 @@ def refusal_report(exit_code: int, reason: str) -> model.Report:
     return {"exit_code": exit_code, "problems": [reason], **nothing}
 
 
-def write_report(report: model.Report, config: pytest.Config, path: str | None) -> None:
-    text = json.dumps({"version": model.VERSION, **report}) + "\n"
-    if cache := getattr(config, "cache", None):
-        # pytest's own writing indents, which takes seconds and much memory for a large suite.
-        cache.set(CACHE_KEY, {})
-        with contextlib.suppress(OSError):
-            cache._getvaluepath(CACHE_KEY).write_text(text)
-    if path:
-        write_whole(config.invocation_params.dir / Path(path).expanduser(), text.encode())
+def report_text(report: model.Report) -> str:
+    return json.dumps({"version": model.VERSION, **report}) + "\n"
+
+
+def write_report(text: str, here: Path, path: str) -> None:
+    write_whole(here / Path(path).expanduser(), text.encode())

@@ -7,49 +7,46 @@ import functools
 import gc
 import os
 import sys
-import time
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import Any, NoReturn
 
 import pytest
 
 from ..core.matrix import Stop
 from ..core.model import Notice
-from ..core.outputs import NotRun, SuiteCollected
-from ..core.sessions import EarlyEnd
-from ..engine.loop import Controller
-from ..engine.preflight import preflight
-from ..engine.signals import Signals
+from ..core.verdict import Outcome
+from ..engine.events import Collected, Ended
 from ..errors import USAGE, RemoteGpuError
-from ..github.output import GitHubOutput
-from ..job.arguments import Arguments, refuse_what_cannot_work, with_workers
-from ..job.dry_run import dry_run_lines, opening_lines
-from ..job.files import list_test_files
-from ..job.job import Job, named_variables
-from ..job.spec import Specs
-from ..providers import load_provider
+from ..job.arguments import Arguments, with_workers
+from ..results.model import Report
 from ..settings import load_settings
-from ..text import Masker, count, make_safe
-from .closing import Closing
-from .command import CommandReplay
+from ..text import Masker, count
+from .arguments import refuse_what_cannot_work
+from .baseline import Regressions
 from .coverage import silence_local_coverage
-from .missing import Missing
+from .record import RunRecord
+from .remote_run import RemoteRun
 from .replay import Replay
-from .runreport import refusal_report, write_report
+from .request import make_request
+from .startup import dry_run, make_job, report_refusal
 from .terminal import Console
 
-_SHORT_BACKLOG = 300
+# Where pytest's cache has the latest run report.
+_REPORT_KEY = "remotegpu/report"
+_NO_NEW_FIRST = "--nf has no effect: the machines do not know which files are new."
+_STOPPED_BY_KNOWN = (
+    "Known failures stopped the run before it could find new ones. "
+    "With a baseline, leave out -x and --maxfail, or add --maxfail=0."
+)
 
 
 class RemoteSession:
     def __init__(self, config: pytest.Config, arguments: Arguments) -> None:
         self.config = config
         self.arguments = arguments
-        self.signals = Signals()
-        self.controller: Controller | None = None
-        self.mask = Masker(())
-        self._refusal: Stop | None = None
-        self._not_run: list[NotRun] | None = None
+        self.mask = Masker()
+        self._collected = Collected((), None)
+        self._is_closed = self._stopped_early = self._failed_otherwise = False
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> int | None:
@@ -58,143 +55,43 @@ class RemoteSession:
         report = config.option.remote_gpu_report or os.environ.get("REMOTE_GPU_REPORT")
         try:
             settings = load_settings(config.option, os.environ, config.rootpath)
-            self.settings = with_workers(settings, self.arguments)
-            report = None if self.settings.dry_run else self.settings.report
+            self.settings = settings = with_workers(settings, self.arguments)
+            report = None if settings.dry_run else settings.report
             refuse_what_cannot_work(config, self.arguments)
-            return self._dry_run() if self.settings.dry_run else None
+            if not settings.dry_run:
+                return None
+            config._do_configure()
+            request, plugins = make_request(config, self.arguments), self._plugins()
+            dry_run(make_job(request, settings, plugins, self.mask), self.mask)
+            return 0
         except RemoteGpuError as error:
-            refusal = refusal_report(error.exit_code, make_safe(self.mask(str(error))))
-            # Or an earlier run's report would pass for this one's.
-            with contextlib.suppress(OSError):
-                if report:
-                    write_report(refusal, config, report)
-            if os.environ.get("GITHUB_ACTIONS"):
-                GitHubOutput(print).finish(refusal, config.rootpath)
+            reason = self.mask(str(error))
+            report_refusal(error.exit_code, reason, report, config.rootpath)
             if error.exit_code == USAGE:
-                raise pytest.UsageError(self.mask(str(error))) from None
-            print(f"ERROR: {self.mask(str(error))}", file=sys.stderr)
+                raise pytest.UsageError(reason) from None
+            print(f"ERROR: {reason}", file=sys.stderr)
             return error.exit_code
 
-    def _make_job(self) -> Job:
-        config, settings = self.config, self.settings
-        provider = load_provider(settings, config.pluginmanager.get_plugins())
-        secrets = named_variables(settings.secret, "secret", provider.secrets)
-        self.mask = Masker([*secrets.values(), *provider.masked])
-        return Job(config, provider, self.arguments, secrets)
-
-    def _dry_run(self) -> int:
-        def say(line: str) -> None:
-            print(make_safe(self.mask(line)), flush=True)
-
-        self.config._do_configure()
-        job = self._make_job()
-        Specs(job, colour=False)  # It refuses what a real run would.
-        if self.settings.debug:
-            job.provider.debug = say
-        for line in dry_run_lines(job):
-            say(line)
-        return 0
+    def _plugins(self) -> set[object]:
+        return self.config.pluginmanager.get_plugins()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
-        self.console = Console(self.config, lambda text: self.mask(text))
-        self.replay = (CommandReplay if self.arguments.command else Replay)(session, self.console)
-        self.config.pluginmanager.register(self.replay, "remotegpu-replay")
-        self.closing = Closing(self.config, self.settings, self.console, self.replay)
+        config = self.config
+        self.console = Console(self.mask, config.pluginmanager.get_plugin("terminalreporter"))
+        self.record = RunRecord(config.rootpath, self.console.safe)
+        self.replay = Replay(session, self.console, self.record)
+        self.regressions = Regressions(config, self.record)
+        config.pluginmanager.register(self.replay, "remotegpu-replay")
+        config.pluginmanager.register(self.regressions, "remotegpu-regressions")
         # Reports pile up here and are never garbage, so looking for it so often is wasted.
-        self.config.add_cleanup(functools.partial(gc.set_threshold, *gc.get_threshold()))
+        config.add_cleanup(functools.partial(gc.set_threshold, *gc.get_threshold()))
         gc.set_threshold(50_000, 20, 100)
-        self.signals.install()
-        self.config.add_cleanup(self.signals.restore)
+        self.run = RemoteRun(self.settings, self.console, self.record)
+        self.run.amend_report, self.run.keep_report = self._amend_report, self._keep_report
+        config.add_cleanup(self.run.signals.restore)
         # Whatever else goes wrong in pytest or a plugin, this still runs.
-        self.config.add_cleanup(lambda: self._close(session))
-
-    def _start(self) -> None:
-        console = self.console
-        job = self.closing.job = self._make_job()
-        specs = Specs(job, console.has_colour)
-        self.replay.prepare(job.layout.root, job.layout.here, job.policy.coverage)
-        self.replay.health.expects_gpu = job.checks_gpu and not self.arguments.command
-        console.quiet_about_machines = job.provider.in_place
-        if not job.provider.in_place:
-            self.replay.missing = Missing(job)
-        for line in opening_lines(job):
-            console.show(Notice(line))
-        for line in job.notices:
-            console.show(Notice(line, warning=True))
-        if getattr(self.config.option, "newfirst", False):
-            console.show(
-                Notice(
-                    "--nf has no effect: the machines do not know which files are new.",
-                    warning=True,
-                )
-            )
-        if self.settings.debug:
-            console.verbose = True
-            job.provider.debug = lambda line: console.show(Notice(line))
-        budget = preflight(job.provider, console.show)
-        controller = Controller(job, specs, budget, self.mask, console)
-        self.signals.wake = controller.wake
-        self.controller = self.closing.controller = controller
-
-    def _pump(self, until: Callable[[], bool]) -> None:
-        """Run the controller, and replay what it brings, for as long as needed."""
-        assert self.controller
-        controller = self.controller
-        while not until():
-            self._heed_signals()
-            controller.step()
-            self.console.update(controller.run, controller.provider.now())
-            if self.replay.is_collected:
-                self._replay_outputs()
-
-    def _heed_signals(self) -> None:
-        assert self.controller
-        if self.signals.received:
-            self.controller.interrupt(self.signals.received)
-        elif self.console.broken:
-            self.controller.interrupt("the loss of its terminal")
-
-    def _replay_outputs(self) -> None:
-        assert self.controller
-        outputs = self.controller.run.outputs
-        while outputs:
-            # A worker may be waiting for orders. But taking in more must not outrun the replay.
-            until = time.monotonic() + (0.005 if len(outputs) < _SHORT_BACKLOG else 0.2)
-            with self.console.batch():
-                while outputs and time.monotonic() < until:
-                    self.replay.take(outputs.popleft())
-            # A long backlog must neither delay a destroy nor let a lease run out.
-            if outputs:
-                self._heed_signals()
-                self.controller.step(wait=False)
-
-    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_collection")
-    def pytest_wait_for_collection(self) -> Generator[None, Any, Any]:
-        try:
-            self._start()
-        except RemoteGpuError as error:
-            if error.exit_code == USAGE:
-                self._refuse(str(error))
-            self._refusal = Stop(self.mask(str(error)))
-            return (yield)
-        assert self.controller
-        run = self.controller.run
-        self._pump(lambda: run.is_collected)
-        self.console.hide_fleet()
-        self._raise_usage_error()
-        for found in self._collected():
-            self.replay.show_header(found)
-        return (yield)
-
-    def pytest_collection(self, session: pytest.Session) -> bool:
-        if self.controller:
-            self.replay.collection(self._collected())
-        return True
-
-    def _collected(self) -> list[SuiteCollected]:
-        assert self.controller
-        return [e.collected for e in self.controller.run.entries.values() if e.collected]
+        config.add_cleanup(lambda: self._close(session))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_report_header(self) -> Generator[None, Any, Any]:
@@ -203,18 +100,38 @@ class RemoteSession:
             self.console.local_header.update([lines] if isinstance(lines, str) else lines)
         return said
 
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_collection")
+    def pytest_wait_for_collection(self) -> Generator[None, Any, Any]:
+        if getattr(self.config.option, "newfirst", False):
+            self.console.show(Notice(_NO_NEW_FIRST, warning=True))
+        request = make_request(self.config, self.arguments, self.console.has_colour)
+        try:
+            self._collected = collected = self.run.start(request, self._plugins())
+        except RemoteGpuError as error:
+            self._refuse(str(error))
+        if job := self.run.job:
+            self.replay.prepare(job)
+            self.regressions.use(job.baseline)
+        if collected.stop and collected.stop.exit_code == USAGE:
+            self._refuse(collected.stop.cause)
+        self._raise_usage_error(collected.stop)
+        for suite in collected.suites:
+            self.replay.show_header(suite)
+        return (yield)
+
+    def pytest_collection(self) -> bool:
+        if self._collected.suites:
+            self.replay.collection(self._collected.suites)
+        return True
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         errors = session.testsfailed
-        if self.controller:
-            run = self.controller.run
-            self._pump(lambda: run.over)
-            self._replay_outputs()
-            self._raise_usage_error()
-        stop = self._conclude()
-        if isinstance(self.replay, CommandReplay) and not stop:
-            self.closing.exit_code = self.replay.exit_code
-        end = (stop and stop.by_pytest) or (None if stop and stop.cause else self._exit_call())
+        ended = self.run.follow(self.replay.take)
+        stop = ended.stop
+        self._raise_usage_error(stop)
+        self.replay.conclude(ended)
+        end = (stop and stop.by_pytest) or (None if stop and stop.cause else ended.exit_call)
         if stop and stop.exit_code == pytest.ExitCode.INTERRUPTED:
             raise session.Interrupted(stop.cause.removeprefix("the run was interrupted "))
         if end and end.reason == "exit":
@@ -229,68 +146,77 @@ class RemoteSession:
             raise session.Failed(session.shouldfail)
         return True
 
-    def _exit_call(self) -> EarlyEnd | None:
-        """In a matrix, one model's `pytest.exit` must not decide for the others."""
-        entries = list(self.controller.run.entries.values()) if self.controller else []
-        ends = [entry.tally.sessions.exit(bool(entry.tally.suite.size)) for entry in entries]
-        return ends[0] if ends and all(ends) else None
-
-    def _stop_reason(self) -> Stop | None:
-        return self.controller.run.stop_reason if self.controller else self._refusal
-
-    def _raise_usage_error(self) -> None:
-        stop = self._stop_reason()
-        if stop and (end := stop.by_pytest) and end.reason == "usage":
-            lines = [end.text.removeprefix("ERROR: ")]
-            if missing := self.replay.missing:
-                missing.is_repeat(end.text)
-                lines += missing.advice()
-                if "unrecognized arguments" in lines[0] or "required plugins" in lines[0]:
-                    lines.append("If a pytest plugin is missing on the machines, add it to `with`.")
-            if end.code != USAGE:
-                self.console.plain("\n".join(lines))
-                pytest.exit("pytest could not start on the machine", end.code)
-            self._refuse("\n".join(lines))
-        if stop and stop.exit_code == USAGE and not self.replay.is_collected:
-            self._refuse(stop.cause)
+    def _raise_usage_error(self, stop: Stop | None) -> None:
+        """If pytest on a machine has refused its arguments or its config."""
+        if not (stop and (end := stop.by_pytest) and end.reason == "usage"):
+            return
+        lines = [end.text.removeprefix("ERROR: ")]
+        if missing := self.replay.missing:
+            missing.is_repeat(end.text)
+            lines += missing.advice()
+            if "unrecognized arguments" in lines[0] or "required plugins" in lines[0]:
+                lines.append("If a pytest plugin is missing on the machines, add it to `with`.")
+        if end.code != USAGE:
+            self.console.plain("\n".join(lines))
+            pytest.exit("pytest could not start on the machine", end.code)
+        self._refuse("\n".join(lines))
 
     def _refuse(self, text: str) -> NoReturn:
-        self.replay.problems.append(self.console.safe(text))
+        self.record.problems.append(self.console.safe(text))
         raise pytest.UsageError(self.mask(text)) from None
-
-    def _conclude(self) -> Stop | None:
-        """Report, once, every test that should have a result and has none."""
-        stop = self._stop_reason()
-        if self._not_run is None:
-            self._not_run = []
-            details = stop.details if stop else ""
-            if self.controller:
-                self._not_run = self.controller.run.not_run()
-                for entry in self.controller.run.entries.values():
-                    self.replay.problems += entry.tally.problems
-                details = details or self.controller.run.details
-            elif stop:
-                files = list_test_files(self.config, self.arguments) or ["."]
-                self._not_run = [NotRun(name, stop.cause) for name in files]
-            self.console.hide_fleet()
-            self.replay.conclude(self._not_run, details, stop)
-        return stop
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, Any, Any]:
-        # From here on a signal has nothing left to interrupt.
-        self.signals.wake = self.signals.wake or (lambda: None)
-        if self.controller:
-            self.closing.send_destroys()
-            if session.exitstatus == pytest.ExitCode.INTERNAL_ERROR:
-                with contextlib.suppress(Exception):
-                    self._conclude()
+        self.run.stop()
+        if session.exitstatus == pytest.ExitCode.INTERNAL_ERROR and not self.replay.is_concluded:
+            # The plugin that has failed may well fail again.
+            with contextlib.suppress(Exception):
+                self.run.follow(self.replay.take if self.replay.is_collected else None)
+            with contextlib.suppress(Exception):
+                self.replay.conclude(self.run.follow(None))
         try:
             return (yield)
         finally:
             self._close(session)
 
     def _close(self, session: pytest.Session) -> None:
-        self.closing.finish(session, self._stop_reason())
+        if self._is_closed:
+            return
+        self._is_closed = True
+        try:
+            self.run.stop()
+            self.replay.finish_junit()
+            session.exitstatus = self.run.finish(self._outcome(session, self.run.follow(None)))
+        finally:
+            self.run.close()
         # pytest ends by collecting garbage ten times, to catch the leaks of tests. None ran here.
         gc.freeze()
+
+    def _outcome(self, session: pytest.Session, ended: Ended) -> Outcome:
+        implied, stop, record = int(session.exitstatus), ended.stop, self.record
+        all_are_known = self.regressions.all_failures_are_known()
+        self._stopped_early = bool(stop or session.shouldfail)
+        self._failed_otherwise = self.regressions.failed_otherwise(session)
+        by_own_choice = stop and stop.by_pytest and stop.by_pytest.reason != "fail"
+        is_cut_short = self._stopped_early and not by_own_choice
+        if all_are_known and is_cut_short and implied in (0, 1) and not record.is_incomplete:
+            record.add_problem(_STOPPED_BY_KNOWN)
+            self.console.alert(_STOPPED_BY_KNOWN)
+        outcome = self.run.outcome(implied, record.has_failures and not all_are_known)
+        if outcome.session_code not in (None, implied) and not stop:
+            self._failed_otherwise |= bool(outcome.session_code)
+            self.console.alert(f"The project's pytest ended with exit code {outcome.session_code}.")
+        return outcome
+
+    def _amend_report(self, report: Report) -> None:
+        report["stopped_early"] = self._stopped_early
+        report["failed_otherwise"] = self._failed_otherwise
+        if self.run.job:
+            self.regressions.add_to(report, self.run.job, self.run.whole_files())
+
+    def _keep_report(self, text: str) -> None:
+        if cache := getattr(self.config, "cache", None):
+            # pytest's own writing indents, which takes seconds and much memory for a large suite.
+            cache.set(_REPORT_KEY, {})
+            with contextlib.suppress(OSError):
+                cache._getvaluepath(_REPORT_KEY).write_text(text)

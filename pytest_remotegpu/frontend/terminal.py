@@ -1,4 +1,4 @@
-"""Our own lines on pytest's terminal, and the fleet view below them."""
+"""Our own lines on the terminal, and the fleet view below them."""
 
 from __future__ import annotations
 
@@ -9,13 +9,11 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
-import pytest
-
-from ..core.fleet.machine import Machine, Phase
+from ..core.fleet.machine import Phase
 from ..core.model import Notice
-from ..core.run import Run
+from ..engine.events import Progress
 from ..github.output import GitHubOutput
-from ..text import make_safe
+from ..text import Masker, make_safe
 from .fleetview import describe_machine, fleet_table, phases_line, progress_line
 
 PREFIX = "remote-gpu: "
@@ -70,9 +68,11 @@ class _Screen:
 
 
 class Console:
-    def __init__(self, config: pytest.Config, mask: Callable[[str], str]) -> None:
-        self._mask = mask
-        self._reporter: Any = config.pluginmanager.get_plugin("terminalreporter")
+    """Writes through pytest's terminal reporter; without one, to stderr."""
+
+    def __init__(self, mask: Masker, reporter: Any = None) -> None:
+        self.mask = mask
+        self._reporter = reporter
         self._screen = _Screen(self._reporter._tw._file if self._reporter else sys.stderr)
         if self._reporter:
             self._reporter._tw._file = self._screen
@@ -83,7 +83,7 @@ class Console:
         self.local_header: set[str] = set()
         self._is_terminal = self.has_colour and self._screen.isatty()
         self._drawn_at = 0.0
-        self._phases: dict[Machine, Phase] = {}
+        self._phases: dict[int, Phase] = {}
         self.github = GitHubOutput(self._raw_line) if os.environ.get("GITHUB_ACTIONS") else None
 
     @property
@@ -104,14 +104,14 @@ class Console:
         self._screen.broken = True
 
     def safe(self, text: str) -> str:
-        return make_safe(self._mask(text))
+        return make_safe(self.mask(text))
 
     def masked(self, value: Any) -> Any:
         if isinstance(value, dict):
             return {key: self.masked(each) for key, each in value.items()}
         if isinstance(value, (list, tuple)):
             return [self.masked(each) for each in value]
-        return self._mask(value) if isinstance(value, str) else value
+        return self.mask(value) if isinstance(value, str) else value
 
     def _line(self, text: str, **markup: bool) -> None:
         self._raw_line(self.safe(text), **markup)
@@ -160,20 +160,21 @@ class Console:
     def hide_fleet(self) -> None:
         self._screen.erase()
 
-    def update(self, run: Run, now: float) -> None:
+    def update(self, progress: Progress) -> None:
         moment = time.monotonic()
-        if moment < self._drawn_at + _REDRAW_S or run.over:
+        if moment < self._drawn_at + _REDRAW_S or progress.is_over:
             return
         self._drawn_at = moment
         if self._is_terminal and not self.quiet_about_machines:
             writer = self._reporter._tw
-            table = fleet_table(run, now, writer.fullwidth - 1, self.safe)
+            table = fleet_table(progress, writer.fullwidth - 1, self.safe)
             self._screen.draw(table, writer.width_of_current_line)
             return
-        for machine in [] if self.quiet_about_machines else run.fleet.inventory.wanted():
+        wanted = [machine for machine in progress.machines if machine.is_wanted]
+        for machine in [] if self.quiet_about_machines else wanted:
             # Once the dots have begun, only what goes wrong interrupts them.
-            if self._phases.get(machine) != machine.phase and not run.tests_finished:
-                self._phases[machine] = machine.phase
+            if self._phases.get(machine.number) != machine.phase and not progress.tests_finished:
+                self._phases[machine.number] = machine.phase
                 self.show(Notice(describe_machine(machine)))
         if moment > self._screen.written_at + _LONGEST_SILENCE_S:
-            self._line(f"{PREFIX}{progress_line(run, now)}; {phases_line(run)}")
+            self._line(f"{PREFIX}{progress_line(progress)}; {phases_line(progress)}")

@@ -1,24 +1,15 @@
-"""Which of pytest's arguments stay here, which go to the machines, and which cannot work."""
+"""Which of pytest's arguments stay here, which go to the machines, and in what form."""
 
 from __future__ import annotations
 
-import itertools
 import os
-import re
-import shlex
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import pytest
-
 from .. import values
 from ..errors import UsageError
-from ..options import PREFIX, takes_value
-from ..registry import all_settings, load_failures
 from ..settings import Settings, read_text
-from ..text import suggestion
 
 # Beside the settings, the options that only this side acts on, and whether each takes a value. A
 # machine may lack their plugins. Others go to the machines, where the agent overrides what it must.
@@ -29,23 +20,6 @@ LOCAL_OPTIONS = {
     "--maxprocesses": True,
     **dict.fromkeys(("--html", "--report-log", "--json-report-file"), True),
     **dict.fromkeys(("--self-contained-html", "--json-report", "--instafail"), False),
-}
-_NUMPROCESSES, _DIST = r"-n|--numprocesses\b", r"--dist\b"
-_NO_TERMINAL = "the tests have no terminal there. Use --tb=long --showlocals, or run them here"
-_NEEDS_PROJECT = "it runs no tests. Leave out --remote-gpu"
-_IN_ORDER = "it needs the tests to run one after another. Use -x, then --lf or --ff"
-_REFUSED = {
-    "usepdb": ("--pdb", _NO_TERMINAL),
-    "trace": ("--trace", _NO_TERMINAL),
-    "looponfail": ("--looponfail", "it would rent machines again and again. Use --lf"),
-    "showfixtures": ("--fixtures", _NEEDS_PROJECT),
-    "show_fixtures_per_test": ("--fixtures-per-test", _NEEDS_PROJECT),
-    "markers": ("--markers", _NEEDS_PROJECT),
-    "setuponly": ("--setup-only", _NEEDS_PROJECT),
-    "setupplan": ("--setup-plan", _NEEDS_PROJECT),
-    "stepwise": ("--stepwise", _IN_ORDER),
-    "stepwise_skip": ("--stepwise-skip", _IN_ORDER),
-    "stepwise_reset": ("--stepwise-reset", _IN_ORDER),
 }
 
 
@@ -66,21 +40,6 @@ class Arguments:
     command: tuple[str, ...] = ()
 
 
-@dataclass(eq=False)
-class Launched:
-    """Registered as a plugin by `remotegpu run`, which has hidden these from pytest."""
-
-    arguments: list[str]
-    variables: dict[str, str]
-    command: tuple[str, ...] = ()
-
-
-def started_as_module() -> bool:
-    """Under `python -m pytest` the current folder is importable, and so it must be there."""
-    spec = getattr(sys.modules["__main__"], "__spec__", None)
-    return spec is not None and spec.name == "pytest.__main__"
-
-
 def expand_files(args: Sequence[str], depth: int = 0) -> Iterator[str]:
     for arg in args:
         if arg.startswith("@") and os.path.isfile(arg[1:]):
@@ -90,31 +49,6 @@ def expand_files(args: Sequence[str], depth: int = 0) -> Iterator[str]:
             yield from expand_files(list(filter(None, lines)), depth + 1)
         else:
             yield arg
-
-
-def _without_local(args: Sequence[str], unknown: Sequence[str]) -> Iterator[str]:
-    remaining = iter(args)
-    for arg in remaining:
-        name = arg.partition("=")[0]
-        if arg == "--":
-            yield from (arg, *remaining)
-        elif not (name in LOCAL_OPTIONS or name.startswith(PREFIX)) or arg in unknown:
-            yield arg
-        elif LOCAL_OPTIONS.get(name, takes_value(name)) and arg == name:
-            next(remaining, None)
-
-
-def _take(option: str, args: list[str]) -> str | None:
-    """Remove an option of pytest-xdist's, which need not be installed, and return its value."""
-    value, remaining = None, iter(args[:])
-    args.clear()
-    for arg in remaining:
-        found = re.fullmatch(rf"(?:{option})(?:=?(\w+))?", arg)
-        if found:
-            value = found[1] or next(remaining, "")
-        else:
-            args.extend([arg, *remaining] if arg == "--" else [arg])
-    return value
 
 
 def with_workers(settings: Settings, arguments: Arguments) -> Settings:
@@ -127,75 +61,6 @@ def with_workers(settings: Settings, arguments: Arguments) -> Settings:
     except ValueError as error:
         raise UsageError(f"Bad value for -n, which means `workers` here: {error}.") from None
     return replace(settings, workers=workers)
-
-
-def sort_arguments(config: pytest.Config, parser: pytest.Parser, args: list[str]) -> Arguments:
-    """Takes what nothing here knows out of `args`, which already include the `addopts`."""
-    args[:] = expand_files(args)
-    numprocesses, dist = _take(_NUMPROCESSES, args), _take(_DIST, args)
-    known, strangers = parser.parse_known_and_unknown_args(args)
-    # argparse takes an unknown option for a path if it holds a space.
-    options = list(itertools.takewhile(lambda arg: arg != "--", args))
-    spaced = [arg for arg in known.file_or_dir if arg in options and arg.startswith("-")]
-    paths = [arg for arg in known.file_or_dir if arg not in spaced]
-    strangers = [*strangers, *spaced]
-    for stranger in strangers:
-        if stranger in args:
-            args.remove(stranger)
-    unknown = [arg for arg in strangers if arg.startswith("-")]
-    launched = [
-        each for each in config.invocation_params.plugins or () if isinstance(each, Launched)
-    ]
-    typed = launched[0].arguments if launched else config.invocation_params.args
-    if launched:
-        # Plugins are loaded by now, so the variables are harmless here.
-        del os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"]
-        os.environ.update(launched[0].variables)
-    given = list(
-        expand_files([*shlex.split(os.environ.get("PYTEST_ADDOPTS", "")), *map(str, typed)])
-    )
-    positional = [*paths, *(arg for arg in strangers if arg not in unknown)]
-    is_typed = _take(_NUMPROCESSES, given) is not None
-    _take(_DIST, given)
-    forwarded = list(_without_local(given, unknown))
-    command = launched[0].command if launched else ()
-    return Arguments(
-        forwarded, unknown, [*map(str, positional)], numprocesses, is_typed, dist or "", command
-    )
-
-
-def refuse_what_cannot_work(config: pytest.Config, arguments: Arguments) -> None:
-    for destination, (option, reason) in _REFUSED.items():
-        if config.getoption(destination, False):
-            raise UsageError(f"{option} cannot work with --remote-gpu: {reason}.")
-    names = [arg.partition("=")[0] for arg in arguments.unknown]
-    for name in names:
-        if name.startswith("--remote-gpu"):
-            known = ["--remote-gpu", *(each.option for each in all_settings().values())]
-            hints = suggestion(name, known) + load_failures()
-            raise UsageError(f"There is no option {name}.{hints}")
-    if "--cov" in names and "--no-cov" not in names:
-        raise UsageError(
-            "--cov needs pytest-cov here too, to combine the machines' data. "
-            "Install it, or add --no-cov."
-        )
-    _refuse_misled_rootdir(config, arguments)
-
-
-def _refuse_misled_rootdir(config: pytest.Config, arguments: Arguments) -> None:
-    """pytest looks for its config before any plugin loads, and takes such values for test paths."""
-    here = config.invocation_params.dir
-    if config.inipath and here.is_relative_to(config.rootpath):
-        return
-    typed = list(map(str, config.invocation_params.args))
-    for option, value in itertools.pairwise(typed):
-        has_value = "=" not in option and (takes_value(option) or option in arguments.unknown)
-        elsewhere = not Path(os.path.abspath(value)).is_relative_to(here)
-        if has_value and elsewhere and os.path.exists(value):
-            raise UsageError(
-                f"pytest took {value} for a test path, and so chose {config.rootpath} as its "
-                f"rootdir. Write {option}={value}, or put test paths before {option}."
-            )
 
 
 def relocate(args: Sequence[str], positional: Sequence[str], root: Path, here: Path) -> list[str]:

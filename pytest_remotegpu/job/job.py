@@ -7,12 +7,10 @@ import os
 import re
 from pathlib import Path
 
-import pytest
-
 from ..core.fleet.labels import LONGEST_TEXT
 from ..core.model import Limits, MachineSpec, Offer
 from ..core.shards.base import Policy
-from ..core.shards.plan import Plan, PlannedFile, make_plan
+from ..core.shards.plan import Plan, make_plan
 from ..errors import UsageError
 from ..project.metadata import nearest_project
 from ..project.recipe import make_recipe
@@ -23,10 +21,9 @@ from ..results.baseline import Baseline
 from ..state.durations import load_history
 from ..state.hosts import with_history
 from ..values import gpu_key
-from .arguments import Arguments
-from .files import list_test_files, refuse_missing_paths
-from .layout import Layout
+from .layout import Layout, refuse_missing_paths
 from .preloading import modules_to_preload
+from .request import Request
 from .source import Source
 from .unsent import sources_of_tests
 from .variables import UnsentVariables
@@ -51,17 +48,11 @@ def named_variables(
 
 
 class Job:
-    def __init__(
-        self,
-        config: pytest.Config,
-        provider: Provider,
-        arguments: Arguments,
-        secrets: dict[str, str],
-    ) -> None:
-        self.config = config
+    def __init__(self, request: Request, provider: Provider, secrets: dict[str, str]) -> None:
+        self.request = request
         self.provider = provider
         self.settings = settings = provider.settings
-        self.arguments = arguments
+        self.arguments = arguments = request.arguments
         if not settings.label.isprintable() or len(settings.label) > LONGEST_TEXT:
             raise UsageError(f"`label` must be one line of at most {LONGEST_TEXT} characters.")
         provider.refuse_unsupported()
@@ -69,9 +60,9 @@ class Job:
             if os.path.isabs(pattern) or ".." in pattern.split("/"):
                 raise UsageError(f"`artifacts` must lie inside the current folder: {pattern}")
         if not settings.ref and not settings.repo:
-            refuse_missing_paths(config, arguments, provider.in_place)
+            refuse_missing_paths(request, provider.in_place)
         self.variables = {**named_variables(settings.env, "env", provider.secrets), **secrets}
-        self.layout = layout = Layout(config, settings, arguments, provider.in_place)
+        self.layout = layout = Layout(request, settings, provider.in_place)
         self.source = Source(provider, layout)
         if not self.source.live and (settings.keep or arguments.command):
             what = "`keep`" if settings.keep else "`remotegpu exec`"
@@ -81,30 +72,29 @@ class Job:
         self.recipe = make_recipe(self.project, layout.root, settings, provider)
         provider.prepare(self.recipe.workload)
 
-        files = list_test_files(config, arguments)
         self.preload = modules_to_preload(
-            settings, config.rootpath, files, self.recipe.frameworks_used
+            settings, request.rootdir, request.files, self.recipe.frameworks_used
         )
-        sources = [] if arguments.command else sources_of_tests(config, files, layout)
+        sources = [] if arguments.command else sources_of_tests(request, layout)
         self.notices = [*provider.cautions, *self.source.notices(sources), *self.recipe.notices]
         tox = read_tox(self.project).variables
         self.unsent_variables = UnsentVariables(self.variables, tox, provider.secrets)
         if not provider.in_place:
             self.notices += self.unsent_variables.notices(sources, self.recipe.uses_tox)
-        self.last_gpu = load_history(getattr(config, "cache", None), provider.name).gpu
+        self.last_gpu = load_history(request.cache, provider.name).gpu
         self.baseline = Baseline(Path(settings.baseline)) if settings.baseline else None
         if self.baseline:
             self.notices += self.baseline.notices
-        self.plans = {model: self._make_plan(files, model) for model in self._models()}
+        self.plans = {model: self._make_plan(model) for model in self._models()}
         self.checks_gpu = bool(settings.check) or (settings.check is None and not provider.in_place)
-        option = config.option
+        options = request.options
         self.policy = Policy(
             isolate="none" if arguments.command else settings.isolate,
-            maxfail=option.maxfail or 0,
-            collect_only=option.collectonly,
-            despite_collection_errors=option.continue_on_collection_errors,
+            maxfail=options.maxfail,
+            collect_only=options.collect_only,
+            despite_collection_errors=options.despite_collection_errors,
             artifacts=bool(settings.artifacts),
-            coverage=bool(getattr(option, "cov_source", None) and not option.no_cov),
+            coverage=options.coverage,
             reruns=settings.reruns,
         )
 
@@ -156,22 +146,18 @@ class Job:
             hedges=provider.rents and provider.priced and not provider.reuses_machines,
         )
 
-    def last_failed(self) -> list[str]:
-        cache = getattr(self.config, "cache", None)
-        return sorted(cache.get("cache/lastfailed", {})) if cache else []
-
-    def _make_plan(self, files: dict[str, PlannedFile], model: str) -> Plan:
-        if getattr(self.config.option, "lf", False):
-            failed = {nodeid.partition("::")[0] for nodeid in self.last_failed()}
+    def _make_plan(self, model: str) -> Plan:
+        files, options = dict(self.request.files), self.request.options
+        if options.only_failed:
+            failed = {nodeid.partition("::")[0] for nodeid in self.request.last_failed()}
             files = {name: file for name, file in files.items() if name in failed} or files
         provider, settings = self.provider, self.settings
         gpu = model or (settings.type[0] if len(settings.type) == 1 else None)
         durations = {
             **(self.baseline.durations(files, gpu) if self.baseline else {}),
-            **load_history(getattr(self.config, "cache", None), provider.name, gpu).durations,
+            **load_history(self.request.cache, provider.name, gpu).durations,
         }
-        option = self.config.option
-        shards = 1 if option.collectonly or self.arguments.command else self.settings.shards
+        shards = 1 if options.collect_only or self.arguments.command else self.settings.shards
         picks_tests = any("::" in argument for argument in self.layout.args)
         return make_plan(
             files,
@@ -180,5 +166,5 @@ class Job:
             provider.typical_boot,
             provider.most_machines if provider.priced else min(provider.most_machines, _UNPRICED),
             workers=max(1, settings.workers) * settings.count,
-            narrowed=bool(option.keyword or getattr(option, "lf", False) or picks_tests),
+            narrowed=bool(options.keyword or options.only_failed or picks_tests),
         )

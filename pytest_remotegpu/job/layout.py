@@ -2,37 +2,60 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 from pathlib import Path
-
-import pytest
 
 from ..confinement import is_outside
 from ..engine.artifacts import ARTIFACTS_FOLDER
 from ..errors import UsageError
 from ..project.git import git
 from ..settings import Settings
-from .arguments import Arguments, relative, relocate
+from .arguments import relative, relocate
+from .request import Request
 
 _CACHES = {"__pycache__", ".pytest_cache", ".hypothesis", ARTIFACTS_FOLDER}
 
 
+def _as_on_disk(here: Path, path: Path) -> Path:
+    """The path with each part in its true case, which macOS and Windows do not insist on."""
+    found = Path()
+    for part in path.parts:
+        names = []
+        with contextlib.suppress(OSError):
+            names = [name for name in os.listdir(here / found) if name.lower() == part.lower()]
+        found /= names[0] if names and part not in names else part
+    return found
+
+
+def refuse_missing_paths(request: Request, in_place: bool) -> None:
+    """Possible only where no argument may be the value of an unknown option."""
+    here, arguments = request.here, request.arguments
+    if request.options.pyargs or any("=" not in option for option in arguments.unknown):
+        return
+    for arg in arguments.positional:
+        path = Path(arg.partition("::")[0])
+        if not os.path.exists(here / path):
+            raise UsageError(f"file or directory not found: {arg}")
+        if not in_place and (right := _as_on_disk(here, path)).parts != path.parts:
+            raise UsageError(f"Case matters in a path on the machines. For {path}, write {right}")
+
+
 class Layout:
-    def __init__(
-        self, config: pytest.Config, settings: Settings, arguments: Arguments, in_place: bool
-    ) -> None:
-        self.here = config.invocation_params.dir.resolve()
-        self.rootdir = config.rootpath.resolve()
+    def __init__(self, request: Request, settings: Settings, in_place: bool) -> None:
+        arguments = request.arguments
+        self.here = request.here.resolve()
+        self.rootdir = request.rootdir.resolve()
         self.root = self._find_root(settings.root)
         self._positional = arguments.positional
-        written = (getattr(config.option, "xmlpath", None), settings.report, settings.baseline)
+        written = (request.options.junit_path, settings.report, settings.baseline)
         self._outputs = {self.here / name for name in written if name}
 
         # The machines must come to the same rootdir and config file as we have.
         self.location_args = [f"--rootdir={relative(self.rootdir, self.here)}"]
-        if config.inipath and config.inipath.is_file() and not is_outside(config.inipath):
-            inipath = config.inipath.parent.resolve() / config.inipath.name
+        if request.inipath and request.inipath.is_file() and not is_outside(request.inipath):
+            inipath = request.inipath.parent.resolve() / request.inipath.name
             self.location_args += ["-c", relative(inipath, self.here)]
         if in_place:
             self.args = arguments.forwarded

@@ -1,4 +1,4 @@
-"""Fills in the `JobSpec` of `protocol/spec.py`, and packs it for each link."""
+"""Fills in the engine's `RunSpec`, and the `JobSpec` of `protocol/spec.py` for each link."""
 
 from __future__ import annotations
 
@@ -7,36 +7,21 @@ import os
 import random
 import shutil
 import uuid
-from collections.abc import Sequence
-
-import pytest
+from collections.abc import Callable, Sequence
 
 from ..core import decode
 from ..core.shards.plan import pin_files
+from ..engine.spec import RunSpec
 from ..errors import UsageError
 from ..links.bundle import logs_bundle
 from ..protocol.spec import JobSpec, LogsStart, SessionSpec, SetupSpec, Shard, Source
-from .arguments import relative, started_as_module
+from .arguments import relative
 from .job import Job
 
 # They change what pytest itself does or prints.
 _PYTEST_VARIABLES = ("CI", "BUILD_NUMBER", "PYTEST_PLUGINS", "PYTEST_DISABLE_PLUGIN_AUTOLOAD")
 # A container's system Python is ours to change, whatever its distribution says.
 _PIP_IN_A_CONTAINER = {"PIP_BREAK_SYSTEM_PACKAGES": "1", "PIP_ROOT_USER_ACTION": "ignore"}
-_REPORTER_OPTIONS = ("htmlpath", "report_log", "json_report")
-
-
-def artifact_limit(live: bool) -> int:
-    return decode.LIVE_ARTIFACT_BYTES if live else decode.LOGS_ARTIFACT_BYTES
-
-
-def _streams_output(config: pytest.Config) -> bool:
-    return bool(
-        getattr(config.option, "capture", "no") in ("no", "tee-sys")
-        or getattr(config.option, "setupshow", False)
-        or getattr(config.option, "log_cli_level", None) is not None
-        or (config.pluginmanager.has_plugin("logging") and config.getini("log_cli"))
-    )
 
 
 def _for_setting_up(job: Job) -> SetupSpec:
@@ -61,7 +46,7 @@ def _for_setting_up(job: Job) -> SetupSpec:
         "frameworks": list(recipe.frameworks),
         "workers": settings.workers,
         "setup_logs": bool(os.environ.get("GITHUB_ACTIONS")),
-        "setup_output": job.source.live and getattr(job.config.option, "verbose", 0) > 0,
+        "setup_output": job.source.live and job.request.options.is_verbose,
         # A stall is seen within two such periods. An own host has no replacement.
         "stall_timeout": settings.boot_timeout / 2 if provider.rents else 0,
         "adopt_orphans": own_environment or bool(settings.keep) or provider.in_place,
@@ -72,22 +57,16 @@ def _for_setting_up(job: Job) -> SetupSpec:
     }
 
 
-def _for_pytest(job: Job, colour: bool) -> SessionSpec:
-    config, layout, policy = job.config, job.layout, job.policy
-    option = config.option
-    seed = random.SystemRandom().randrange(1, 1 << 32)
-    # pytest-randomly may have chosen one here, and printed it.
-    if isinstance(chosen := getattr(option, "randomly_seed", None), int):
-        seed = chosen
-    failed_first = getattr(option, "failedfirst", False)
-    junit = bool(getattr(option, "xmlpath", None))
-    only_failed = getattr(option, "lf", False)
-    last_failed = job.last_failed() if only_failed or failed_first else None
+def _for_pytest(job: Job) -> SessionSpec:
+    layout, policy, options = job.layout, job.policy, job.request.options
+    seed = random.SystemRandom().randrange(1, 1 << 32) if options.seed is None else options.seed
+    wants_failed = options.only_failed or options.failed_first
+    last_failed = job.request.last_failed() if wants_failed else None
     return {
         "args": layout.args,
         "cwd": relative(layout.here, layout.root),
         "rootdir": relative(layout.rootdir, layout.root),
-        "cwd_on_path": started_as_module(),
+        "cwd_on_path": options.started_as_module,
         "location_args": layout.location_args,
         "run_id": uuid.uuid4().hex,
         "shard": 0,
@@ -95,7 +74,7 @@ def _for_pytest(job: Job, colour: bool) -> SessionSpec:
         "dist": job.arguments.dist,
         "despite_errors": policy.despite_collection_errors,
         "has_baseline": bool(job.baseline),
-        "failed_first": failed_first,
+        "failed_first": options.failed_first,
         "shortcuts": False,
         "seed": seed,
         "artifacts": list(job.settings.artifacts),
@@ -107,17 +86,13 @@ def _for_pytest(job: Job, colour: bool) -> SessionSpec:
         "test_timeout": job.settings.test_timeout,
         "collect_only": policy.collect_only,
         "lastfailed": last_failed or [],
-        "lf": option.last_failed_no_failures == "none" if last_failed == [] else only_failed,
-        "cache": hasattr(config, "cache"),
-        "junit": junit,
+        "lf": options.none_without_failures if last_failed == [] else options.only_failed,
+        "cache": job.request.cache is not None,
+        "junit": bool(options.junit_path),
         "coverage": policy.coverage,
-        "colour": colour,
-        "stream": _streams_output(config) or bool(job.arguments.command),
-        "passed_output": bool(
-            set(getattr(option, "reportchars", "")) & set("PXaA")
-            or (junit and config.getini("junit_logging") != "no")
-            or any(getattr(option, name, None) for name in _REPORTER_OPTIONS)
-        ),
+        "colour": options.colour,
+        "stream": options.streams_output,
+        "passed_output": options.passed_output,
     }
 
 
@@ -133,11 +108,11 @@ def _variables(job: Job, session: SessionSpec) -> dict[str, str]:
 
 
 class Specs:
-    """Makes each machine's `JobSpec`."""
+    """The `JobSpecs` of `engine/spec.py`. It refuses a job that no machine could be given."""
 
-    def __init__(self, job: Job, colour: bool) -> None:
+    def __init__(self, job: Job) -> None:
         self._job = job
-        self._setup, self._session = _for_setting_up(job), _for_pytest(job, colour)
+        self._setup, self._session = _for_setting_up(job), _for_pytest(job)
         self._variables = _variables(job, self._session)
         text = json.dumps([self._setup, self._session, self._variables, job.settings.label])
         if any(key in text for key in job.provider.secrets):
@@ -148,7 +123,6 @@ class Specs:
     def for_machine(
         self, place: tuple[int, int], gpus: int, live: bool, deleted: Sequence[str] = ()
     ) -> JobSpec:
-        """`place` is its shard's number, and the number of shards."""
         job, root = self._job, self._job.layout.root
         source = Source(name=root.name or "project")
         if job.provider.in_place:
@@ -163,7 +137,7 @@ class Specs:
             "source": source,
             "env": {**self._variables, "REMOTE_GPU_SHARD": str(place[0])},
             "output_limit": decode.LIVE_OUTPUT_BYTES if live else decode.LOGS_OUTPUT_BYTES,
-            "artifact_limit": artifact_limit(live),
+            "artifact_limit": decode.artifact_limit(live),
         }
         spec["shard"], spec["shards"] = place
         spec["worker_per_gpu"] |= gpus > 1
@@ -174,7 +148,6 @@ class Specs:
         return spec
 
     def for_logs_link(self, shard: Shard, gpus: int) -> tuple[str, dict[str, str]]:
-        """The loader and its variables."""
         provider = self._job.provider
         start = LogsStart(
             job=self.for_machine((shard["number"], shard["count"]), gpus, live=False),
@@ -204,7 +177,6 @@ class Specs:
         self.for_logs_link(shard, 1)
 
     def prepare_fallback(self) -> bool:
-        """Whether the logs link could stand in for SSH, with nothing left out."""
         source = self._job.source
         try:
             if source.may_fall_back:
@@ -213,3 +185,20 @@ class Specs:
         except UsageError:
             source.commit = None
         return source.commit is not None
+
+
+def run_spec(job: Job, specs: Specs, budget: float, mask: Callable[[str], str]) -> RunSpec:
+    return RunSpec(
+        provider=job.provider,
+        limits=job.limits(budget),
+        plans=job.plans,
+        policy=job.policy,
+        job_specs=specs,
+        offers=job.offers,
+        mask=mask,
+        root=job.layout.root,
+        here=job.layout.here,
+        tree=job.source.tree,
+        live=job.source.live,
+        last_gpu=job.last_gpu,
+    )

@@ -17,14 +17,13 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 
-import pytest
-
 from ..errors import UsageError
 from ..project.syntax import nodes_of, sources_of, strings_in
 from ..project.worktree import WorkTree, folders_of, is_environment, patterns
 from ..settings import Settings
 from ..text import abbreviate
 from .layout import Layout
+from .request import Request
 
 _LARGEST_SOURCE = 2 << 20
 _MOST_FILES, _MOST_FILES_PER_FOLDER = 10_000, 500
@@ -43,13 +42,13 @@ def read_source(path: Path) -> bytes:
     return b""
 
 
-def sources_of_tests(config: pytest.Config, files: Iterable[str], layout: Layout) -> list[Path]:
+def sources_of_tests(request: Request, layout: Layout) -> list[Path]:
     """The listed files that can hold tests, each conftest.py and `__init__.py`, and the config."""
-    python_files = [os.path.basename(pattern) for pattern in config.getini("python_files")]
-    named = {os.path.basename(arg.partition("::")[0]) for arg in config.args}
+    python_files = [os.path.basename(pattern) for pattern in request.options.test_patterns]
+    named = {os.path.basename(arg.partition("::")[0]) for arg in request.arguments.positional}
     tests = [
         path
-        for path in (Path(os.path.normpath(layout.rootdir / name)) for name in files)
+        for path in (Path(os.path.normpath(layout.rootdir / name)) for name in request.files)
         if not layout.is_output(path)
         # The others are listed for their doctests.
         if path.name in named
@@ -63,7 +62,7 @@ def sources_of_tests(config: pytest.Config, files: Iterable[str], layout: Layout
     support = (
         folder / name for folder in sorted(folders) for name in ("conftest.py", "__init__.py")
     )
-    ini = [config.inipath.parent.resolve() / config.inipath.name] if config.inipath else []
+    ini = [request.inipath.parent.resolve() / request.inipath.name] if request.inipath else []
     ini = [path for path in ini if path.is_relative_to(layout.root)]
     return list(dict.fromkeys([*tests, *filter(Path.is_file, [*support, *ini])]))
 

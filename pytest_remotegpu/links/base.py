@@ -49,7 +49,7 @@ class Link(abc.ABC):
         self._room.release(_BATCHES_IN_FLIGHT)
 
     def join(self, timeout: float) -> None:
-        if self._instance:
+        if self._thread.is_alive():
             self._thread.join(timeout)
 
     @abc.abstractmethod

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-
-import pytest
+from typing import Any, Protocol
 
 from ..results.model import Entry, card, is_own_result
 from ..values import gpu_matches
@@ -16,6 +15,14 @@ _MOST_MODELS = 8
 
 # Seconds by node id, by GPU model (empty for none), the latest model first.
 _Models = dict[str, dict[str, float]]
+
+
+class Cache(Protocol):
+    """The part of `pytest.Cache` that is used here."""
+
+    def get(self, key: str, default: Any) -> Any: ...
+
+    def set(self, key: str, value: object) -> None: ...
 
 
 @dataclass
@@ -28,7 +35,7 @@ def _key(provider: str) -> str:
     return f"remotegpu/history-{provider}"
 
 
-def _read(cache: pytest.Cache | None, provider: str) -> _Models:
+def _read(cache: Cache | None, provider: str) -> _Models:
     """It only guides the plan, so whatever is wrong in it is passed over."""
     stored = cache.get(_key(provider), None) if cache else None
     if not isinstance(stored, dict) or stored.get("version") != _VERSION:
@@ -47,7 +54,7 @@ def _read(cache: pytest.Cache | None, provider: str) -> _Models:
     }
 
 
-def load_history(cache: pytest.Cache | None, provider: str, model: str | None = None) -> History:
+def load_history(cache: Cache | None, provider: str, model: str | None = None) -> History:
     """The durations on `model`, or on the latest one. Other models fill in what it never ran."""
     models = _read(cache, provider)
     names = sorted(models, key=lambda name: not (model and gpu_matches(model, name)))
@@ -58,7 +65,7 @@ def load_history(cache: pytest.Cache | None, provider: str, model: str | None = 
 
 
 def save_history(
-    cache: pytest.Cache, provider: str, entries: Iterable[Entry], whole_files: Collection[str]
+    cache: Cache, provider: str, entries: Iterable[Entry], whole_files: Collection[str]
 ) -> None:
     """Tests of `whole_files` that were not measured no longer exist."""
     measured: _Models = defaultdict(dict)

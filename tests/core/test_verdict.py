@@ -62,7 +62,7 @@ def sessions(*ends):
         if failed:
             found.failed(worker, failed == "fatal")
         found.ended(worker, end)
-    return found
+    return found.code()
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def sessions(*ends):
     ],
 )
 def test_what_the_sessions_say(ends, implied, code):
-    assert sessions(*ends).code(implied) == code
+    assert sessions(*ends).given(implied) == code
 
 
 def test_one_model_of_a_matrix_cannot_excuse_another():

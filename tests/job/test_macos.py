@@ -3,13 +3,14 @@
 import os
 import subprocess
 import sys
-from argparse import Namespace
 
 import pytest
 
 from pytest_remotegpu.agent.runner.cuda import may_fork
 from pytest_remotegpu.errors import UsageError
-from pytest_remotegpu.job.files import refuse_missing_paths
+from pytest_remotegpu.job.arguments import Arguments
+from pytest_remotegpu.job.layout import refuse_missing_paths
+from pytest_remotegpu.job.request import Request
 
 
 @pytest.mark.parametrize(
@@ -22,10 +23,10 @@ def test_a_path_in_the_wrong_case_is_refused_unless_tests_run_in_place(
     (tmp_path / "unit").mkdir()
     (tmp_path / "unit/test_a.py").touch()
     monkeypatch.setattr(os.path, "exists", lambda path: True)
-    config = Namespace(option=Namespace(pyargs=False), invocation_params=Namespace(dir=tmp_path))
 
     def check(argument, in_place):
-        refuse_missing_paths(config, Namespace(positional=[argument], unknown=[]), in_place)
+        request = Request(Arguments([], [], [argument]), tmp_path, tmp_path, None, {})
+        refuse_missing_paths(request, in_place)
 
     check(given, in_place=True)
     check(right, in_place=False)

@@ -4,6 +4,7 @@ import pytest
 from _pytest.config import _prepareconfig
 
 from pytest_remotegpu.errors import UsageError
+from pytest_remotegpu.frontend.request import make_request
 from pytest_remotegpu.job.arguments import Arguments
 from pytest_remotegpu.job.job import Job
 from pytest_remotegpu.providers import load_provider
@@ -26,7 +27,7 @@ def notices(project, monkeypatch):
         config = _prepareconfig(["--noconftest", "--capture=no", *args])
         arguments = Arguments([*args], [], [arg for arg in args if arg[0] != "-"])
         provider = load_provider(settings_of(project, **settings))
-        return "\n".join(Job(config, provider, arguments, {}).notices)
+        return "\n".join(Job(make_request(config, arguments), provider, {}).notices)
 
     return notices
 

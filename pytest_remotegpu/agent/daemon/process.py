@@ -21,6 +21,7 @@ from ...protocol.spec import Job
 
 # The folder that the agent's package was unpacked into.
 _SITE = __file__.rpartition("/remotegpu_agent/")[0]
+_LONGEST_LINE = 1 << 16
 _TAIL_BYTES = 16_000
 
 
@@ -189,8 +190,9 @@ class TestProcess:
         self.output = (self.output + data)[-_TAIL_BYTES:]
         self.unsent += data
         # Whole lines only, so that the controller can mask secrets and spot commands.
-        whole = not data or len(self.unsent) > 1 << 16
-        cut = len(self.unsent) if whole else self.unsent.rfind(b"\n") + 1
+        cut = self.unsent.rfind(b"\n") + 1
+        if not data or len(self.unsent) - cut > _LONGEST_LINE:
+            cut = len(self.unsent)
         if cut and self.on_output:
             self.on_output(self.unsent[:cut].decode(errors="replace"))
         self.unsent = self.unsent[cut:]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import fnmatch
 import glob
 import os
@@ -14,10 +13,8 @@ import pytest
 from _pytest.pathlib import fnmatch_ex
 
 from ..core.shards.plan import PlannedFile
-from ..errors import UsageError
+from ..job.arguments import Arguments, relative
 from ..project.worktree import is_environment
-from ..protocol.spec import COMMAND
-from .arguments import Arguments, relative
 
 _MAKES_CASES = re.compile(rb"param|generate_tests|>>>|class \w+\(|import \*")
 _ENOUGH_TO_COUNT = 64
@@ -32,30 +29,6 @@ def _targets(config: pytest.Config, arguments: Arguments) -> list[str]:
         return existing
     patterns = config.getini("testpaths") if here == config.rootpath else []
     return [path for each in patterns for path in sorted(glob.glob(each, recursive=True))] or ["."]
-
-
-def _as_on_disk(here: Path, path: Path) -> Path:
-    """The path with each part in its true case, which macOS and Windows do not insist on."""
-    found = Path()
-    for part in path.parts:
-        names = []
-        with contextlib.suppress(OSError):
-            names = [name for name in os.listdir(here / found) if name.lower() == part.lower()]
-        found /= names[0] if names and part not in names else part
-    return found
-
-
-def refuse_missing_paths(config: pytest.Config, arguments: Arguments, in_place: bool) -> None:
-    """Possible only where no argument may be the value of an unknown option."""
-    if config.option.pyargs or any("=" not in option for option in arguments.unknown):
-        return
-    here = config.invocation_params.dir
-    for arg in arguments.positional:
-        path = Path(arg.partition("::")[0])
-        if not os.path.exists(here / path):
-            raise UsageError(f"file or directory not found: {arg}")
-        if not in_place and (right := _as_on_disk(here, path)).parts != path.parts:
-            raise UsageError(f"Case matters in a path on the machines. For {path}, write {right}")
 
 
 def _walk(config: pytest.Config, top: Path) -> Iterator[Path]:
@@ -88,8 +61,6 @@ def _walk(config: pytest.Config, top: Path) -> Iterator[Path]:
 
 
 def list_test_files(config: pytest.Config, arguments: Arguments) -> dict[str, PlannedFile]:
-    if arguments.command:
-        return {COMMAND: PlannedFile(1, 1)}
     files: dict[str, PlannedFile] = {}
     counted = 0
     for target in _targets(config, arguments):

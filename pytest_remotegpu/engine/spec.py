@@ -1,0 +1,51 @@
+"""What an engine needs to know to perform one run. `job/` fills it in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from ..core.model import Limits, MachineSpec, Offer
+from ..core.shards.base import Policy
+from ..core.shards.plan import Plan
+from ..project.worktree import WorkTree
+from ..protocol.spec import JobSpec, Shard
+from ..providers.base import Provider
+
+
+class JobSpecs(Protocol):
+    """Makes each machine's `JobSpec`."""
+
+    def for_machine(
+        self, place: tuple[int, int], gpus: int, live: bool, deleted: Sequence[str] = ()
+    ) -> JobSpec:
+        """`place` is its shard's number, and the number of shards."""
+
+    def for_logs_link(self, shard: Shard, gpus: int) -> tuple[str, dict[str, str]]:
+        """The loader and its variables."""
+
+    def prepare_fallback(self) -> bool:
+        """Whether the logs link could stand in for SSH, with nothing left out."""
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    provider: Provider
+    limits: Limits
+    # One for each model of a matrix; otherwise its one key is empty.
+    plans: Mapping[str, Plan]
+    policy: Policy
+    job_specs: JobSpecs
+    offers: Callable[[MachineSpec], list[Offer]]
+    # Hides secrets in what the machines send.
+    mask: Callable[[str], str]
+    # The folder that the machines have a copy of, and the one in which the run was started.
+    root: Path
+    here: Path
+    # What to upload. None on the logs link, and where the tests run in place.
+    tree: WorkTree | None
+    live: bool
+    # The GPU model on which the plans' durations were measured.
+    last_gpu: str | None

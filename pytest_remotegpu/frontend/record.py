@@ -1,0 +1,102 @@
+"""What has come of a run: an entry for each result, and the reasons why the run is incomplete."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from ..core import records
+from ..core.outputs import Origin, TestDone
+from ..engine.events import Ended
+from ..protocol.ids import file_of
+from ..protocol.items import Item
+from ..results.model import FAILING, Entry
+from ..text import count, one_line
+from .gpu_hints import GpuHints
+from .runreport import entry_for_error, entry_for_result, entry_for_test, explanation, outcome_of
+
+_MOST_CAUSES = 10
+
+
+class Error(NamedTuple):
+    """A result that no machine has reported."""
+
+    item: Item
+    is_whole_file: bool
+    model: str
+    text: str
+
+
+def whole_file(name: str) -> Item:
+    """Stands for a file in an error that belongs to none of its tests."""
+    name = one_line(name, 4096)
+    return Item(name, name, None, f"{name} (the whole file)")
+
+
+class RunRecord:
+    def __init__(self, rootdir: Path, safe: Callable[[str], str]) -> None:
+        self.rootdir, self._safe = rootdir, safe
+        self.entries: list[Entry] = []
+        self.problems: list[str] = []
+        self.hints = GpuHints()
+        self.has_failures = self.is_incomplete = False
+        # The exit code of the first process that died after its last test.
+        self.crash_code = 0
+        self._crashes: list[Error] = []
+        self._last_tests: dict[str, str] = {}
+
+    def collect_report(self, report: records.Report, model: str) -> None:
+        outcome = outcome_of([report])
+        self.has_failures |= report.outcome == "failed"
+        self.hints.note(model, outcome, [report])
+        why = explanation([report], None, self.rootdir)
+        self.entries.append(
+            entry_for_test(report.nodeid, outcome, model=model, whole_file=True, **why)
+        )
+
+    def test(self, done: TestDone) -> Entry:
+        entry = entry_for_result(done, self.rootdir)
+        self._last_tests[done.origin.name] = done.item.nodeid
+        self.hints.note(done.origin.model, entry["outcome"], done.result.reports)
+        self.has_failures |= entry["outcome"] in FAILING
+        self.entries.append(entry)
+        return entry
+
+    def extra(self, origin: Origin, record: records.Extra) -> None:
+        if isinstance(record, records.GpuUsed):
+            self.hints.used_gpu.add(origin.model)
+        elif isinstance(record, records.BadExit):
+            file = record.file or file_of(self._last_tests.get(origin.name, "."))
+            self.crash_code = self.crash_code or record.code
+            self._crashes.append(Error(whole_file(file), True, origin.model, record.text))
+
+    def conclude(self, ended: Ended) -> tuple[list[Error], list[Error]]:
+        """Enter and return the crashes outside any test, and what did not run."""
+        text_of = functools.cache(lambda cause: f"not run: {self._safe(cause)}")
+        not_run = [
+            Error(whole_file(each.what), True, each.model, text_of(each.cause))
+            if isinstance(each.what, str)
+            else Error(each.what, False, each.model, text_of(each.cause))
+            for each in ended.not_run
+        ]
+        self.entries += (
+            entry_for_error(item.nodeid, is_whole_file, model, text)
+            for item, is_whole_file, model, text in (*self._crashes, *not_run)
+        )
+        self.problems += ended.problems
+        cause = ended.stop.cause if ended.stop else ""
+        if not_run or cause or self.problems:
+            self.is_incomplete = True
+            causes = Counter((each.cause, type(each.what), each.model) for each in ended.not_run)
+            for (text, kind, model), number in causes.most_common(_MOST_CAUSES):
+                what, where = count(number, "file" if kind is str else "test"), model and " on "
+                self.problems.append(f"{what} did not run{where}{model}: {one_line(text, 1000)}")
+            self.problems += filter(None, ["" if not_run else cause, ended.details])
+        return self._crashes, not_run
+
+    def add_problem(self, text: str) -> None:
+        self.problems.append(text)
+        self.is_incomplete = True

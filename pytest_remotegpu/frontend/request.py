@@ -1,0 +1,68 @@
+"""Reads from pytest's config what a job needs to know."""
+
+from __future__ import annotations
+
+import pytest
+
+from ..job.arguments import Arguments
+from ..job.request import PytestOptions, Request
+from .arguments import started_as_module
+from .files import list_test_files
+
+# Reporters that show the output of passing tests too.
+_REPORTER_OPTIONS = ("htmlpath", "report_log", "json_report")
+
+
+def _streams_output(config: pytest.Config) -> bool:
+    return bool(
+        getattr(config.option, "capture", "no") in ("no", "tee-sys")
+        or getattr(config.option, "setupshow", False)
+        or getattr(config.option, "log_cli_level", None) is not None
+        or (config.pluginmanager.has_plugin("logging") and config.getini("log_cli"))
+    )
+
+
+def _shows_passed_output(config: pytest.Config) -> bool:
+    option = config.option
+    return bool(
+        set(getattr(option, "reportchars", "")) & set("PXaA")
+        or (getattr(option, "xmlpath", None) and config.getini("junit_logging") != "no")
+        or any(getattr(option, name, None) for name in _REPORTER_OPTIONS)
+    )
+
+
+def _options(config: pytest.Config, colour: bool) -> PytestOptions:
+    # An option is absent if its plugin is switched off.
+    option = config.option
+    seed = getattr(option, "randomly_seed", None)
+    return PytestOptions(
+        maxfail=option.maxfail or 0,
+        collect_only=option.collectonly,
+        despite_collection_errors=option.continue_on_collection_errors,
+        pyargs=option.pyargs,
+        keyword=option.keyword,
+        only_failed=getattr(option, "lf", False),
+        failed_first=getattr(option, "failedfirst", False),
+        none_without_failures=getattr(option, "last_failed_no_failures", None) == "none",
+        junit_path=getattr(option, "xmlpath", None),
+        coverage=bool(getattr(option, "cov_source", None) and not option.no_cov),
+        seed=seed if isinstance(seed, int) else None,
+        started_as_module=started_as_module(),
+        colour=colour,
+        is_verbose=getattr(option, "verbose", 0) > 0,
+        streams_output=_streams_output(config),
+        passed_output=_shows_passed_output(config),
+        test_patterns=tuple(config.getini("python_files")),
+    )
+
+
+def make_request(config: pytest.Config, arguments: Arguments, colour: bool = False) -> Request:
+    return Request(
+        arguments,
+        config.invocation_params.dir,
+        config.rootpath,
+        config.inipath,
+        list_test_files(config, arguments),
+        _options(config, colour),
+        getattr(config, "cache", None),
+    )
