@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from ..accounts import command_for
 from ..errors import RemoteGpuError, UsageError
+from ..providers import Instance, Provider, Route, load_provider
 from ..registry import all_settings
 from .commands import add_command
 
@@ -56,8 +57,12 @@ def _exec(options: argparse.Namespace) -> int:
     return run_command(options, command, *pytest_location())
 
 
+def _routes(provider: Provider, instance: Instance, source: str, key: Path) -> list[Route]:
+    """A terminal needs a command to run, so a tunnel is of no use."""
+    return [way for way in provider.connect(instance, source, key) if isinstance(way, Route)]
+
+
 def _shell(options: argparse.Namespace) -> int:
-    from ..providers import load_provider
     from ..providers.base import MACHINE_HOME
     from ..settings import load_settings
     from ..state.warm_pool import kept_machines
@@ -81,11 +86,11 @@ def _shell(options: argparse.Namespace) -> int:
         print(
             f"remotegpu: machine {instance.id} ({kept.offer.gpu}) ends in {left}", file=sys.stderr
         )
-        routes = provider.routes(instance, "", kept.key)
+        routes = _routes(provider, instance, "", kept.key)
         source = _SHELL.format(home=MACHINE_HOME, command=list(_command(options)))
         try:
             for probe, route in zip(
-                routes, provider.routes(instance, source, kept.key), strict=True
+                routes, _routes(provider, instance, source, kept.key), strict=True
             ):
                 tried = subprocess.run(
                     probe.command, env=probe.environment, input=b"", capture_output=True

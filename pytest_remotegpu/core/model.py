@@ -43,6 +43,8 @@ class Offer:
     # In any unit that is the same for all of a provider's offers; 0 if unknown.
     gpu_speed: float = 0.0
     cpu_speed: float = 0.0
+    # The name of the provider that has made the offer. The engine fills it in.
+    provider: str = ""
 
     @property
     def flavor(self) -> str:

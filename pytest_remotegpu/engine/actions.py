@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import shutil
 import subprocess
 import tempfile
@@ -55,11 +56,12 @@ class Performer:
         self._upload: Future[Path] | None = None
         self._has_checked_fallback = False
         self._folder = Path(tempfile.mkdtemp(prefix="remotegpu-"))
-        over_ssh = spec.tree and "ssh" in provider.links
-        self._key = self._make_key() if over_ssh and provider.rents else None
+        self._key = self._make_key() if spec.tree and provider.traits.needs_ssh_key else None
         expires = run.fleet.latest + 3600
         self._ledger = (
-            Ledger(run_id, provider.account, expires) if provider.needs_sweeping else None
+            Ledger(run_id, provider.account, expires)
+            if provider.traits.outlives_controller
+            else None
         )
 
     def _make_key(self) -> Path:
@@ -105,7 +107,7 @@ class Performer:
             case model.Search(kind):
                 self._whole_upload()
                 self._ask(
-                    lambda: model.Searched(self._spec.offers(kind), None, kind),
+                    lambda: model.Searched(self._offers(kind), None, kind),
                     lambda e: model.Searched([], e, kind),
                 )
             case model.Create():
@@ -154,6 +156,10 @@ class Performer:
         except RuntimeError as error:
             self._abandon(error)
             self._answer(call, failed)
+
+    def _offers(self, kind: model.MachineSpec) -> list[model.Offer]:
+        name = self._provider.name
+        return [dataclasses.replace(offer, provider=name) for offer in self._spec.offers(kind)]
 
     def _start_creating(self, action: model.Create) -> None:
         def failed(error: RemoteGpuError) -> Event:
@@ -273,7 +279,7 @@ class Performer:
     def close(self, all_gone: bool) -> None:
         for link in self._links.values():
             link.close()
-        deadline = time.monotonic() + (1 if self._provider.rents else QUIT_S + 2)
+        deadline = time.monotonic() + (1 if self._provider.traits.billed else QUIT_S + 2)
         for link in self._links.values():
             link.join(max(0, deadline - time.monotonic()))
         self._pool.close(all_gone)

@@ -207,7 +207,7 @@ class Engine:
             with contextlib.suppress(ProviderError):
                 costs.update(self._provider.transfer_costs(self._started))
 
-        if self._provider.rents and any(machine.id for machine in self._run.fleet.machines):
+        if any(machine.id for machine in self._run.fleet.machines):
             thread = threading.Thread(target=fetch, daemon=True)
             with contextlib.suppress(RuntimeError):
                 thread.start()

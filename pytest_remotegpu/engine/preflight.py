@@ -24,7 +24,7 @@ def preflight(provider: Provider, show: Callable[[Notice], None]) -> float:
     for caution in provider.cautions:
         if caution not in known_cautions:
             show(Notice(caution, warning=True))
-    if provider.needs_sweeping:
+    if provider.traits.outlives_controller:
         # A run must be able to list what it rents, so a failure here ends it.
         _sweep(provider, show)
     if credit is not None and credit <= 0:

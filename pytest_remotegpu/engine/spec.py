@@ -13,6 +13,7 @@ from ..core.shards.plan import Plan
 from ..project.worktree import WorkTree
 from ..protocol.spec import JobSpec, Shard
 from ..providers.base import Provider
+from ..providers.cuda import CudaNeeds
 
 
 class JobSpecs(Protocol):
@@ -49,3 +50,5 @@ class RunSpec:
     live: bool
     # The GPU model on which the plans' durations were measured.
     last_gpu: str | None
+    # Offers meet these already. A kept machine was rented for an earlier run's.
+    cuda_needs: CudaNeeds

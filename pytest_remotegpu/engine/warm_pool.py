@@ -35,7 +35,7 @@ class WarmPool:
         self._claimed: dict[str, KeptMachine] = {}
         self._taken: set[str] = set()
         self.machines: list[WarmMachine] = []
-        if spec.tree and spec.provider.keeps:
+        if spec.tree and spec.provider.traits.keeps:
             self._claim()
         needed = self.machines or self._settings.keep
         self._files = _stamps(spec.tree) if spec.tree and needed else {}
@@ -56,7 +56,7 @@ class WarmPool:
                 continue
             counts[kind] += 1
             self._claimed[kept.instance.id] = kept
-            offer = dataclasses.replace(kept.offer, transfer_usd=0.0)
+            offer = dataclasses.replace(kept.offer, transfer_usd=0.0, provider=spec.provider.name)
             self.machines.append(WarmMachine(kind, offer, kept.instance))
 
     def _kind_of(self, kept: KeptMachine) -> MachineSpec | None:
@@ -72,6 +72,8 @@ class WarmPool:
             and offer.price_per_hour <= (settings.max_price or offer.price_per_hour)
             and offer.vram_gb * 1024 >= settings.vram * 1000
             and offer.capability >= (settings.capability or 0)
+            and (not offer.capability or spec.cuda_needs.runs_on(offer.capability))
+            and kept.terms.get("driver", 0) >= (spec.cuda_needs.driver or 0)
             and offer.count == max(settings.count, kept.needs.gpus)
         )
         for model in spec.plans if fits else ():
@@ -106,13 +108,15 @@ class WarmPool:
         spec = self._spec
         earlier = self._claimed.pop(instance.id, None)
         named = bool(self._settings.type or self._settings.matrix)
+        # The least CUDA version of its driver, as the search for its offer demanded.
+        driver = earlier.terms.get("driver", 0) if earlier else spec.cuda_needs.driver or 0
         KeptMachine(
             spec.provider.account,
             str(spec.root),
             instance,
             machine.offer,
             machine.kind.needs,
-            {**self._terms(), "named": named},
+            {**self._terms(), "named": named, "driver": driver},
             machine.paid_until,
             self._files,
         ).store(None if earlier else key)

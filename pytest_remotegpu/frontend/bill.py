@@ -46,10 +46,10 @@ def last_line(settled: Settled, provider: Provider, seconds: float) -> str:
     parts = [
         f"{count(len(used), 'machine')} on {provider.name}" + (f" ({models})" if models else ""),
         format_duration(seconds),
-        dollars(total) if provider.priced else "cost unknown (set `rate`)",
+        dollars(total) if provider.traits.priced else "cost unknown (set `rate`)",
     ]
     kept = [machine for machine in used if machine.state is State.KEPT]
-    if settled.survivors and provider.rents:
+    if settled.survivors and provider.traits.billed:
         parts.append("SOME NOT DESTROYED")
     if kept:
         left = max(machine.paid_until for machine in kept) - settled.progress.now
@@ -58,6 +58,6 @@ def last_line(settled: Settled, provider: Provider, seconds: float) -> str:
             f"{len(kept)} kept for {format_duration(left)}, at most {dollars(most)} more "
             f"(`{reap_command(provider)} --kept` ends that)"
         )
-    elif provider.rents and used and not settled.survivors:
-        parts.append(provider.when_released)
+    elif provider.traits.billed and used and not settled.survivors:
+        parts.append(provider.traits.when_released)
     return ", ".join(parts)

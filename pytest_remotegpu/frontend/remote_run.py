@@ -80,7 +80,7 @@ class RemoteRun:
         self._described.update(describe_job(job))
         specs = Specs(job)
         self.record.hints.expects_gpu = job.checks_gpu and not request.arguments.command
-        console.quiet_about_machines = job.provider.in_place
+        console.quiet_about_machines = job.source.in_place
         for line in opening_lines(job):
             console.show(Notice(line))
         for line in job.notices:
@@ -183,14 +183,14 @@ class RemoteRun:
         if job and progress:
             costs = bill.costs(progress, settled.transfer_costs if settled else {})
             machines = [
-                machine_entry(machine, job.provider.name, cost, progress.started, progress.now)
+                machine_entry(machine, cost, progress.started, progress.now)
                 for machine, cost in zip(progress.machines, costs, strict=True)
             ]
         described = masked(described)
         report: Report = {
             "exit_code": code,
             "cost_usd": round(sum(costs), 6),
-            "priced": not job or job.provider.priced,
+            "priced": not job or job.provider.traits.priced,
             "duration_s": round(time.monotonic() - self._began, 3),
             "job": cast(SavedJob, {**described, "seal": seal(described)} if job else described),
             "problems": masked(self.record.problems),

@@ -96,7 +96,7 @@ class Replay:
 
     def prepare(self, job: Job) -> None:
         self._coverage = Coverage(self.config, job.layout.root) if job.policy.coverage else None
-        self.missing = None if job.provider.in_place else Missing(job)
+        self.missing = None if job.source.in_place else Missing(job)
 
     def _new(self, values: Iterable[T]) -> list[T]:
         """Each process repeats what its conftests and imports cause; plain pytest has it once."""

@@ -119,14 +119,12 @@ def entry_for_result(done: TestDone, rootdir: Path) -> model.Entry:
     return entry
 
 
-def machine_entry(
-    machine: Machine, provider: str, cost: float, began: float, now: float
-) -> dict[str, Any]:
+def machine_entry(machine: Machine, cost: float, began: float, now: float) -> dict[str, Any]:
     starts = sorted(machine.phases.items(), key=lambda phase: phase[1])
     ends = [start for _, start in starts[1:]] + [machine.gone_at or now]
     return {
         "id": machine.name,
-        "provider": provider,
+        "provider": machine.provider,
         "instance": machine.id,
         "host": machine.offer.host,
         "shard": machine.slot,

@@ -20,23 +20,27 @@ from .job import Job
 def opening_lines(job: Job) -> Iterator[str]:
     plan, provider, settings = next(iter(job.plans.values())), job.provider, job.settings
     shards = sum(_shards(job, each) for each in job.plans.values())
-    reason = f" ({plan.reason})" if plan.reason and provider.rents else ""
-    limits = f", budget {dollars(settings.budget)}" if provider.rents else ""
-    if provider.rents and not provider.priced:
-        limits = (
-            f", no prices: only the timeout of {format_duration(settings.timeout)} bounds the bill "
-            "(set `rate` for a budget)"
-        )
+    money = _about_the_money(job, plan) if provider.traits.billed else ""
     files = "a command" if job.arguments.command else count(len(plan.weights), "test file")
-    yield f"{provider.name}, {files}, {count(shards, 'shard')}{reason}{limits}"
+    yield f"{provider.name}, {files}, {count(shards, 'shard')}{money}"
     if settings.matrix:
         yield f"matrix: {', '.join(job.plans)}"
     if provider.image:
         yield f"image: {provider.image}"
     yield from _source(job)
-    if job.recipe.install or not provider.in_place:
+    if job.recipe.install or not job.source.in_place:
         origin = " (detected)" if settings.install is None else ""
         yield f"install{origin}: {job.recipe.install or 'nothing'}"
+
+
+def _about_the_money(job: Job, plan: Plan) -> str:
+    settings, reason = job.settings, f" ({plan.reason})" if plan.reason else ""
+    if job.provider.traits.priced:
+        return f"{reason}, budget {dollars(settings.budget)}"
+    return (
+        f"{reason}, no prices: only the timeout of {format_duration(settings.timeout)} bounds the "
+        "bill (set `rate` for a budget)"
+    )
 
 
 def _source(job: Job) -> Iterator[str]:
@@ -84,11 +88,11 @@ def _division(job: Job, plan: Plan, offers: list[Offer], shards: int) -> Iterato
     if job.source.live and shards > 1:
         yield ""
         yield "Machines share one queue, so this division is only a forecast."
-    if job.provider.rents:
+    if job.provider.traits.billed:
         yield ""
         for index, offer in enumerate(offers):
             role = f"shard {index}" if index < shards else "spare"
-            yield f"{role:<9}{_described(offer, job.provider.priced)}"
+            yield f"{role:<9}{_described(offer)}"
 
 
 def dry_run_lines(job: Job) -> Iterator[str]:
@@ -109,7 +113,7 @@ def dry_run_lines(job: Job) -> Iterator[str]:
             continue
         if plan.grows_to and offers:
             money = settings.budget / len(job.plans)
-            most, why = most_machines(plan, offers, money, job.provider.typical_boot)
+            most, why = most_machines(plan, offers, money, job.provider.traits.typical_boot)
             if most < wanted:
                 wanted = most
                 yield f"Using {count(most, 'machine')}: {why}."
@@ -119,11 +123,11 @@ def dry_run_lines(job: Job) -> Iterator[str]:
         yield from _division(job, plan, offers, len(offers[:wanted]))
     if lacking:
         raise NoOffers(". ".join(lacking))
-    if not job.provider.rents:
+    if not job.provider.traits.billed:
         return
     yield ""
     machines, timeout = count(len(chosen), "machine"), format_duration(settings.timeout)
-    if job.provider.priced:
+    if job.provider.traits.priced:
         full_time = sum(worst_cost_of(o, settings.timeout + (settings.keep or 0)) for o in chosen)
         yield (
             f"worst case: {dollars(min(full_time, settings.budget))} for {machines} "
@@ -135,11 +139,11 @@ def dry_run_lines(job: Job) -> Iterator[str]:
     yield "This was a dry run: nothing was rented."
 
 
-def _described(offer: Offer, priced: bool) -> str:
+def _described(offer: Offer) -> str:
     facts = [
         f"{offer.count} x {offer.gpu}" if offer.count > 1 else offer.gpu,
         offer.vram_gb and f"{offer.vram_gb:.0f} GB",
-        priced and f"${offer.price_per_hour:.3f}/h",
+        offer.price_per_hour and f"${offer.price_per_hour:.3f}/h",
         offer.transfer_usd and f"about {dollars(offer.transfer_usd)} of transfer",
         offer.boot_s and f"about {format_duration(offer.boot_s)} to boot",
     ]

@@ -16,6 +16,8 @@ from ..project.metadata import nearest_project
 from ..project.recipe import make_recipe
 from ..project.tox import read_tox
 from ..providers.base import Provider
+from ..providers.cuda import CudaNeeds
+from ..providers.images import platform_for
 from ..registry import withheld_variables
 from ..results.baseline import Baseline
 from ..state.durations import load_history
@@ -29,8 +31,6 @@ from .unsent import sources_of_tests
 from .variables import UnsentVariables
 
 _MOST_MODELS = 16
-# The most machines for `shards=auto` where no budget bounds the bill.
-_UNPRICED = 8
 
 
 def named_variables(
@@ -56,13 +56,14 @@ class Job:
         if not settings.label.isprintable() or len(settings.label) > LONGEST_TEXT:
             raise UsageError(f"`label` must be one line of at most {LONGEST_TEXT} characters.")
         provider.refuse_unsupported()
+        in_place = provider.traits.in_place
         for pattern in settings.artifacts:
             if os.path.isabs(pattern) or ".." in pattern.split("/"):
                 raise UsageError(f"`artifacts` must lie inside the current folder: {pattern}")
         if not settings.ref and not settings.repo:
-            refuse_missing_paths(request, provider.in_place)
+            refuse_missing_paths(request, in_place)
         self.variables = {**named_variables(settings.env, "env", provider.secrets), **secrets}
-        self.layout = layout = Layout(request, settings, provider.in_place)
+        self.layout = layout = Layout(request, settings, in_place)
         self.source = Source(provider, layout)
         if not self.source.live and (settings.keep or arguments.command):
             what = "`keep`" if settings.keep else "`remotegpu exec`"
@@ -79,14 +80,15 @@ class Job:
         self.notices = [*provider.cautions, *self.source.notices(sources), *self.recipe.notices]
         tox = read_tox(self.project).variables
         self.unsent_variables = UnsentVariables(self.variables, tox, provider.secrets)
-        if not provider.in_place:
+        if not in_place:
             self.notices += self.unsent_variables.notices(sources, self.recipe.uses_tox)
         self.last_gpu = load_history(request.cache, provider.name).gpu
         self.baseline = Baseline(Path(settings.baseline)) if settings.baseline else None
         if self.baseline:
             self.notices += self.baseline.notices
         self.plans = {model: self._make_plan(model) for model in self._models()}
-        self.checks_gpu = bool(settings.check) or (settings.check is None and not provider.in_place)
+        self.check = provider.traits.default_check if settings.check is None else settings.check
+        self.checks_gpu = self.check != ""
         options = request.options
         self.policy = Policy(
             isolate="none" if arguments.command else settings.isolate,
@@ -129,10 +131,16 @@ class Job:
             )
         return with_history(offers, self.provider)
 
+    def cuda_needs(self) -> CudaNeeds:
+        """What the image and the project's packages need of a host's driver and GPU."""
+        if images := self.provider.traits.images:
+            return platform_for(images, self.settings, self.recipe.workload).needs
+        return CudaNeeds()
+
     def limits(self, budget: float) -> Limits:
-        settings, provider = self.settings, self.provider
+        settings, traits = self.settings, self.provider.traits
         # A local agent ends when its pipe closes, and may be suspended with us.
-        lease = settings.timeout if self.provider.in_place else settings.lease
+        lease = settings.timeout if traits.in_place else settings.lease
         return Limits(
             budget,
             settings.timeout,
@@ -140,10 +148,9 @@ class Job:
             lease,
             settings.poll,
             settings.retries,
-            self.provider.typical_boot,
+            traits.typical_boot,
             settings.keep or 0.0,
-            # A hedge must be a fresh machine, at a price that the budget can bound.
-            hedges=provider.rents and provider.priced and not provider.reuses_machines,
+            hedges=traits.may_hedge,
         )
 
     def _make_plan(self, model: str) -> Plan:
@@ -162,9 +169,9 @@ class Job:
         return make_plan(
             files,
             durations,
-            shards or provider.usual_machines,
-            provider.typical_boot,
-            provider.most_machines if provider.priced else min(provider.most_machines, _UNPRICED),
+            shards or provider.traits.usual_machines,
+            provider.traits.typical_boot,
+            provider.traits.most_auto_shards,
             workers=max(1, settings.workers) * settings.count,
             narrowed=bool(options.keyword or options.only_failed or picks_tests),
         )

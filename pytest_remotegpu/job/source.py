@@ -22,13 +22,13 @@ _NO_SSH = "The live link needs ssh and ssh-keygen, which are not installed."
 
 def choose_link(provider: Provider) -> str:
     """`auto` stands for the provider's live link."""
-    settings = provider.settings
+    settings, traits = provider.settings, provider.traits
     link, names_commit = settings.link, settings.ref or settings.repo
-    if link == "auto" and (names_commit or provider.links == ("logs",)):
+    if link == "auto" and (names_commit or not traits.live_link):
         link = "logs"
-    if link not in ("auto", *provider.links):
+    if link not in ("auto", *traits.links):
         why = ", which `repo` and `ref` need" if names_commit and link == "logs" else ""
-        has = " and ".join(provider.links)
+        has = " and ".join(traits.links)
         raise UsageError(f"Provider {provider.name} has no link={link}{why}; it has {has}.")
     if link != "logs" and names_commit:
         raise UsageError(f"link={link} tests the working tree. Leave out `repo` and `ref`.")
@@ -43,24 +43,25 @@ class Source:
         self.tree: WorkTree | None = None
         self.commit: Commit | None = None
         self._lacks_ssh = False
-        live = next((each for each in provider.links if each != "logs"), None)
+        traits = provider.traits
+        live = traits.live_link
         self._use_live_link = f"Use link={live}." if live else "Use another provider."
         link = choose_link(provider)
-        self.may_fall_back = link == "auto" and "logs" in provider.links
+        self.may_fall_back = link == "auto" and "logs" in traits.links
         if link == "logs":
             self.commit = self.find_commit()
-        elif (
-            provider.rents
-            and "ssh" in provider.links
-            and not all(map(shutil.which, ("ssh", "ssh-keygen")))
-        ):
+        elif traits.needs_ssh_key and not all(map(shutil.which, ("ssh", "ssh-keygen"))):
             self.commit = self._commit_without_ssh()
-        elif not provider.in_place:
+        elif not traits.in_place:
             self.tree = find_work_tree(settings, layout.root, layout.is_output)
 
     @property
     def live(self) -> bool:
         return self.tree is not None or self.commit is None
+
+    @property
+    def in_place(self) -> bool:
+        return self.tree is None and self.commit is None
 
     @cached_property
     def clone_command(self) -> str:

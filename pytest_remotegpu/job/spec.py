@@ -25,8 +25,7 @@ _PIP_IN_A_CONTAINER = {"PIP_BREAK_SYSTEM_PACKAGES": "1", "PIP_ROOT_USER_ACTION":
 
 
 def _for_setting_up(job: Job) -> SetupSpec:
-    recipe, provider, settings = job.recipe, job.provider, job.settings
-    own_environment = provider.reuses_machines or not (provider.rents or provider.in_place)
+    recipe, traits, settings = job.recipe, job.provider.traits, job.settings
     needs = {"pytest": 8, **({"pytest-cov": 5} if job.policy.coverage else {})}
     return {
         "project": relative(job.project.folder, job.layout.root),
@@ -37,23 +36,23 @@ def _for_setting_up(job: Job) -> SetupSpec:
         "tools": recipe.tools,
         "environment": recipe.environment.folder if recipe.environment else "",
         "activate": recipe.activate,
-        "install_env": _PIP_IN_A_CONTAINER if provider.rents else {},
+        "install_env": _PIP_IN_A_CONTAINER if traits.billed else {},
         "version_env": recipe.version_variables,
         "keep_torch": recipe.keep_torch,
         "build": settings.build,
-        "needs": {} if provider.in_place else needs,
-        "own_environment": own_environment,
+        "needs": {} if traits.in_place else needs,
+        "own_environment": traits.own_environment,
         "frameworks": list(recipe.frameworks),
         "workers": settings.workers,
         "setup_logs": bool(os.environ.get("GITHUB_ACTIONS")),
         "setup_output": job.source.live and job.request.options.is_verbose,
         # A stall is seen within two such periods. An own host has no replacement.
-        "stall_timeout": settings.boot_timeout / 2 if provider.rents else 0,
-        "adopt_orphans": own_environment or bool(settings.keep) or provider.in_place,
-        "check": "" if settings.check is None and provider.in_place else settings.check,
+        "stall_timeout": settings.boot_timeout / 2 if traits.billed else 0,
+        "adopt_orphans": bool(settings.keep) or not traits.fresh,
+        "check": job.check,
         "keep": bool(settings.keep),
         "secrets": [entry.partition("=")[0] for entry in settings.secret],
-        "worker_per_gpu": provider.worker_per_gpu or settings.count > 1,
+        "worker_per_gpu": traits.worker_per_gpu or settings.count > 1,
     }
 
 
@@ -125,7 +124,7 @@ class Specs:
     ) -> JobSpec:
         job, root = self._job, self._job.layout.root
         source = Source(name=root.name or "project")
-        if job.provider.in_place:
+        if job.source.in_place:
             source["path"] = str(root)
         elif live:
             source["deleted"] = list(deleted)
@@ -148,14 +147,14 @@ class Specs:
         return spec
 
     def for_logs_link(self, shard: Shard, gpus: int) -> tuple[str, dict[str, str]]:
-        provider = self._job.provider
+        traits, settings = self._job.provider.traits, self._job.settings
         start = LogsStart(
             job=self.for_machine((shard["number"], shard["count"]), gpus, live=False),
             shard=shard,
-            interval=provider.log_interval(shard["count"] * len(self._job.plans)),
-            lease=provider.settings.lease,
+            interval=traits.log_interval(shard["count"] * len(self._job.plans), settings.poll),
+            lease=settings.lease,
         )
-        rooms = (provider.variables_room, provider.loader_room)
+        rooms = (traits.variables_room, traits.loader_room)
         try:
             return logs_bundle(start, *rooms)
         except UsageError:
@@ -201,4 +200,5 @@ def run_spec(job: Job, specs: Specs, budget: float, mask: Callable[[str], str]) 
         tree=job.source.tree,
         live=job.source.live,
         last_gpu=job.last_gpu,
+        cuda_needs=job.cuda_needs(),
     )

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import tenacity
 
@@ -120,27 +120,6 @@ class Provider(abc.ABC):
     key_variables: ClassVar[Sequence[str]] = ()
     # By name: the settings that it cannot honour, and what to do instead.
     unsupported: ClassVar[Mapping[str, str]] = {}
-
-    if TYPE_CHECKING:
-        # The first release's members, which `compat` provides.
-        links: tuple[str, ...]
-        rents: bool
-        in_place: bool
-        reuses_machines: bool
-        worker_per_gpu: bool
-        keeps: bool
-        priced: bool
-        needs_sweeping: bool
-        typical_boot: float
-        variables_room: int
-        loader_room: int
-        most_machines: int
-        usual_machines: int | None
-        when_released: str
-
-        def log_interval(self, machines: int) -> float: ...
-
-        def routes(self, instance: Instance, source: str, key: Path | None) -> list[Route]: ...
 
     def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)

@@ -110,6 +110,11 @@ class MachineTraits:
         return self.billed and "ssh" in self.links
 
     @property
+    def default_check(self) -> str | None:
+        """The `check` setting if it is not given: None for our GPU probe, or empty for none."""
+        return "" if self.in_place else None
+
+    @property
     def may_hedge(self) -> bool:
         """A slow boot may be raced by a second machine, whose price the budget must bound."""
         return self.fresh and self.priced

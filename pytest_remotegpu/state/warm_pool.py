@@ -80,7 +80,8 @@ class KeptMachine:
             for path in (*key.parent.glob("key*"), *key.parent.glob(f"*-{self.instance.id}")):
                 shutil.copy(path, self.folder)
         record = {**dataclasses.asdict(self), "version": _VERSION}
-        del record["instance"]["status"]
+        # `account` names the provider.
+        del record["instance"]["status"], record["offer"]["provider"]
         with tempfile.NamedTemporaryFile("w", dir=self.folder, delete=False) as draft:
             json.dump(record, draft)
         os.replace(draft.name, self.folder / "machine.json")

@@ -12,6 +12,7 @@ import pytest
 
 from tests.e2e.suites import passing
 from tests.harness import LOGS, SCRIPTS, SSH, gate, reached, wait_until
+from tests.simulators.vast.market import make_offer
 
 KEEP = (*SSH, "--remote-gpu-keep=10m", "--remote-gpu-check=")
 
@@ -180,6 +181,25 @@ def test_a_machine_that_cannot_end_itself_is_not_kept(project, sim, fault, optio
     assert (result.code, sim.billing()) == (0, []), result
     assert re.search(f"m0 cannot be kept: .*{why}", result.output), result
     assert result.report["machines"][0]["fate"] == "finished"
+
+
+def test_a_kept_machine_is_taken_only_if_the_projects_torch_runs_on_its_gpu(project, sim):
+    sim.offers[:] = [
+        make_offer(1, gpu_name="RTX 5060 Ti", dph_base=0.05),
+        make_offer(2, dph_base=0.15),
+    ]
+    machines = []
+    # No default image has these, so all three runs have the same one. 2.7.0 is for CUDA 12.6.
+    for version in ("2.9.0", "2.7.0", "2.9.0"):
+        project.write({**passing(1), "requirements.txt": f"torch=={version}"})
+        result = project.pytest(
+            *(KEEP[:-2] if machines else KEEP), KEEP[-1], "--remote-gpu-install="
+        )
+        assert result.code == 0, result
+        (machine,) = result.report["machines"]
+        machines.append((machine["gpu"], machine["instance"], machine["provider"]))
+    assert len({each.request["image"] for each in sim.instances}) == 1
+    assert machines == [("RTX 5060 Ti", "7001", "vast"), ("RTX 4090", "7002", "vast"), machines[0]]
 
 
 def test_reap_destroys_a_kept_machine_whose_record_is_cut_short(project, sim):

@@ -226,6 +226,10 @@ class Machine:
         return f"m{self.number}"
 
     @property
+    def provider(self) -> str:
+        return self.offer.provider
+
+    @property
     def phase(self) -> Phase:
         return next(reversed(self.phases))
 
