@@ -13,7 +13,7 @@ MAY_IMPORT = {
     "packing": set(),
     "protocol": {"typing_extensions"},
     "scheduling": {"protocol"},
-    "agent": {"protocol", "scheduling", "pytest", "_pytest"},
+    "agent": {"protocol", "scheduling", "pytest"},
     "core": {"protocol", "scheduling", "errors", "text"},
     "providers": {"core", "agent", *BASICS, "requests", "tenacity", "pluggy"},
     "project": {"providers", "core", *BASICS, "packaging", "pathspec", "dependency_groups"},
@@ -36,9 +36,9 @@ MAY_IMPORT = {
         "core",
         "agent",
     }
-    | {*BASICS, "pytest", "_pytest", "rich", "junitparser", "coverage", "packaging"},
+    | {*BASICS, "pytest", "rich", "coverage", "packaging"},
     "cli": {"frontend", "engine", "job", "state", "results", "github", "project", "links"}
-    | {"providers", "core", *BASICS, "pytest", "_pytest", "rich"},
+    | {"providers", "core", *BASICS, "pytest", "rich"},
 }
 # The action's steps and a provider's commands are entry points, above the command line.
 MAY_IMPORT["github/action"] = (

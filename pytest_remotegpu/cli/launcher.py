@@ -17,6 +17,7 @@ from pathlib import Path
 import pytest
 
 from ..errors import UsageError
+from ..frontend import compat
 from ..frontend.arguments import Launched
 from ..job.arguments import expand_files
 
@@ -62,22 +63,14 @@ def _hide_variables() -> dict[str, str]:
 
 
 def _find_config(args: Sequence[str]) -> pytest.Config:
-    from _pytest.config import get_config
-
-    config, saved = get_config(), _hide_variables()
+    saved = _hide_variables()
     # In pytest 8.0 that plugin reads `pythonpath`, and fails on a blank if there is no config file.
     harmless = ["--noconftest", "-p", "no:python_path", *_blanked(args, "pythonpath")]
     try:
-        # Options that it does not know make it fail, but only after it has read the file.
-        config.parse(harmless, addopts=False)
-    except pytest.UsageError as error:
-        if not hasattr(config, "_inipath"):
-            raise UsageError(str(error)) from None
+        return compat.read_config(harmless)
     finally:
-        config._ensure_unconfigure()
         del os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"]
         os.environ.update(saved)
-    return config
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from ..job.arguments import LOCAL_OPTIONS, Arguments, expand_files
 from ..options import PREFIX, takes_value
 from ..registry import all_settings, load_failures
 from ..text import suggestion
+from . import compat
 
 _NUMPROCESSES, _DIST = r"-n|--numprocesses\b", r"--dist\b"
 _NO_TERMINAL = "the tests have no terminal there. Use --tb=long --showlocals, or run them here"
@@ -124,6 +125,12 @@ def refuse_what_cannot_work(config: pytest.Config, arguments: Arguments) -> None
         raise UsageError(
             "--cov needs pytest-cov here too, to combine the machines' data. "
             "Install it, or add --no-cov."
+        )
+    measures = getattr(config.option, "cov_source", None) and not config.option.no_cov
+    if measures and not compat.coverage_plugin(config):
+        raise UsageError(
+            "--cov does not work with this version of pytest-cov. "
+            "Update pytest-remotegpu, or install an earlier pytest-cov on this computer."
         )
     _refuse_misled_rootdir(config, arguments)
 

@@ -10,20 +10,13 @@ from typing import Any
 import pytest
 
 from ..core.records import Covered
-
-
-def _plugin(config: pytest.Config) -> Any:
-    plugin = config.pluginmanager.get_plugin("_cov")
-    return plugin if getattr(plugin, "cov_controller", None) else None
+from . import compat
 
 
 def silence_local_coverage(config: pytest.Config) -> None:
     """This process runs none of the project, and should neither say so nor measure itself."""
-    if plugin := _plugin(config):
-        measurer = plugin.cov_controller.cov
-        measurer._warn_no_data = measurer._warn_unimported_source = False
-        measurer.stop()
-        measurer._collector.reset()
+    if plugin := compat.coverage_plugin(config):
+        compat.silence_coverage(plugin.cov_controller.cov)
 
 
 class Coverage:
@@ -38,7 +31,7 @@ class Coverage:
     def hand_over(self) -> None:
         from coverage import CoverageData
 
-        options = _plugin(self._config).cov_controller.cov.config
+        options = compat.coverage_plugin(self._config).cov_controller.cov.config
         files: dict[str, Any] = {}
         for name, points in self._points.items():
             path = Path(os.path.realpath(self._root / name))
@@ -58,5 +51,5 @@ class Coverage:
 
     def withhold(self) -> None:
         """Figures for part of a suite would be false."""
-        options = _plugin(self._config).options
+        options = compat.coverage_plugin(self._config).options
         options.cov_report, options.cov_fail_under = {}, 0

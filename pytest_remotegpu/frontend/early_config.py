@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from . import compat
 from .arguments import sort_arguments, started_as_module
 
 
@@ -24,7 +25,7 @@ def take_over(config: pytest.Config, parser: pytest.Parser, args: list[str]) -> 
     arguments = sort_arguments(config, parser, args)
 
     # The machines check these; here they may name conftests' keys and the project's modules.
-    config._validate_config_options = lambda: None  # type: ignore[method-assign]
+    compat.accept_unknown_config_keys(config)
     config.getini("filterwarnings").clear()
     early.pythonwarnings = []
     if hasattr(early, "numprocesses"):

@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
-from _pytest.pathlib import fnmatch_ex
 
 from ..core.shards.plan import PlannedFile
 from ..job.arguments import Arguments, relative
 from ..project.worktree import is_environment
+from .compat import matches
 
 _MAKES_CASES = re.compile(rb"param|generate_tests|>>>|class \w+\(|import \*")
 _ENOUGH_TO_COUNT = 64
@@ -52,9 +52,9 @@ def _walk(config: pytest.Config, top: Path) -> Iterator[Path]:
             # pytest follows links too. One that leads back up would never end.
             if entry.is_dir() and not folder.resolve().is_relative_to(path.resolve()):
                 skipped = ("__pycache__", *config.getini("norecursedirs"))
-                if not is_environment(path) and not any(fnmatch_ex(p, path) for p in skipped):
+                if not is_environment(path) and not any(matches(p, path) for p in skipped):
                     yield from visit(path)
-            elif any(fnmatch_ex(pattern, path) for pattern in patterns) and entry.is_file():
+            elif any(matches(pattern, path) for pattern in patterns) and entry.is_file():
                 yield path
 
     return visit(top)

@@ -8,8 +8,7 @@ import re
 from collections.abc import Sequence
 from html import escape
 from pathlib import Path
-
-from junitparser import Error, Failure, JUnitXml
+from xml.etree import ElementTree
 
 _NOT_IN_XML = re.compile("[^\t\n\r\x20-\x7e\x80-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
@@ -25,23 +24,23 @@ def join_split_cases(path: Path) -> None:
 
     Viewers tell tests apart by name, and drop a second case or take it for a retry.
     """
-    document = JUnitXml.fromfile(str(path))
-    for suite in document:
+    document = ElementTree.parse(path)
+    for suite in document.iter("testsuite"):
         previous = None
-        for case in list(suite):
+        for case in suite.findall("testcase"):
             if (
                 previous is not None
-                and (previous.classname, previous.name) == (case.classname, case.name)
-                and any(isinstance(each, Failure) for each in previous.result)
-                and any(isinstance(each, Error) for each in case.result)
+                and all(previous.get(key) == case.get(key) for key in ("classname", "name"))
+                and previous.findall("failure")
+                and case.findall("error")
             ):
-                previous._elem[:] = [*case._elem.findall("properties"), *previous._elem]
-                previous._elem.extend(each for each in case._elem if each.tag != "properties")
-                suite._elem.remove(case._elem)
+                previous[:] = [*case.findall("properties"), *previous]
+                previous.extend(each for each in case if each.tag != "properties")
+                suite.remove(case)
             else:
                 previous = case
-        suite.tests = len(list(suite))
-    document.write(str(path))
+        suite.set("tests", str(len(suite.findall("testcase"))))
+    document.write(path, "utf-8", xml_declaration=True)
 
 
 def _xml(text: str) -> str:

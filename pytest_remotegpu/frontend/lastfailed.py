@@ -10,6 +10,7 @@ import pytest
 from ..core.outputs import SuiteCollected
 from ..results.model import Entry
 from ..text import count
+from . import compat
 
 
 class LastFailed:
@@ -46,7 +47,7 @@ class LastFailed:
             status += " first" if option.failedfirst else ""
         if known and skipped_files:
             status += f" (skipped {count(skipped_files, 'file')})"
-        plugin._report_status = status
+        compat.set_last_failed_status(plugin, status)
 
     def add(self, nodeids: Iterable[str]) -> None:
         """For errors that pytest's hooks have not seen."""

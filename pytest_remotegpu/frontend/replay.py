@@ -8,7 +8,6 @@ from collections.abc import Generator, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import pytest
-from _pytest.junitxml import xml_key
 
 from ..core import records
 from ..core.model import Notice
@@ -19,7 +18,7 @@ from ..job.job import Job
 from ..protocol.items import Item
 from ..results.model import Attempt
 from ..text import abbreviate, count, one_line
-from . import junit
+from . import compat, junit
 from . import reports as rebuild
 from .coverage import Coverage
 from .lastfailed import LastFailed
@@ -252,7 +251,7 @@ class Replay:
                 self._warn(self._new(record.warnings))
                 if record.text.strip():
                     self._summaries.setdefault(record.text, []).append(machine.name)
-                if xml := self.config.stash.get(xml_key, None):
+                if xml := compat.junit_plugin(self.config):
                     for name, value in self._new(record.properties):
                         xml.add_global_property(name, value)
             case records.Covered() if self._coverage:

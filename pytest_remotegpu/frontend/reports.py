@@ -3,13 +3,26 @@
 from __future__ import annotations
 
 import warnings
+from dataclasses import dataclass
 from typing import Any
 
 import pytest
-from _pytest._code.code import ReprFileLocation
 
 from ..core.records import Report, Warned
 from ..protocol.items import Item
+
+
+@dataclass
+class Crash:
+    """Where a test has failed, under the names that pytest's reporters read."""
+
+    path: str
+    lineno: int
+    message: str
+
+    def __str__(self) -> str:
+        first_line = self.message.partition("\n")[0]
+        return f"{self.path}:{self.lineno}: {first_line}".strip()
 
 
 class Traceback:
@@ -19,7 +32,7 @@ class Traceback:
         self._text = text
         self._coloured = coloured
         if crash:
-            self.reprcrash = ReprFileLocation(*crash)
+            self.reprcrash = Crash(*crash)
 
     def toterminal(self, writer: Any) -> None:
         writer.write(self._coloured if writer.hasmarkup and self._coloured else self._text)

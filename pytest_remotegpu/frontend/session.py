@@ -21,6 +21,7 @@ from ..job.arguments import Arguments, with_workers
 from ..results.model import Report
 from ..settings import load_settings
 from ..text import Masker, count
+from . import compat
 from .arguments import refuse_what_cannot_work
 from .baseline import Regressions
 from .coverage import silence_local_coverage
@@ -60,7 +61,7 @@ class RemoteSession:
             refuse_what_cannot_work(config, self.arguments)
             if not settings.dry_run:
                 return None
-            config._do_configure()
+            compat.configure(config)
             request, plugins = make_request(config, self.arguments), self._plugins()
             dry_run(make_job(request, settings, plugins, self.mask), self.mask)
             return 0
@@ -216,7 +217,4 @@ class RemoteSession:
 
     def _keep_report(self, text: str) -> None:
         if cache := getattr(self.config, "cache", None):
-            # pytest's own writing indents, which takes seconds and much memory for a large suite.
-            cache.set(_REPORT_KEY, {})
-            with contextlib.suppress(OSError):
-                cache._getvaluepath(_REPORT_KEY).write_text(text)
+            compat.store_json(cache, _REPORT_KEY, text)

@@ -14,6 +14,7 @@ from ..core.model import Notice
 from ..engine.events import Progress
 from ..github.output import GitHubOutput
 from ..text import Masker, make_safe
+from . import compat
 from .fleetview import describe_machine, fleet_table, phases_line, progress_line
 
 PREFIX = "remote-gpu: "
@@ -73,15 +74,15 @@ class Console:
     def __init__(self, mask: Masker, reporter: Any = None) -> None:
         self.mask = mask
         self._reporter = reporter
-        self._screen = _Screen(self._reporter._tw._file if self._reporter else sys.stderr)
-        if self._reporter:
-            self._reporter._tw._file = self._screen
+        self._writer: Any = reporter and reporter.config.get_terminal_writer()
+        wrapped = reporter and compat.wrap_terminal_file(reporter.config, _Screen)
+        self._screen: _Screen = wrapped or _Screen(sys.stdout if reporter else sys.stderr)
         self.has_colour = bool(self._reporter and self._reporter.hasmarkup)
         self.verbose = bool(self._reporter and self._reporter.verbosity >= 0)
         self.quiet_about_machines = False
         # What plugins on this side have said at the top, which the machines need not repeat.
         self.local_header: set[str] = set()
-        self._is_terminal = self.has_colour and self._screen.isatty()
+        self._is_terminal = bool(wrapped and self.has_colour and self._screen.isatty())
         self._drawn_at = 0.0
         self._phases: dict[int, Phase] = {}
         self.github = GitHubOutput(self._raw_line) if os.environ.get("GITHUB_ACTIONS") else None
@@ -119,10 +120,10 @@ class Console:
     def _raw_line(self, text: str, **markup: bool) -> None:
         reporter = self._reporter
         if reporter:
-            if reporter._tw.width_of_current_line:
-                reporter._tw.line()
+            if self._writer.width_of_current_line:
+                self._writer.line()
             reporter.currentfspath = None
-            reporter._tw.line(text, **markup)
+            self._writer.line(text, **markup)
         else:
             self._screen.write(text + "\n")
         self._screen.flush()
@@ -166,7 +167,7 @@ class Console:
             return
         self._drawn_at = moment
         if self._is_terminal and not self.quiet_about_machines:
-            writer = self._reporter._tw
+            writer = self._writer
             table = fleet_table(progress, writer.fullwidth - 1, self.safe)
             self._screen.draw(table, writer.width_of_current_line)
             return
