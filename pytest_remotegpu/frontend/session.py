@@ -115,14 +115,18 @@ class RemoteSession:
             self.regressions.use(job.baseline)
         if collected.stop and collected.stop.exit_code == USAGE:
             self._refuse(collected.stop.cause)
-        self._raise_usage_error(collected.stop)
         for suite in collected.suites:
             self.replay.show_header(suite)
         return (yield)
 
     def pytest_collection(self) -> bool:
-        if self._collected.suites:
-            self.replay.collection(self._collected.suites)
+        suites, stop = self._collected.suites, self._collected.stop
+        # "Not found" may be the consequence of an error in that file, which is then shown first.
+        if not any(listing.reports for suite in suites for listing in suite.listings.values()):
+            self._raise_usage_error(stop)
+        if suites:
+            self.replay.collection(suites)
+        self._raise_usage_error(stop)
         return True
 
     @pytest.hookimpl(tryfirst=True)

@@ -100,7 +100,8 @@ def several_workers_differ(made, plain, ours):
         yield f"exit code 0, where plain pytest has {plain.code}"
     if ours.code and not plain.code and not made.traits & {"whole", "session"}:
         yield f"exit code {ours.code}, where plain pytest has 0"
-    may_stop = ours.code and "stops" in made.traits
+    # A `pytest.exit` in the last teardown can give code 0 to an internal error.
+    may_stop = (ours.code or "INTERNALERROR" in plain.output) and "stops" in made.traits
     if (missing := plain.ids - ours.ids) and not (may_stop or "whole" in made.traits):
         yield f"no result for {sorted(missing)}"
     if "stops" not in made.traits and plain.results and (extra := ours.ids - plain.ids):

@@ -2,7 +2,13 @@ import pytest
 
 from tests.differential.compare import differences
 
-SEEDS = [*range(16), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(16, 100))]
+# Seeds from 100 on have each shown a fault once.
+SEEDS = [
+    *range(16),
+    129,
+    225,
+    *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(16, 100)),
+]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -244,6 +244,15 @@ def test_pytest_exit(project, call):
     assert remote.text.splitlines()[-2:] == plain.text.splitlines()[-2:]
 
 
+@pytest.mark.parametrize("isolate", ["none", "file"])
+def test_a_named_test_in_a_file_that_cannot_be_imported(project, isolate):
+    project.write(test_a="import no_such_module")
+    plain = project.pytest("test_a.py::test_a")
+    remote = project.local("test_a.py::test_a", f"--remote-gpu-isolate={isolate}")
+    assert (remote.code, remote.cases) == (plain.code, plain.cases), remote
+    assert remote.output.count("No module named 'no_such_module'") == 1
+
+
 @pytest.mark.parametrize(
     ("files", "args", "words"),
     [

@@ -334,7 +334,8 @@ class Session:
         if stop and not stop["text"]:
             stop["text"] = self.process.last_words()
         if stop and self.pending:
-            stop["before"] = next(iter(self.pending))
+            # Not the running test: a project's own loop may take them in any order.
+            stop["before"] = min(self.pending)
         if self.has_run and not (stop or self.has_failed or self.collected["reports"]):
             implied = 0  # Whatever else has failed there is in none of our results.
         self.status = self.journal.fit(

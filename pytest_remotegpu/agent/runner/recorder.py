@@ -7,7 +7,6 @@ because subtests and plugins depend on it.
 from __future__ import annotations
 
 import io
-import sys
 from collections.abc import Generator
 from typing import IO, Any
 
@@ -74,13 +73,7 @@ class Recorder:
     def pytest_collection(self) -> Generator[None, Any, Any]:
         lines = self.take_muted().splitlines()
         self.listing["header"] = [line for line in lines if not line.startswith(_LOCAL_HEADER)]
-        try:
-            return (yield)
-        except pytest.UsageError:
-            # "Not found" may be the consequence of an error in that file.
-            for _, report in self.reports:
-                print(report.get("traceback", ""), file=sys.stderr)
-            raise
+        return (yield)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         self.listing["count"] += sum(isinstance(node, pytest.Item) for node in report.result)
