@@ -39,7 +39,7 @@ class Agent:
         self._since: float | None = None
         self._turn = 0
         say([records.Hello(), records.MachineInfo((Gpu("", 12288, 8.6),))])
-        later(_PREPARE_S + INSTALL_S, lambda: say([records.Ready()]))
+        later(_PREPARE_S + INSTALL_S, lambda: say([records.Ready(), records.Phase("collecting")]))
 
     def obey(self, command: dict[str, Any]) -> None:
         said = self._results()
@@ -47,7 +47,8 @@ class Agent:
             self._later(_FINISH_S, lambda: self._say([records.End()]))
         elif command["do"] == "collect":
             self._is_last, self._is_cold = False, True
-            seconds = PROCESS_S + COLLECT_PER_CASE_S * len(self._seconds)
+            cases = sum(file.cases for file in self._suite.values())
+            seconds = PROCESS_S + COLLECT_PER_CASE_S * cases
             self._later(seconds, lambda: self._collected(command["known"]))
         elif command["do"] == "run":
             self._queue += from_ranges(command["tests"])

@@ -63,5 +63,6 @@ def test_auto_explains_itself_and_starts_small_when_unsure():
     assert make_plan(files, {}, None, 180, 64).shards == 12
     assert make_plan(files, {}, None, 180, 64).reason == "a start for 34 files of unknown length"
     assert make_plan(dict.fromkeys(files, PlannedFile(100)), {}, None, 180, 64).shards == 4
+    assert make_plan({"large": PlannedFile(90_000)}, {}, None, 180, 64).shards == 9
     assert make_plan(files, durations, None, 180, 3).grows_to == 3
     assert make_plan(files, durations, 2, 180, 64).grows_to == 0

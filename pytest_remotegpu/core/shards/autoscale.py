@@ -58,9 +58,14 @@ class Autoscaler:
 
     def __init__(self, fleet: Fleet, kind: MachineSpec, plan: Plan, actions: list[Action]) -> None:
         self._fleet, self._kind, self._plan, self._actions = fleet, kind, plan, actions
+        # How long a new machine takes until its first test.
         self._boot = fleet.limits.typical_boot
         self._searched = False
         self._nearly_done_since: float | None = None
+
+    def note_collection(self, seconds: float) -> None:
+        """Each new machine must collect the whole suite too."""
+        self._boot = self._fleet.limits.typical_boot + seconds
 
     def step(
         self,

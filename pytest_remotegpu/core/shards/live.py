@@ -186,6 +186,9 @@ class LiveShards(Shards):
             self._add_slot(NO_REQUIREMENTS)
         self._describe_fleet()
         self.scheduler.begin(self.tally.is_wanted)
+        if self.policy.isolate == "none":
+            began = min((m.phases.get(Phase.COLLECTING, now) for m in self._hosts), default=now)
+            self._autoscaler.note_collection(now - began)
         self._estimator = Estimator(self.suite.tests, self.plan, self.policy.isolate == "file")
 
     def _describe_fleet(self) -> None:

@@ -54,10 +54,13 @@ def machines_for(seconds: float, boot: float, least_use: float = 1.0) -> int:
 
 
 def _first_guess(files: Mapping[str, PlannedFile]) -> int:
-    """One machine for 8 files, up to 4; for a suite with much text, one for 2 files, up to 12."""
+    """One machine for 8 files, up to 4; or one for each 10 kB of their text, up to 12.
+
+    Machines share the tests of one file, so a few large files are worth as many as many small ones.
+    """
     text = sum(file.size for file in files.values())
     modest = min(_MODEST_START, math.ceil(len(files) / 8))
-    return max(modest, min(12, len(files) // 2, text // 16_000))
+    return max(modest, min(12, text // 10_000))
 
 
 def make_plan(

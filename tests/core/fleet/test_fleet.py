@@ -136,6 +136,15 @@ def test_a_machine_is_replaced_only_if_the_next_can_still_help(tests, replaced):
     assert ends(world) == [FINISHED, LOST, *[FINISHED] * replaced]
 
 
+def test_a_suite_that_is_slow_to_collect_gets_fewer_machines():
+    def machines(cases):
+        suite = {"test_a.py": File(1000, [10] * 200, cases)}
+        return len(world_of(market(), suite).play().run.fleet.machines)
+
+    # The second takes each machine five minutes to collect.
+    assert machines(200) >= 2 * machines(1_500_000)
+
+
 def test_a_long_suite_gets_more_machines_and_says_why():
     world = world_of(market(), one_file(*[5] * 720)).play()
     assert world.plan.shards == 1
