@@ -188,7 +188,7 @@ class CommonSettings:
     check: str | None = _setting(
         values.text,
         None,
-        "shell command that must succeed before tests run; a GPU probe by default",
+        "shell command that must succeed before tests run, or auto (the default) for a GPU probe",
         may_be_empty=True,
     )
     env: tuple[str, ...] = _setting(

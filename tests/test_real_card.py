@@ -43,7 +43,7 @@ def test_a_device_side_assert_fails_only_its_own_test(project):
         def test_next(): assert torch.ones(2, device="cuda").sum() == 2
         """
     )
-    result = project.local("--remote-gpu-check=true")
+    result = project.local("--remote-gpu-check=auto")
     assert list(result.outcomes.values()) == ["failed", "passed"], result
     assert "device-side assert" in result.tests["test_bad"]["message"]
     assert "No test used the GPU" not in result.output
@@ -127,7 +127,7 @@ def test_a_fault_after_the_last_line_fails_the_test_that_launched_the_kernel(pro
         def test_after(): write(0)
         """,
     )
-    result = project.local("--remote-gpu-check=true")
+    result = project.local("--remote-gpu-check=auto")
     assert list(result.outcomes.values()) == ["passed", "failed", "passed"], result
 
 

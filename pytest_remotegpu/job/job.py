@@ -87,7 +87,8 @@ class Job:
         if self.baseline:
             self.notices += self.baseline.notices
         self.plans = {model: self._make_plan(model) for model in self._models()}
-        self.check = provider.traits.default_check if settings.check is None else settings.check
+        check = provider.traits.default_check if settings.check is None else settings.check
+        self.check = None if check == "auto" else check
         self.checks_gpu = self.check != ""
         options = request.options
         self.policy = Policy(

@@ -146,7 +146,7 @@ class _Detection:
 
     def add_install(self, recipe: Recipe) -> None:
         selection, environment, provider = self.selection, self.environment, self.provider
-        if self.cpu_builds and not self.replacements and self.settings.check is None:
+        if self.cpu_builds and not self.replacements and self.settings.check in (None, "auto"):
             checks.refuse_cpu_torch(self.cpu_builds, environment)
         recipe.notices += checks.check_local_paths(selection, environment, self.root, self.settings)
         recipe.notices += checks.check_lock(selection, environment) if environment else ()

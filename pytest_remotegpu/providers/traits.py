@@ -110,9 +110,9 @@ class MachineTraits:
         return self.billed and "ssh" in self.links
 
     @property
-    def default_check(self) -> str | None:
-        """The `check` setting if it is not given: None for our GPU probe, or empty for none."""
-        return "" if self.in_place else None
+    def default_check(self) -> str:
+        """The `check` setting if it is not given: `auto` for our GPU probe, or empty for none."""
+        return "" if self.in_place else "auto"
 
     @property
     def may_hedge(self) -> bool:

@@ -23,6 +23,13 @@ def test_a_cpu_build_stops_the_run_with_the_remedy(project, sim):
     assert not sim.billing()
 
 
+def test_local_can_be_given_the_probe(project):
+    project.write(test_it="def test_it(): pass")
+    result = project.local("--remote-gpu-check=auto", env={"CUDA_VISIBLE_DEVICES": ""})
+    assert (result.code, result.totals) == (3, {"error": 1}), result
+    assert "The NVIDIA driver cannot be loaded" in result.output or "cuInit failed" in result.output
+
+
 def test_the_same_failure_on_several_hosts_blames_the_image(project, sim):
     project.write(test_it=USES_THE_GPU)
     options = ("--remote-gpu-env=STANDIN_TORCH=broken", "--remote-gpu-retries=9")
