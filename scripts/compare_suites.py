@@ -10,6 +10,7 @@ are real, on loopback; every other provider is its simulator.
 import argparse
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -156,7 +157,7 @@ class PluginComparison(Comparison):
             return repr(error)
 
     def run(self, providers):
-        self.install("wheel", self.name)
+        self.install("wheel", self.name, *self.plugin.needs)
         self.project.write(self.plugin.files)
         self.project.commit()
         self.expect()
@@ -228,6 +229,8 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.names) - set(kinds):
         parser.error(f"there is no {', '.join(sorted(unknown))}; choose from {', '.join(kinds)}")
+    # A job in the background ignores SIGINT, and so would the tests of that signal.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with tempfile.TemporaryDirectory() as folder:
         base, verdicts = (options.keep or Path(folder)).resolve(), []
         pip(sys.executable, "wheel", "--no-deps", "-w", base, CHECKOUT)

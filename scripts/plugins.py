@@ -58,9 +58,10 @@ class Plugin(NamedTuple):
     args: tuple[str, ...]
     # What must be equal besides the results, given the project's folder and the terminal's text.
     output: Callable[..., object]
+    needs: tuple[str, ...]
 
 
-def plugin(test, *args, files=(), output=lambda folder, text: None):
+def plugin(test, *args, files=(), output=lambda folder, text: None, needs=()):
     """The project has `test`, and each file with NAME in its name, three times."""
     templates = {"test_NAME.py": "import os, pytest\n" + textwrap.dedent(test), **dict(files)}
     copies = {
@@ -68,7 +69,7 @@ def plugin(test, *args, files=(), output=lambda folder, text: None):
         for path, text in templates.items()
         for name in "abc"
     }
-    return Plugin({"conftest.py": SLOW, **copies}, args, output)
+    return Plugin({"conftest.py": SLOW, **copies}, args, output, needs)
 
 
 def from_json(name, pick):
@@ -197,7 +198,9 @@ PLUGINS = {
         "def test_it(): assert os.environ['COLOUR'] == 'red'",
         files={"pytest.ini": "[pytest]\nenv = COLOUR=red\n"},
     ),
-    "pytest-forked": plugin(f"def test_crashes(): os.kill(os.getpid(), 11)\n{MIXED}", "--forked"),
+    "pytest-forked": plugin(
+        f"def test_crashes(): os.kill(os.getpid(), 11)\n{MIXED}", "--forked", needs=("pytest<9",)
+    ),
     "pytest-html": plugin(
         "import pytest_html\n"
         f"def test_extra(extras): extras.append(pytest_html.extras.text('NAME'))\n{MIXED}",
@@ -257,6 +260,6 @@ PLUGINS = {
     "syrupy": plugin(
         "@pytest.mark.parametrize('n', range(4))\ndef test_it(snapshot, n): assert n == snapshot",
         "--snapshot-update",
-        output=contents("__snapshots__/*"),
+        output=contents("__snapshots__/*.ambr"),
     ),
 }

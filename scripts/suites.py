@@ -32,7 +32,8 @@ SUITES = {
     "anyio": Suite(
         "4.16.0",
         "blockbuster hypothesis psutil pytest-mock pytest-timeout trio trustme truststore uvloop",
-        ("-m", "not network", "-k", "not getaddrinfo_context and not getnameinfo"),
+        # The tests of sockets look up names, which can reach a name server.
+        ("-m", "not network", "--ignore=tests/test_sockets.py"),
     ),
     "pytest": Suite(
         "9.2.0",

@@ -3,6 +3,7 @@
 Honest journals are damaged, then framed correctly, so that the damage gets past the checksums.
 """
 
+import base64
 import copy
 import json
 import random
@@ -22,6 +23,7 @@ WARNING = {"message": "m", "category": "W", "path": "a.py", "line": 1, "source":
 WARNING |= {"when": "runtest", "nodeid": "a.py::t"}
 FAILURE = {"when": "call", "outcome": "failed", "ms": 1, "traceback": "E", "crash": ["a", 1, "m"]}
 FAILURE |= {"sections": [["out", "x"]], "status": ["failed", "F", "BAD"], "subtest": "s"}
+FAILURE |= {"extras": ['{"format_type": "json", "content": [1]}'], "details": '{"metadata": {}}'}
 SKIP = {"when": "teardown", "outcome": "skipped", "skip": ["a", 1, "r"], "keywords": ["skip"]}
 SKIP |= {"repeats": 1, "properties": [["k", 1.5]], "wasxfail": "why"}
 COLLECTED = {"t": "collected", "w": 0, "file": None, "digest": "0" * 16, "ends": False}
@@ -56,6 +58,8 @@ JOURNAL = [
     {"t": "summary", "w": 0, "text": "s", "properties": [["a", "b"]], "warnings": [WARNING]},
     {"t": "coverage", "path": "a.py", "points": [[1, 2]]},
     {"t": "artifact", "path": "a/b", "offset": 0, "data": "AAAA"},
+    part("chunks", base64.b64encode(zlib.compress(b'{".": 2}\n[]')).decode()),
+    {"t": "written", "w": 0, "n": 0, "idle": False, "crashed": False},
     {"t": "bad_exit", "file": "a.py", "text": "t", "code": 1},
     {"t": "ended", "w": 0, "status": STATUS, "left_out": [[0, 1]]},
     {"t": "failed", "step": "install", "text": "t", "host": False},

@@ -161,7 +161,7 @@ class Project:
 
     def autoload_plugins(self):
         del self.environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"]
-        self.load = []
+        self.load = ["-p", "no:randomly"]
 
     def write(self, files=(), **modules):
         for name, text in {**dict(files), **{f"{k}.py": v for k, v in modules.items()}}.items():

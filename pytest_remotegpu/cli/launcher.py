@@ -27,6 +27,7 @@ _LOCAL_PLUGINS = {
     "-n": ("xdist.plugin",),
     "--numprocesses": ("xdist.plugin",),
     "--html": ("pytest_metadata.plugin", "pytest_html.plugin"),
+    "--json-report": ("pytest_jsonreport.plugin",),
     "--report-log": ("pytest_reportlog.plugin",),
 }
 _BLANKED = ("required_plugins", "filterwarnings", "minversion")

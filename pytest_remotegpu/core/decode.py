@@ -7,6 +7,7 @@ import contextlib
 import functools
 import json
 import re
+import zlib
 from collections.abc import Callable
 from typing import Any, get_args
 
@@ -64,6 +65,7 @@ class Validator:
         self._fields = Fields(local_root, mask)
         self._bytes_left = JOURNAL_BYTES
         self._artifact_bytes_left = artifact_bytes
+        self._written_bytes_left = events.MOST_WRITTEN_BYTES
         # Parts that came ahead of their event, by kind and worker.
         self._parts: dict[tuple[str, int], list[Any]] = {}
         # By worker: a collection whose `ended` is about to follow.
@@ -94,6 +96,7 @@ class Validator:
             "bad_exit": self._bad_exit,
             "coverage": self._coverage,
             "artifact": self._artifact,
+            "written": self._written,
         }
 
     def read(self, body: bytes) -> Record | None:
@@ -102,10 +105,7 @@ class Validator:
             raise ProtocolError("a record past the size limit")
         if len(body) > _MOST_CONTAINERS and body.count(b"[") + body.count(b"{") > _MOST_CONTAINERS:
             raise ProtocolError("a record with too many parts")
-        try:
-            event = expect(json.loads(body), dict)
-        except (ValueError, RecursionError):
-            raise ProtocolError("a record that is not JSON") from None
+        event = expect(_from_json(body), dict)
         kind = expect(event.get("t"), str)
         if kind not in self._handlers:
             raise ProtocolError("an unknown kind of record")
@@ -168,12 +168,13 @@ class Validator:
 
     def _part(self, event: events.Part) -> None:
         fields, values = self._fields, event["values"]
-        kind = one_of(event["of"], ("files", "rows", "reports", "warnings"))
+        kind = one_of(event["of"], get_args(events.PartKind))
         kept = self._parts.setdefault((kind, _worker(event["w"])), [])
         if kind == "reports":
             kept += tuple(fields.reports(values, kept[-1] if kept else None))
         else:
-            kept += each(values, {"files": _file_name, "rows": self._row}.get(kind, fields.warning))
+            converters = {"files": _file_name, "rows": self._row, "chunks": _from_base64}
+            kept += each(values, converters.get(kind, fields.warning))
         if len(kept) > MOST_TESTS:
             raise ProtocolError("too many parts for one record")
 
@@ -300,15 +301,55 @@ class Validator:
         path = _file_name(event["path"])
         if any(part in ("", ".", "..") for part in path.split("/")):
             raise ProtocolError("an artifact outside its folder")
-        try:
-            content = base64.b64decode(expect(event["data"], str), validate=True)
-        except ValueError:
-            raise ProtocolError("an artifact that is not base64") from None
-        offset = whole(event["offset"], 1 << 40)
+        content, offset = _from_base64(event["data"]), whole(event["offset"], 1 << 40)
         self._artifact_bytes_left -= max(len(content), 1 if offset else 4096)
         if self._artifact_bytes_left < 0:
             raise ProtocolError("artifacts past the size limit")
         return records.Artifact(path, offset, content)
+
+    def _written(self, event: events.Written) -> Record:
+        worker, files = _worker(event["w"]), None
+        if packed := b"".join(self._take("chunks", worker)):
+            content = _unpack(packed, self._written_bytes_left)
+            self._written_bytes_left -= len(content)
+            files = _split_files(content)
+        idle, crashed = expect(event["idle"], bool), expect(event["crashed"], bool)
+        return records.Written(worker, whole(event["n"], MOST_TESTS), files, idle, crashed)
+
+
+def _from_json(text: bytes) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise ProtocolError("a record that is not JSON") from None
+
+
+def _from_base64(value: object) -> bytes:
+    try:
+        return base64.b64decode(expect(value, str), validate=True)
+    except ValueError:
+        raise ProtocolError("a file that is not base64") from None
+
+
+def _unpack(packed: bytes, most: int) -> bytes:
+    unpacker = zlib.decompressobj()
+    with contextlib.suppress(zlib.error):
+        content = unpacker.decompress(packed, most + 1)
+        if unpacker.eof and len(content) <= most:
+            return content
+    raise ProtocolError("an output file that is damaged or past the size limit")
+
+
+def _split_files(content: bytes) -> dict[str, bytes] | None:
+    """None if there are too many."""
+    header, _, rest = content.partition(b"\n")
+    if sum(map(header.count, (b",", b"[", b"{"))) > _MOST_CONTAINERS:
+        return None
+    files, start = {}, 0
+    for name, size in expect(_from_json(header), dict).items():
+        files[_file_name(name)] = rest[start : start + whole(size, len(rest) - start)]
+        start += size
+    return files
 
 
 def _worker(value: object) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ T = TypeVar("T")
 
 MOST_TESTS = 2_000_000
 _YEAR_MS = 32_000_000_000
+_DEEPEST = 50
 # GitHub Actions obeys a line that begins with one of its commands. No Python name has a hyphen.
 _WORKFLOW_COMMAND = re.compile(
     r"(?i)\s*::(?!(?!(error|warning|notice|debug|(end)?group|echo)\b)\w+(\[|::|$))"
@@ -108,6 +110,22 @@ class Fields:
         key: Literal["traceback", "message", "coloured", "wasxfail", "subtest"],
     ) -> str | None:
         return self.text(data[key]) if key in data else None
+
+    def data(self, value: object) -> str:
+        """JSON of any shape, with all its text made safe. `null` if it was cut, or is too deep."""
+        try:
+            return json.dumps(self._safe(json.loads(expect(value, str)), _DEEPEST))
+        except (ValueError, RecursionError):
+            return "null"
+
+    def _safe(self, value: object, depth: int) -> object:
+        if not depth:
+            raise RecursionError
+        if isinstance(value, list):
+            return [self._safe(each, depth - 1) for each in value]
+        if isinstance(value, dict):
+            return {self.text(key): self._safe(each, depth - 1) for key, each in value.items()}
+        return self.text(value) if isinstance(value, str) else value
 
     def pair(self, value: object) -> tuple[str, str]:
         title, text = row(value, 2)
@@ -219,4 +237,6 @@ class Fields:
             each(data.get("properties", []), self.named_value),
             self.optional(data, "subtest"),
             status,
+            each(data.get("extras", []), self.data),
+            self.data(data["details"]) if "details" in data else "",
         )

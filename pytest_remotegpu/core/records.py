@@ -31,6 +31,9 @@ class Report(NamedTuple):
     properties: tuple[tuple[str, object], ...] = ()
     subtest: str | None = None
     status: tuple[str, str, str] | None = None
+    # As JSON. `null` stands for one that could not be read.
+    extras: tuple[str, ...] = ()
+    details: str = ""
 
 
 class Warned(NamedTuple):
@@ -209,7 +212,26 @@ class Artifact:
     data: bytes
 
 
+@dataclass(frozen=True)
+class Began:
+    """A process has its first result. The core makes this, so that a missing `Written` shows."""
+
+    worker: int
+
+
+@dataclass(frozen=True)
+class Written:
+    """One process's part of one of the job's `output_files`."""
+
+    worker: int
+    index: int
+    # By name. None if they were past the size limit.
+    files: dict[str, bytes] | None
+    idle: bool = False
+    crashed: bool = False
+
+
 # These decide nothing; the core only passes them on.
-Extra = Output | Note | GpuUsed | Summary | BadExit | Covered | Artifact
+Extra = Output | Note | GpuUsed | Summary | BadExit | Covered | Artifact | Began | Written
 Work = Ready | Collected | Result | Released | Ended | End
 Record = Hello | Phase | MachineInfo | SetupLog | SetupProgress | Failed | Kept | Work | Extra

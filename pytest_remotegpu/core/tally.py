@@ -12,7 +12,7 @@ from ..text import abbreviate, count
 from .fleet.machine import Machine
 from .model import Action, Notice
 from .outputs import Delivered, MoreCollected, Origin, Output, TestDone
-from .records import Collected, Listing, Note, Ready, Report, Result
+from .records import Began, Collected, Listing, Note, Ready, Report, Result
 from .sessions import Sessions
 
 
@@ -118,6 +118,9 @@ class Tally:
         test, item = collection.tests[result.index], collection.items[result.index]
         phases = ((r.when, r.outcome, r.subtest is not None) for r in result.reports)
         attempt = attempt_of(phases, result.cold, result.crowded, result.fatal)
+        # The result of a crash comes when its process has already sent all that it will.
+        if result.cold and not result.fatal:
+            self._outputs.append(Delivered(origin_of(machine), Began(result.worker)))
         if attempt.failures:
             self.sessions.failed((machine, result.worker), result.fatal)
         if not test.done:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import re
@@ -15,6 +16,7 @@ import pytest
 
 from ..errors import UsageError
 from ..job.arguments import LOCAL_OPTIONS, Arguments, expand_files
+from ..job.output_files import possible_outputs, take_known
 from ..options import PREFIX, takes_value
 from ..registry import all_settings, load_failures
 from ..text import suggestion
@@ -77,20 +79,30 @@ def _take(option: str, args: list[str]) -> str | None:
     return value
 
 
+def _log_keys(config: pytest.Config) -> Iterator[str]:
+    """The config's keys for pytest's log file, as options. pytest 8.0 has only the first."""
+    for key in ("log_file", "log_file_mode"):
+        with contextlib.suppress(ValueError):
+            yield f"--{key.replace('_', '-')}={config.getini(key) or ''}"
+
+
 def sort_arguments(config: pytest.Config, parser: pytest.Parser, args: list[str]) -> Arguments:
     """Takes what nothing here knows out of `args`, which already include the `addopts`."""
     args[:] = expand_files(args)
     numprocesses, dist = _take(_NUMPROCESSES, args), _take(_DIST, args)
+    here = config.invocation_params.dir
+    outputs = take_known(args, list(_log_keys(config)), here, config.rootpath)
     known, strangers = parser.parse_known_and_unknown_args(args)
     # argparse takes an unknown option for a path if it holds a space.
     options = list(itertools.takewhile(lambda arg: arg != "--", args))
     spaced = [arg for arg in known.file_or_dir if arg in options and arg.startswith("-")]
     paths = [arg for arg in known.file_or_dir if arg not in spaced]
     strangers = [*strangers, *spaced]
+    unknown = [arg for arg in strangers if arg.startswith("-")]
+    outputs += possible_outputs(_without_local(args, unknown), paths, unknown, here)
     for stranger in strangers:
         if stranger in args:
             args.remove(stranger)
-    unknown = [arg for arg in strangers if arg.startswith("-")]
     launched = [
         each for each in config.invocation_params.plugins or () if isinstance(each, Launched)
     ]
@@ -107,7 +119,13 @@ def sort_arguments(config: pytest.Config, parser: pytest.Parser, args: list[str]
     _take(_DIST, given)
     forwarded = list(_without_local(given, unknown))
     return Arguments(
-        forwarded, unknown, [*map(str, positional)], numprocesses, is_typed, dist or ""
+        forwarded,
+        unknown,
+        [*map(str, positional)],
+        numprocesses,
+        is_typed,
+        dist or "",
+        output_files=tuple(outputs),
     )
 
 

@@ -38,6 +38,8 @@ def take_over(config: pytest.Config, parser: pytest.Parser, args: list[str]) -> 
             for source in early.cov_source
         ]
     if not early.help and not early.version:
+        from .reporters import adapt_reporters
         from .session import RemoteSession
 
+        adapt_reporters(config)
         config.pluginmanager.register(RemoteSession(config, arguments), "remotegpu-session")

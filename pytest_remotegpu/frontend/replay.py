@@ -23,6 +23,7 @@ from . import reports as rebuild
 from .coverage import Coverage
 from .lastfailed import LastFailed
 from .missing import Missing
+from .output_files import OutputFiles
 from .record import Error, RunRecord, whole_file
 from .terminal import Console
 
@@ -78,6 +79,7 @@ class Replay:
         self.missing: Missing | None = None
         self._last_failed = LastFailed(session.config)
         self._coverage: Coverage | None = None
+        self._output_files = OutputFiles(session.config)
         self._seen: Counter[Hashable] = Counter()
         self._order: dict[str, int] = {}
         self._several_at_once = self._any_deselected = self._has_one_session = False
@@ -94,6 +96,7 @@ class Replay:
         self._not_in_junit: list[tuple[str, str]] = []
 
     def prepare(self, job: Job) -> None:
+        self._output_files.expect(job.outputs.files, job.layout.root)
         self._coverage = Coverage(self.config, job.layout.root) if job.policy.coverage else None
         self.missing = None if job.source.in_place else Missing(job)
 
@@ -250,10 +253,13 @@ class Replay:
             case records.Summary():
                 self._warn(self._new(record.warnings))
                 if record.text.strip():
-                    self._summaries.setdefault(record.text, []).append(machine.name)
+                    text = self._output_files.with_local_paths(record.text)
+                    self._summaries.setdefault(text, []).append(machine.name)
                 if xml := compat.junit_plugin(self.config):
                     for name, value in self._new(record.properties):
                         xml.add_global_property(name, value)
+            case records.Began() | records.Written():
+                self._output_files.take(machine, record)
             case records.Covered() if self._coverage:
                 self._coverage.add(record)
             case _:
@@ -282,6 +288,7 @@ class Replay:
             record.problems.append("Coverage is not reported for an incomplete run.")
         elif self._coverage:
             self._coverage.hand_over()
+        self._advice += self._output_files.deliver(self._order)
         if ended.artifacts:
             files = count(ended.artifacts, "artifact")
             self._artifacts_line = f"{files} in {ended.artifacts_folder}"

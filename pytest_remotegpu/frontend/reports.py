@@ -10,6 +10,7 @@ import pytest
 
 from ..core.records import Report, Warned
 from ..protocol.items import Item
+from .reporters import reporter_attributes
 
 
 @dataclass
@@ -112,6 +113,7 @@ def phase_report(
         # The daemon does not know where the test is that has killed its process.
         report = report._replace(crash=(test.path, (test.line or 0) + 1, report.crash[2]))
     extra: dict[str, Any] = {"when": report.when, "outcome": report.outcome}
+    extra.update(reporter_attributes(report))
     for name in ("wasxfail", "subtest"):
         if getattr(report, name) is not None:
             extra[name] = getattr(report, name)

@@ -8,9 +8,7 @@ from ..job.arguments import Arguments
 from ..job.request import PytestOptions, Request
 from .arguments import started_as_module
 from .files import list_test_files
-
-# Reporters that show the output of passing tests too.
-_REPORTER_OPTIONS = ("htmlpath", "report_log", "json_report")
+from .reporters import overrides_for_reporters
 
 
 def _streams_output(config: pytest.Config) -> bool:
@@ -27,7 +25,7 @@ def _shows_passed_output(config: pytest.Config) -> bool:
     return bool(
         set(getattr(option, "reportchars", "")) & set("PXaA")
         or (getattr(option, "xmlpath", None) and config.getini("junit_logging") != "no")
-        or any(getattr(option, name, None) for name in _REPORTER_OPTIONS)
+        or overrides_for_reporters(option)
     )
 
 
@@ -52,6 +50,7 @@ def _options(config: pytest.Config, colour: bool) -> PytestOptions:
         is_verbose=getattr(option, "verbose", 0) > 0,
         streams_output=_streams_output(config),
         passed_output=_shows_passed_output(config),
+        reporters=overrides_for_reporters(option),
         test_patterns=tuple(config.getini("python_files")),
     )
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from .. import values
 from ..errors import UsageError
 from ..settings import Settings, read_text
+from .output_files import OutputFile
 
 # Beside the settings, the options that only this side acts on, and whether each takes a value. A
 # machine may lack their plugins. Others go to the machines, where the agent overrides what it must.
@@ -38,6 +39,8 @@ class Arguments:
     dist: str = ""
     # What `remotegpu exec` runs in place of the tests.
     command: tuple[str, ...] = ()
+    # Some of these may yet turn out to be inputs.
+    output_files: tuple[OutputFile, ...] = ()
 
 
 def expand_files(args: Sequence[str], depth: int = 0) -> Iterator[str]:

@@ -24,6 +24,7 @@ from ..state.durations import load_history
 from ..state.hosts import with_history
 from ..values import gpu_key
 from .layout import Layout, refuse_missing_paths
+from .output_files import OutputPlan
 from .preloading import modules_to_preload
 from .request import Request
 from .source import Source
@@ -64,6 +65,11 @@ class Job:
             refuse_missing_paths(request, in_place)
         self.variables = {**named_variables(settings.env, "env", provider.secrets), **secrets}
         self.layout = layout = Layout(request, settings, in_place)
+        self.outputs = outputs = OutputPlan(
+            arguments.output_files, settings.artifacts, layout.here, request.cache
+        )
+        layout.outputs.update(outputs.leftovers)
+        self.has_one_worker = bool(arguments.command) or outputs.needs_one_worker
         self.source = Source(provider, layout)
         if not self.source.live and (settings.keep or arguments.command):
             what = "`keep`" if settings.keep else "`remotegpu exec`"
@@ -78,6 +84,7 @@ class Job:
         )
         sources = [] if arguments.command else sources_of_tests(request, layout)
         self.notices = [*provider.cautions, *self.source.notices(sources), *self.recipe.notices]
+        self.notices += outputs.notices
         tox = read_tox(self.project).variables
         self.unsent_variables = UnsentVariables(self.variables, tox, provider.secrets)
         if not in_place:
@@ -165,7 +172,7 @@ class Job:
             **(self.baseline.durations(files, gpu) if self.baseline else {}),
             **load_history(self.request.cache, provider.name, gpu).durations,
         }
-        shards = 1 if options.collect_only or self.arguments.command else self.settings.shards
+        shards = 1 if options.collect_only or self.has_one_worker else self.settings.shards
         picks_tests = any("::" in argument for argument in self.layout.args)
         return make_plan(
             files,

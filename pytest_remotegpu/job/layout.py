@@ -50,7 +50,7 @@ class Layout:
         self.root = self._find_root(settings.root)
         self._positional = arguments.positional
         written = (request.options.junit_path, settings.report, settings.baseline)
-        self._outputs = {self.here / name for name in written if name}
+        self.outputs = {self.here / name for name in written if name}
 
         # The machines must come to the same rootdir and config file as we have.
         self.location_args = [f"--rootdir={relative(self.rootdir, self.here)}"]
@@ -91,4 +91,6 @@ class Layout:
     def is_output(self, path: Path) -> bool:
         """Whether a file is what runs leave behind, rather than the user's work."""
         in_cache = not _CACHES.isdisjoint(path.parts[len(self.root.parts) :])
-        return in_cache or path.name == ".coverage" or path in self._outputs
+        return (
+            in_cache or path.name == ".coverage" or not self.outputs.isdisjoint([path, path.parent])
+        )

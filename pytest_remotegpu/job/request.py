@@ -36,6 +36,8 @@ class PytestOptions:
     # Whether tests' output is shown as it comes, and whether that of passing tests is wanted.
     streams_output: bool = True
     passed_output: bool = False
+    # Options to override on the machines, for the reporters that run here.
+    reporters: Mapping[str, object] = field(default_factory=dict)
     # The `python_files` of the config.
     test_patterns: tuple[str, ...] = ()
 

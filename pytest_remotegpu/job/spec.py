@@ -77,6 +77,8 @@ def _for_pytest(job: Job) -> SessionSpec:
         "shortcuts": False,
         "seed": seed,
         "artifacts": list(job.settings.artifacts),
+        "output_files": job.outputs.for_machines(layout.root, layout.here),
+        "reporters": {**options.reporters, **job.outputs.overrides},
         "preload": [],
         "command": list(job.arguments.command),
         "isolate": policy.isolate,
@@ -140,9 +142,9 @@ class Specs:
         }
         spec["shard"], spec["shards"] = place
         spec["worker_per_gpu"] |= gpus > 1
-        if spec["command"]:
+        if job.has_one_worker:
             spec["workers"], spec["worker_per_gpu"] = 1, False
-        elif live and spec["isolate"] == "file":
+        if live and spec["isolate"] == "file":
             spec["shortcuts"], spec["preload"] = True, job.preload
         return spec
 

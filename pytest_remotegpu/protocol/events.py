@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 # Why pytest left its loop early: a usage error, `pytest.exit`, Ctrl-C or `session.shouldstop`,
 # `--maxfail` or `session.shouldfail`, an internal error.
 StopReason = Literal["usage", "exit", "interrupt", "fail", "internal"]
+PartKind = Literal["files", "rows", "reports", "warnings", "chunks"]
 
 
 class Report(TypedDict, total=False):
@@ -43,6 +44,9 @@ class Report(TypedDict, total=False):
     subtest: str
     # A plugin's category, letter and word for this outcome.
     status: list[str]
+    # As JSON: each of pytest-html's extras, and what pytest-json-report has gathered.
+    extras: list[str]
+    details: str
 
 
 class Warned(TypedDict):
@@ -128,7 +132,7 @@ class Kept(TypedDict):
 class Part(TypedDict):
     t: Literal["part"]
     w: int
-    of: Literal["files", "rows", "reports", "warnings"]
+    of: PartKind
     values: list[str] | list[Row] | list[Report] | list[Warned]
 
 
@@ -277,6 +281,26 @@ class Artifact(TypedDict):
     data: str
 
 
+# Of all that one machine sends with `Written`, unpacked.
+MOST_WRITTEN_BYTES = 256 << 20
+
+
+class Written(TypedDict):
+    """A process has ended, and this is its part of the job's output file number `n`.
+
+    Chunks have gone ahead, unless the part is past the size limit. Joined, they are base64 of zlib
+    data: a line of JSON with each file's size by its name, and then those files. The name is "."
+    unless the output is a folder.
+    """
+
+    t: Literal["written"]
+    w: int
+    n: int
+    # It was given no test.
+    idle: bool
+    crashed: bool
+
+
 Event = Union[
     Hello,
     Phase,
@@ -298,4 +322,5 @@ Event = Union[
     BadExit,
     Coverage,
     Artifact,
+    Written,
 ]

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 PROCESS_VARIABLE = "REMOTE_GPU_PROCESS"
 # A file in that folder: the process has asked for everything that was preloaded.
 ALL_TAKEN = "preloaded"
+# Follows that folder's path, and is followed by an index in the job's `output_files`.
+OUTPUT_FILE = "/remotegpu-output-"
 
 
 def describe_exit(code: int) -> str:

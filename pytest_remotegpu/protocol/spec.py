@@ -115,6 +115,11 @@ class SessionSpec(TypedDict):
     passed_output: bool
     # Patterns of files to send back at the end, relative to `cwd`.
     artifacts: list[str]
+    # Plugins' files, to send back as each process ends. Each is an option, for which every process
+    # gets a path of its own, or else the path to which some option leads.
+    output_files: list[str]
+    # Options to override in the test processes, for the reporters that the controller runs.
+    reporters: dict[str, object]
     # For `remotegpu exec`: what to run in place of pytest.
     command: list[str]
 

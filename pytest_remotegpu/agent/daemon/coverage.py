@@ -8,9 +8,9 @@ import os
 from typing import TYPE_CHECKING
 
 from ...protocol.events import Coverage
-from ...protocol.runner import Finished
 
 if TYPE_CHECKING:
+    from .session import Session
     from .supervisor import Supervisor
 
 
@@ -19,7 +19,8 @@ class CoverageSender:
         self.supervisor = supervisor
         self.covered: dict[str, set[tuple[int, ...]]] = {}
 
-    def add(self, last: Finished | None) -> None:
+    def add(self, session: Session) -> None:
+        last = session.finished
         if not (last or self.supervisor.stopped):
             self.supervisor.warn("Coverage is too low: a process died before it saved its data.")
         for path, points in last.get("coverage", {}).items() if last else ():

@@ -7,7 +7,6 @@ import glob
 import json
 import os
 import select
-import shutil
 import signal
 import socket
 import subprocess
@@ -212,4 +211,3 @@ class TestProcess:
         self.control.close()
         os.close(self.pipe)
         os.close(self.ending)
-        shutil.rmtree(self.scratch, ignore_errors=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+import shutil
 import signal
 import time
 from collections import OrderedDict, deque
@@ -290,7 +291,8 @@ class Session:
         self.is_over = True
         self.process.release()
         for action in self.supervisor.after_process:
-            action(self.finished)
+            action(self)
+        shutil.rmtree(self.process.scratch, ignore_errors=True)
 
     def _report_ending(self, is_idle: bool) -> None:
         process, last, name = self.process, self.finished, self.name

@@ -13,7 +13,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from ...protocol import events, runner
 from ...protocol.commands import Command
@@ -27,6 +27,7 @@ from .worker import Worker
 
 if TYPE_CHECKING:
     from .isolation import FileIsolation
+    from .session import Session
 
 _FALLOC_FL_KEEP_SIZE = 1
 _JOURNAL_RESERVE = 16 << 20
@@ -45,8 +46,8 @@ class Supervisor:
         self.stopped = self.gpu_used = False
         # Set when the journal has an event that the controller must answer.
         self.needs_answer = threading.Event()
-        # Features add to these: what to do with a process's last message, and before the end.
-        self.after_process: list[Callable[[runner.Finished | None], None]] = []
+        # Features add to these: what to do when a process has ended, and before the end.
+        self.after_process: list[Callable[[Session], None]] = []
         self.before_end: list[Callable[[], None]] = []
         # Collectors that have killed a process, each with its error.
         self.broken: dict[str, str] = {}
@@ -134,6 +135,10 @@ class Supervisor:
             from .coverage import CoverageSender
 
             self.after_process.append(CoverageSender(self).add)
+        if job["output_files"]:
+            from .output_files import OutputSender
+
+            self.after_process.append(OutputSender(self).send)
         if job["artifacts"]:
             from .artifacts import send_artifacts
 
@@ -173,9 +178,7 @@ class Supervisor:
         self.journal.append(event)
         self.needs_answer.set()
 
-    def send_ahead(
-        self, worker: int, kind: Literal["files", "rows", "reports", "warnings"], values: list[Any]
-    ) -> None:
+    def send_ahead(self, worker: int, kind: events.PartKind, values: list[Any]) -> None:
         if kind in ("reports", "warnings"):
             values = [self.journal.fit(value) for value in values]
         for batch in batches(values):

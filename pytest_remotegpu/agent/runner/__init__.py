@@ -6,6 +6,7 @@ goes on as usual, with the user's arguments: it loads the conftests and collects
 `recorder` gathers their reports, and `serialize` turns them into plain data.
 
 Where there are several workers, `xdist` tells other plugins so, and `ties` says which tests must
-not be separated. `memory` and `cuda` tell when the process must be replaced. Every use of a private
-name of pytest or of a plugin is in `compat`.
+not be separated. `memory` and `cuda` tell when the process must be replaced. `output_files` and
+`reporters` serve other plugins' files. Every use of a private name of pytest or of a plugin is in
+`compat`.
 """

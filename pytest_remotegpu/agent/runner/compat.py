@@ -77,6 +77,11 @@ def benchmarks(config: pytest.Config) -> list[Any]:
     return getattr(getattr(config, "_benchmarksession", None), "benchmarks", [])
 
 
+def json_report_details(report: pytest.TestReport) -> Any:
+    """Without them, pytest-json-report's file has no metadata, streams or logs."""
+    return getattr(report, "_json_report_extra", None)
+
+
 def coverage_data(config: pytest.Config) -> Any:
     """pytest-cov's data. Without it, the run warns that coverage is too low."""
     with contextlib.suppress(*_CHANGED):

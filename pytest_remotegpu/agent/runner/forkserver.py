@@ -79,6 +79,10 @@ def _features(runner: Runner) -> list[object]:
         from .coverage import CoverageReader
 
         plugins.append(CoverageReader(runner.finished))
+    if job["output_files"]:
+        from .output_files import OutputRedirect
+
+        plugins.append(OutputRedirect(runner))
     return plugins
 
 

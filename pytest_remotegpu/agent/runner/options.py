@@ -24,9 +24,6 @@ _CONTROLLERS = {
     "max_warnings": 1 << 62,
     "pastebin": None,
     "color": "no",
-    "htmlpath": None,
-    "json_report": False,
-    "report_log": None,
 }
 
 
@@ -50,6 +47,9 @@ class Overrides:
         # However the controller's plugin is asked for, and whether or not it is installed here.
         for name in ("remotegpu", "pytest_remotegpu.plugin"):
             pluginmanager.register(object(), name)
+        # The controller annotates for GitHub, in place of pytest-github-actions-annotate-failures.
+        for name in ("annotate_errors", "annotate_warnings"):
+            pluginmanager.set_blocked(name)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(
@@ -74,7 +74,7 @@ class Overrides:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
         option = config.option
-        _override(option, {**_NO_XDIST, **_CONTROLLERS})
+        _override(option, {**_NO_XDIST, **_CONTROLLERS, **self.job["reporters"]})
         # It is never written, but makes `record_testsuite_property` work.
         option.xmlpath = os.path.join(self.job["home"], "junit.xml") if self.job["junit"] else None
         if self.job["isolate"] == "file":

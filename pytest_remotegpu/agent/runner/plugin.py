@@ -88,6 +88,9 @@ class Runner:
     def run(self, *plugins: object) -> None:
         job, last = self.job, self.finished
         sys.argv = [os.path.join(os.path.dirname(sys.executable), "pytest"), *job["args"]]
+        # As under that script. Hypothesis, for one, draws examples from the constants in it.
+        if not job["cwd_on_path"] and os.path.isfile(sys.argv[0]):
+            sys.modules["__main__"].__file__ = sys.argv[0]
         self.overrides.add_location()
         try:
             code = int(pytest.main(job["args"][:], [*self.plugins, self, *plugins]))

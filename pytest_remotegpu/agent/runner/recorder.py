@@ -78,7 +78,7 @@ class Recorder:
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         self.listing["count"] += sum(isinstance(node, pytest.Item) for node in report.result)
         if not report.passed:
-            self.reports.append(("", report_data(report, self.job["colour"], None)))
+            self.reports.append(("", report_data(report, self.job, None)))
 
     def pytest_deselected(self, items: list[pytest.Item]) -> None:
         self.listing["deselected"] += len(items)
@@ -109,7 +109,7 @@ class Recorder:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None, Any, Any]:
         # Only after the reporter has seen it does a test with a failed subtest count as failed.
         result = yield from self.write_to(self.muted)
-        self.reports.append((report.nodeid, report_data(report, self.job["colour"], self.status)))
+        self.reports.append((report.nodeid, report_data(report, self.job, self.status)))
         return result
 
     @pytest.hookimpl(wrapper=True, trylast=True)

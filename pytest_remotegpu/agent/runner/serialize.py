@@ -13,11 +13,12 @@ import pytest
 
 from ...protocol.events import Report, Warned
 from ...protocol.items import Extra, Row
+from ...protocol.spec import Job
 from . import compat
 from .markers import read_marker
 
 # These keep a record within its limit, whatever a test does.
-_MOST_PARTS = 1000
+MOST_PARTS = 1000
 _LONGEST_ID = 100_000
 _USUAL_STATUS = {
     ("", "", ""),
@@ -49,14 +50,18 @@ def _integer(value: object) -> int:
     return value if type(value) is int and 0 <= value < 1 << 31 else 0
 
 
-def report_data(report: Any, colour: bool, status: Any) -> Report:
+def report_data(report: Any, job: Job, status: Any) -> Report:
     """A test or collect report. One that a plugin has made unreadable becomes a failure."""
     # pytest-forked has "???" for a test that crashed.
     is_collecting = isinstance(report, pytest.CollectReport)
     when = report.when if report.when in ("setup", "teardown") else "call"
     data = Report(when="collect" if is_collecting else when)
     try:
-        _fill(data, report, colour, status)
+        _fill(data, report, job["colour"], status)
+        if job["reporters"]:
+            from .reporters import add_reporter_data
+
+            add_reporter_data(data, report)
     except Exception as error:
         message = f"A plugin has made a report that cannot be read: {error!r}"
         data = Report(when=data["when"], outcome="failed", message=message)
@@ -85,7 +90,7 @@ def _fill(data: Report, report: Any, colour: bool, status: Any) -> None:
         data["message"] = text_of(longrepr)
     if report.sections:
         data["sections"] = [
-            [text_of(title), text_of(text)] for title, text in report.sections[:_MOST_PARTS]
+            [text_of(title), text_of(text)] for title, text in report.sections[:MOST_PARTS]
         ]
     if data["when"] == "collect":
         return
@@ -95,7 +100,7 @@ def _fill(data: Report, report: Any, colour: bool, status: Any) -> None:
         data["wasxfail"] = text_of(report.wasxfail)
     if report.user_properties and report.when == "teardown":
         data["properties"] = [
-            [text_of(k), _property_value(v)] for k, v in report.user_properties[:_MOST_PARTS]
+            [text_of(k), _property_value(v)] for k, v in report.user_properties[:MOST_PARTS]
         ]
     if compat.is_subtest(report):
         data["subtest"] = text_of(report.head_line)
