@@ -8,7 +8,6 @@ import queue
 import threading
 import time
 import traceback
-import uuid
 
 from ..core import model
 from ..core.matrix import Stop
@@ -18,6 +17,7 @@ from ..core.run import Run
 from ..core.verdict import INTERRUPTED
 from ..errors import ProviderError, RemoteGpuError
 from ..state.hosts import remember_hosts
+from ..state.spending import new_run_id
 from ..text import make_safe
 from .actions import Performer, Posted
 from .artifacts import Artifacts
@@ -36,14 +36,15 @@ _WAIT_FOR_CHARGES_S = 2.0
 class Engine:
     """Its public members may be used from any thread. Once started, it always posts `Settled`."""
 
-    def __init__(self, spec: RunSpec) -> None:
+    def __init__(self, spec: RunSpec, run_id: str | None = None) -> None:
         self._provider = provider = spec.provider
         self._inbox: queue.SimpleQueue[Posted | None] = queue.SimpleQueue()
         self._events: queue.SimpleQueue[EngineEvent] = queue.SimpleQueue()
         self._read_at = time.monotonic()
         self._stop: Stop | None = None
         self._started = provider.now()
-        pool, run_id = WarmPool(spec), uuid.uuid4().hex[:12]
+        self.run_id = run_id = run_id or new_run_id()
+        pool = WarmPool(spec)
         self._run = Run(
             spec.limits,
             spec.plans,

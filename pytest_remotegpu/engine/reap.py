@@ -12,6 +12,7 @@ from ..core.model import Instance
 from ..errors import KeyRefused, ProviderError
 from ..providers.base import Provider
 from ..state.ledger import recorded_runs
+from ..state.spending import end_billing
 from ..state.warm_pool import has_unreadable_record, kept_machines
 
 _ROUNDS = 4
@@ -71,7 +72,12 @@ def find_machines(provider: Provider) -> list[Found]:
 
 def destroy_confirmed(provider: Provider, instances: Sequence[Instance]) -> list[Instance]:
     """Destroys them, and returns those that no listing has confirmed to be gone."""
-    left = list(instances)
+    left = _destroy_in_rounds(provider, list(instances))
+    end_billing({each.label for each in instances if each not in left}, time.time())
+    return left
+
+
+def _destroy_in_rounds(provider: Provider, left: list[Instance]) -> list[Instance]:
     for round_number in range(_ROUNDS):
         ids = [each.id for each in left]
         # A bulk request may stop at its first failure, so later rounds send one id at a time.

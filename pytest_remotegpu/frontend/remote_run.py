@@ -14,7 +14,7 @@ from ..core.matrix import Stop
 from ..core.model import Notice
 from ..core.outputs import NotRun, Output
 from ..core.sessions import combined_code
-from ..core.verdict import Outcome, exit_code
+from ..core.verdict import INTERRUPTED, NO_TESTS, Outcome, exit_code
 from ..engine.engine import Engine
 from ..engine.events import Collected, Ended, Settled
 from ..engine.preflight import preflight
@@ -31,6 +31,7 @@ from ..results.terminal import as_text
 from ..settings import Settings
 from ..state.durations import save_history
 from . import bill
+from .meter import Meter
 from .record import RunRecord
 from .runreport import machine_entry, report_text, write_report
 from .startup import make_job
@@ -53,6 +54,7 @@ class RemoteRun:
         self._here = Path.cwd()
         self._engine: Engine | None = None
         self._watcher: Watcher | None = None
+        self._meter: Meter | None = None
         self._described: dict[str, Any] = {"settings": settings.for_report()}
         self._began = time.monotonic()
         self.signals = Signals()
@@ -95,6 +97,7 @@ class RemoteRun:
             raise RemoteGpuError(f"the run could not be started: {error}") from None
         self.signals.on_signal = engine.interrupt
         engine.start()
+        self._meter = Meter(engine, job, detached=False)
         self._engine, self._watcher = engine, Watcher(engine, console)
         return self._watcher
 
@@ -149,7 +152,9 @@ class RemoteRun:
             save_history(job.request.cache, job.provider.name, entries, self.whole_files())
         report = self._report(code, settled)
         if not self._write_report(report):
-            code = with_loose_ends
+            code = report["exit_code"] = with_loose_ends
+        if self._meter and settled:
+            self._meter.finish(self._result(code, outcome), report, settled.transfer_costs)
         if tables := tables_of(report):
             width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
             console.plain(f"\n{as_text(tables, width)}\n")
@@ -162,6 +167,17 @@ class RemoteRun:
                 console.alert(bill.budget_alert(self.ended))
             console.last_line(bill.last_line(settled, job.provider, time.monotonic() - self._began))
         return code
+
+    def _result(self, code: int, outcome: Outcome) -> str:
+        """The run in one word, for `remotegpu runs`."""
+        stop = self.ended and self.ended.stop
+        if stop and stop.exit_code == INTERRUPTED:
+            return "interrupted"
+        if not code:
+            return "collected" if self.job and self.job.policy.collect_only else "passed"
+        if code == NO_TESTS and not self.record.has_failures:
+            return "no tests"
+        return "incomplete" if code == INCOMPLETE and not outcome.has_new_failures else "failed"
 
     def whole_files(self) -> frozenset[str]:
         """The files of which every test was selected and has run."""
