@@ -55,6 +55,8 @@ inputs:
     description: Acceptable GPU models, comma-separated.
   matrix:
     description: GPU models, comma-separated. The suite runs once on each.
+  matrix-profiles:
+    description: Profiles of [tool.remotegpu], comma-separated. The suite runs once under each.
   vram:
     description: The least memory per GPU.
   max-price:
@@ -196,6 +198,7 @@ runs:
         INPUT_WORKERS: ${{ inputs.workers }}
         INPUT_TYPE: ${{ inputs.type }}
         INPUT_MATRIX: ${{ inputs.matrix }}
+        INPUT_MATRIX_PROFILES: ${{ inputs.matrix-profiles }}
         INPUT_VRAM: ${{ inputs.vram }}
         INPUT_MAX_PRICE: ${{ inputs.max-price }}
         INPUT_BUDGET: ${{ inputs.budget }}

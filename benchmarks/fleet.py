@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from pytest_remotegpu.core.fleet.machine import EndReason
 from pytest_remotegpu.core.fleet.reputation import host_outcomes
+from pytest_remotegpu.core.model import NO_MATRIX
 
 from .fleet_market import make_market, make_suite
 from .fleet_peers import Outcome, best_end, planned, scripted
@@ -76,7 +77,7 @@ def play(scenario: Scenario, seed: int, bundle: int = 50) -> World:
 
 def trial(scenario: Scenario, seed: int) -> Trial:
     world = play(scenario, seed)
-    machines = len(world.run.entries[""].shards.slots)
+    machines = len(world.run.entries[NO_MATRIX].shards.slots)
     ready = [box.ready - START for box in world.boxes.values() if box.ready]
     return Trial(
         Outcome(world.dollars, world.seconds),

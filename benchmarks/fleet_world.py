@@ -81,7 +81,7 @@ class World:
         self.limits = Limits(settings.budget, *times, settings.retries, boot, hedges=True)
 
     def play(self, run: Run | None = None) -> World:
-        plans, identity = {"": self.plan}, ("0" * 12, "")
+        plans, identity = {model.NO_MATRIX: self.plan}, ("0" * 12, "")
         self.run = run or Run(self.limits, plans, Policy(), identity, self.now, live=True)
         self._post(None)
         while not self.run.settled(self.now):

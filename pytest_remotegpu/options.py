@@ -118,6 +118,9 @@ class CommonSettings:
     matrix: tuple[str, ...] = _setting(
         values.names, "", "GPU models, comma-separated; the suite runs once on each"
     )
+    matrix_profiles: tuple[str, ...] = _setting(
+        values.names, "", "profiles, comma-separated; the suite runs once under each"
+    )
     vram: float = _setting(values.size, f"{DEFAULT_VRAM_GB}GB", "least memory per GPU")
     count: int = _setting(values.whole(1, 16), "1", "GPUs per machine")
     cuda: float | None = _setting(

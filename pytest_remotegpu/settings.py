@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import json
 import keyword
 import os
 import sys
@@ -25,6 +26,14 @@ _LARGEST_CONFIG = 5 << 20
 
 
 @dataclass(frozen=True)
+class ProfileTable:
+    """What one `[tool.remotegpu.profiles.NAME]` sets."""
+
+    where: str
+    values: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
 class Settings(CommonSettings):
     """A common setting is an attribute. A provider reads its own as `settings[DECLARATION]`."""
 
@@ -32,6 +41,8 @@ class Settings(CommonSettings):
     origins: Mapping[str, str] = field(default_factory=dict)
     # By name: the values of the settings that providers declare.
     of_providers: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    # By name: those of `matrix-profiles`.
+    profiles: Mapping[str, ProfileTable] = field(default_factory=dict, repr=False)
 
     def __getitem__(self, setting: Setting[Value]) -> Value:
         if setting.name in SETTINGS:
@@ -54,6 +65,28 @@ class Settings(CommonSettings):
         common = {_attribute(name): by_name[name] for name in by_name if name in SETTINGS}
         own = {name: by_name[name] for name in by_name if name not in SETTINGS}
         return replace(self, **common, of_providers={**self.of_providers, **own})
+
+    def is_outside_config(self, name: str) -> bool:
+        """Whether an option or a variable has given the setting. Those outrank every profile."""
+        return name in self.origins and " under " not in self.origins[name]
+
+    def under(self, profile: str) -> Settings:
+        """With one of `profiles` laid over the config's other settings."""
+        table = self.profiles[profile]
+        own = {name: v for name, v in table.values.items() if not self.is_outside_config(name)}
+        origins = {name: f"{name} under {table.where}" for name in own}
+        return replace(self.with_values(own), origins={**self.origins, **origins})
+
+    def of_profile(self, profile: str) -> dict[str, object]:
+        """What `under` lays over the other settings, as in `for_report`."""
+        table, names = self.under(profile).for_report(), self.profiles[profile].values
+        return {name: table[name] for name in names if not self.is_outside_config(name)}
+
+    def of_config(self) -> dict[str, object]:
+        """What the config file has given, with its `profile`, as plain data. Secrets are in it."""
+        known = registry.all_settings(self.provider)
+        given = (name for name in self.origins if not self.is_outside_config(name))
+        return {name: _plain(self[known[name]]) for name in given if name != "profile"}
 
     def for_report(self) -> dict[str, object]:
         """By name, as plain data and without secrets."""
@@ -139,6 +172,21 @@ def _keys(table: object, where: str, also: str = "") -> dict[str, Any]:
     return found
 
 
+def _is_given(setting: Setting[object], value: object) -> bool:
+    return value is not None and (value != "" or setting.may_be_empty)
+
+
+def _parse(setting: Setting[object], value: object, origin: str, config: Path) -> object:
+    try:
+        parsed = None if value is None else setting.parse(value)
+    except ValueError as error:
+        shown = "" if setting.secret else f" {value!r:.80}"
+        raise UsageError(f"Bad value{shown} for {origin}: {error}.") from None
+    if setting.path and parsed and " under " in origin:
+        return str(config.parent / Path(str(parsed)).expanduser())
+    return parsed
+
+
 def load_settings(options: object, environ: Mapping[str, str], folder: Path | None) -> Settings:
     """`options` is an argparse namespace; `folder` is where to start looking for the config."""
     option, variable = getattr(options, destination("config"), None), "REMOTE_GPU_CONFIG"
@@ -166,34 +214,52 @@ def load_settings(options: object, environ: Mapping[str, str], folder: Path | No
                 for where, keys in reversed(tables.items())
             ),
         ]
-        usable = [
-            (origin, value)
-            for origin, value in given
-            if value is not None and (value != "" or setting.may_be_empty)
-        ]
+        usable = [(origin, value) for origin, value in given if _is_given(setting, value)]
         origin, value = usable[0] if usable else (f"the default of {name}", setting.default)
         if usable:
             origins[name] = origin
-        try:
-            parsed = None if value is None else setting.parse(value)
-        except ValueError as error:
-            shown = "" if setting.secret else f" {value!r:.80}"
-            raise UsageError(f"Bad value{shown} for {origin}: {error}.") from None
-        if setting.path and parsed and " under " in origin:
-            return str(path.parent / Path(str(parsed)).expanduser())
-        return parsed
+        return _parse(setting, value, origin, path)
 
     checked = {
         name: (where := f"[tool.remotegpu.profiles.{name}] in {path}", _keys(keys, where))
         for name, keys in profiles.items()
     }
-    profile = resolve(SETTINGS["profile"])
-    if profile:
-        if profile not in checked:
+
+    def find_profile(name: object) -> tuple[str, dict[str, Any]]:
+        if name not in checked:
             known = f"It has: {', '.join(checked)}." if checked else "It has no profiles."
-            raise UsageError(f"{path} has no [tool.remotegpu.profiles.{profile}]. {known}")
-        tables.update([checked[profile]])
+            raise UsageError(f"{path} has no [tool.remotegpu.profiles.{name}]. {known}")
+        return checked[name]
+
+    if profile := resolve(SETTINGS["profile"]):
+        tables.update([find_profile(profile)])
     common: dict[str, Any] = {_attribute(name): resolve(each) for name, each in SETTINGS.items()}
-    declared = registry.all_settings(common["provider"]).values()
-    own = {each.name: resolve(each) for each in declared if each.name not in SETTINGS}
-    return Settings(**common, origins=origins, of_providers=own)
+    declared = registry.all_settings(common["provider"])
+    own = {name: resolve(each) for name, each in declared.items() if name not in SETTINGS}
+    of_matrix = {}
+    for profile_name in common["matrix_profiles"]:
+        where, keys = find_profile(profile_name)
+        values = {
+            name: _parse(setting, keys[name], f"{name} under {where}", path)
+            for name, setting in declared.items()
+            if _is_given(setting, keys.get(name))
+        }
+        of_matrix[profile_name] = ProfileTable(where, values)
+    return Settings(**common, origins=origins, of_providers=own, profiles=of_matrix)
+
+
+def as_config(table: Mapping[str, object], profiles: Mapping[str, Mapping[str, object]]) -> str:
+    """A config file with these values, which are plain data as in `Settings.for_report`."""
+
+    def toml(value: object) -> str:
+        """Texts, numbers, flags and lists of texts are written in TOML as they are in JSON."""
+        return json.dumps(value, ensure_ascii=False)
+
+    sections = {"": table, **{f".profiles.{toml(name)}": each for name, each in profiles.items()}}
+    lines = []
+    for suffix, values in sections.items():
+        lines.append(f"[tool.remotegpu{suffix}]\n")
+        for name, value in values.items():
+            given = value or "auto" if name in ("shards", "workers") else value
+            lines += [] if given is None else [f"{toml(name)} = {toml(given)}\n"]
+    return "".join(lines)

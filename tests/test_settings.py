@@ -180,7 +180,7 @@ def test_any_value_is_taken_or_refused_by_name(tmp_path, name, value):
     try:
         load(tmp_path, environ={destination(name).upper(): value})
     except UsageError as problem:
-        assert destination(name).upper() in str(problem) or name == "profile"  # noqa: PT017
+        assert destination(name).upper() in str(problem) or "profile" in name  # noqa: PT017
 
 
 @pytest.mark.parametrize(

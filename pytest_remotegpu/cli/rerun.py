@@ -7,22 +7,26 @@ import json
 import os
 import shlex
 import sys
+import tempfile
+import textwrap
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from .. import values
 from ..errors import UsageError
+from ..job.profile import PER_PROFILE
 from ..job.saved import ran_here
 from ..options import destination, takes_value
 from ..project.changes import digest_of_changes
 from ..project.git import git
 from ..providers import Provider, load_provider
 from ..registry import all_settings
-from ..results.model import FAILING, Entry, Report, SavedJob, card
+from ..results.model import FAILING, Entry, Report, SavedJob, SavedProfile, card, profiles_of
 from ..results.reading import read_results
-from ..settings import load_settings
+from ..settings import Settings, as_config, load_settings
 from ..text import MASK, abbreviate, count, dollars, make_safe
 from .launcher import run_pytest
 from .selection import only_failed
@@ -60,18 +64,39 @@ def rerun(options: argparse.Namespace) -> int:
     if options.failed:
         args = only_failed(report, args, entries, root, folder, _say)
     given = _given(options)
-    chosen = {**_saved_settings(report, entries, root, folder, given, is_own), **given}
-    command = [arg for name, value in chosen.items() for arg in _options(name, value)]
-    command += [f"--junitxml={_absolute(options.junitxml)}"] if options.junitxml else []
-    values = {destination(name): value for name, value in chosen.items()}
-    provider = load_provider(load_settings(argparse.Namespace(**values), os.environ, folder))
+    today = _load({name: given.get(name) for name in ("config", "profile")}, folder)
+    if is_own and job["settings"].get("root"):
+        given.setdefault("root", str(root))
+    name = str(given.get("provider") or job["settings"].get("provider") or today.provider).lower()
+    provider = load_provider(replace(today, provider=name))
+    saved = _saved_settings(report, entries, today, provider, given)
+    with tempfile.TemporaryDirectory(prefix="remotegpu-") as scratch:
+        chosen = {**saved, **given}
+        if profiles := _saved_profiles(report, entries, provider, given):
+            # Options would outrank the profiles, so the saved settings go into a config with them.
+            config = Path(scratch, "rerun.toml")
+            table = {**today.of_config(), **saved, "matrix-profiles": list(profiles)}
+            config.write_text(as_config(table, profiles), encoding="utf-8")
+            _say(f"{config} has today's settings, and from that run:")
+            _say(textwrap.indent(as_config(saved, profiles).rstrip(), "  "))
+            chosen = {"matrix-profiles": list(profiles), **given, "config": str(config)}
+            chosen.pop("profile", None)
+            os.environ.pop("REMOTE_GPU_PROFILE", None)
+        command = [arg for name, value in chosen.items() for arg in _options(name, value)]
+        command += [f"--junitxml={_absolute(options.junitxml)}"] if options.junitxml else []
+        provider = load_provider(_load(chosen, folder))
 
-    _say(f"In {folder}:\n  remotegpu run {shlex.join([*command, *args])}")
-    _say(_about_the_code(job, root, provider))
-    if not (is_own or options.yes):
-        _confirm(provider)
-    os.chdir(folder)
-    return run_pytest([*command, *args])
+        _say(f"In {folder}:\n  remotegpu run {shlex.join([*command, *args])}")
+        _say(_about_the_code(job, root, provider))
+        if not (is_own or options.yes):
+            _confirm(provider)
+        os.chdir(folder)
+        return run_pytest([*command, *args])
+
+
+def _load(by_name: dict[str, Any], folder: Path) -> Settings:
+    options = {destination(name): value for name, value in by_name.items()}
+    return load_settings(argparse.Namespace(**options), os.environ, folder)
 
 
 def _absolute(path: str) -> str:
@@ -114,28 +139,20 @@ def _find_folder(job: SavedJob, is_own: bool) -> tuple[Path, Path]:
 
 
 def _saved_settings(
-    report: Report,
-    entries: list[Entry],
-    root: Path,
-    folder: Path,
-    given: dict[str, Any],
-    is_own: bool,
+    report: Report, entries: list[Entry], today: Settings, provider: Provider, given: dict[str, Any]
 ) -> dict[str, Any]:
     """Those that the project and the environment would not give anyway."""
     job = report["job"]
-    chosen = {destination(name): given.get(name) for name in ("config", "profile")}
-    today = load_settings(argparse.Namespace(**chosen), os.environ, folder)
     current = json.loads(json.dumps(today.for_report()))
     saved = {name: job["settings"][name] for name in all_settings() if name in job["settings"]}
     if unknown := [name for name, value in job["settings"].items() if value and name not in saved]:
         _say(f"This version has no such settings, and leaves them out: {abbreviate(unknown)}.")
-    if is_own and saved.get("root"):
-        given.setdefault("root", str(root))
     saved["shards"] = saved.get("shards") or "auto"
     current["shards"] = current["shards"] or "auto"
-    name = str(given.get("provider") or saved.get("provider") or today.provider).lower()
-    provider = load_provider(replace(today, provider=name))
-    saved.update(_pins(report, entries, provider))
+    if profiles_of(report):
+        saved.pop("matrix-profiles", None)
+    else:
+        saved.update(_pins(job, report["tests"], entries, provider))
     if "type" in given or "matrix" in given:
         saved.update(type=current["type"], matrix=current["matrix"])
     differing = {}
@@ -151,20 +168,47 @@ def _saved_settings(
     return differing
 
 
-def _pins(report: Report, entries: list[Entry], provider: Provider) -> dict[str, Any]:
+def _saved_profiles(
+    report: Report, entries: list[Entry], provider: Provider, given: dict[str, Any]
+) -> dict[str, dict[str, Any]]:
+    """The settings of each profile that has some of `entries`, or that the user has named."""
+    saved = profiles_of(report)
+    names = [name for name in saved if any(e.get("profile") in (name, None) for e in entries)]
+    if saved and "matrix-profiles" in given:
+        names = list(values.names(given["matrix-profiles"]))
+    profiles = {}
+    for name in names or saved:
+        if name not in saved:
+            raise UsageError(f"That run had no profile {name}. It had: {', '.join(saved)}.")
+        own = {k: v for k, v in (saved[name].get("settings") or {}).items() if k in PER_PROFILE}
+        job: SavedProfile = {**saved[name], "settings": {**report["job"]["settings"], **own}}
+        tests, wanted = (
+            [entry for entry in each if entry.get("profile") == name]
+            for each in (report["tests"], entries)
+        )
+        own.update(_pins(job, tests, wanted, provider))
+        replaced = {*given, *(("type", "matrix") if {"type", "matrix"} & set(given) else ())}
+        profiles[name] = {key: value for key, value in own.items() if key not in replaced}
+        if MASK in json.dumps(profiles[name]):
+            raise UsageError(f"The profile {name} has a masked secret. Run pytest itself again.")
+    return profiles
+
+
+def _pins(
+    job: SavedJob | SavedProfile, tests: list[Entry], entries: list[Entry], provider: Provider
+) -> dict[str, Any]:
     """The GPU model and image that the job had, where its settings left them open."""
-    job = report["job"]
     pins: dict[str, Any] = {}
     if job.get("image") and not provider.traits.in_place:
         pins["image"] = job["image"]
     if matrix := job["settings"].get("matrix"):
         wanted = {card(entry.get("model")) for entry in entries}
         failed_on = [model for model in matrix if card(model) in wanted]
-        every = len(entries) == len(report["tests"]) or "" in wanted
+        every = len(entries) == len(tests) or "" in wanted
         pins["matrix"] = matrix if every or not failed_on else failed_on
     elif provider.traits.billed:
         gpus = Counter(entry["gpu"] for entry in entries if entry.get("gpu"))
-        gpus = gpus or Counter(entry["gpu"] for entry in report["tests"] if entry.get("gpu"))
+        gpus = gpus or Counter(entry["gpu"] for entry in tests if entry.get("gpu"))
         if gpus:
             pins["type"] = [name for name, _ in gpus.most_common()]
     return pins
@@ -203,10 +247,13 @@ def _confirm(provider: Provider) -> None:
     settings = provider.settings
     where = "on THIS computer" if provider.traits.in_place else f"on {provider.name}"
     _say(f"This report was not made here, and whoever made it chose the command. It runs {where}.")
-    for name in ("python", "install", "build", "check"):
-        if command := getattr(settings, name):
-            _say(f"  {name}: {command!r}")
-    if names := [each for each in (*settings.env, *settings.secret) if "=" not in each]:
+    by_profile = {f"{name}: ": settings.under(name) for name in settings.profiles} or {"": settings}
+    for prefix, own in by_profile.items():
+        for name in ("python", "install", "build", "check"):
+            if command := getattr(own, name):
+                _say(f"  {prefix}{name}: {command!r}")
+    sent = (each for own in by_profile.values() for each in (*own.env, *own.secret))
+    if names := list(dict.fromkeys(each for each in sent if "=" not in each)):
         _say(f"  It sends {count(len(names), 'variable')} of yours: {', '.join(names)}")
     if provider.traits.billed:
         _say(f"  It may spend {dollars(settings.budget)}.")

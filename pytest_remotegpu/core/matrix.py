@@ -1,4 +1,4 @@
-"""One pass over the suite: the whole run, or the entry of a matrix that has one GPU model."""
+"""One pass over the suite: the whole run, or one entry of a matrix."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from ..errors import INCOMPLETE
 from ..protocol.items import Item
 from .fleet.failures import FailureClassifier
+from .model import Variant
 from .outputs import NotRun, SuiteCollected
 from .records import Ready
 from .sessions import EarlyEnd
@@ -30,8 +31,7 @@ class Stop:
 
 @dataclass(eq=False)
 class MatrixEntry:
-    # Empty outside a matrix.
-    model: str
+    variant: Variant
     plan: Plan
     tally: Tally
     shards: Shards
@@ -47,7 +47,7 @@ class MatrixEntry:
         listings = {s: tally.listings[s] for s in tally.suite.references if s in tally.listings}
         is_parallel = self.plan.most_shards * ready.workers > 1
         self.collected = self.collected or SuiteCollected(
-            self.model, ready.listing, listings, ready.skipped_files, is_parallel
+            self.variant, ready.listing, listings, ready.skipped_files, is_parallel
         )
 
     def end(self) -> None:
@@ -77,4 +77,4 @@ class MatrixEntry:
             if not test.done and tally.is_wanted(test):
                 cause = test.cause or stop_cause or tally.disputed.get(test, general)
                 missing.append((test.item, cause))
-        return [NotRun(what, cause, self.model) for what, cause in missing]
+        return [NotRun(what, cause, self.variant) for what, cause in missing]

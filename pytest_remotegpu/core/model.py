@@ -58,11 +58,38 @@ class Offer:
 
 
 @dataclass(frozen=True)
+class Variant:
+    """Which entry of a matrix: a GPU model, a profile, or both. Outside a matrix it is false."""
+
+    # Both as the user has named them.
+    model: str = ""
+    profile: str = ""
+
+    def __bool__(self) -> bool:
+        return bool(self.model or self.profile)
+
+    def __str__(self) -> str:
+        return ", ".join(filter(None, (self.profile, self.model)))
+
+    def name(self, nodeid: str) -> str:
+        """In a matrix each test has several results, which their names must tell apart."""
+        return f"{nodeid} [{self}]" if self else nodeid
+
+    @property
+    def where(self) -> str:
+        """The end of a sentence, such as ` under torch24 on A100`; empty outside a matrix."""
+        parts = ((" under ", self.profile), (" on ", self.model))
+        return "".join(word + name for word, name in parts if name)
+
+
+NO_MATRIX = Variant()
+
+
+@dataclass(frozen=True)
 class MachineSpec:
     """A kind of machine, for which offers are searched."""
 
-    # The GPU model, in a matrix run.
-    model: str = ""
+    variant: Variant = NO_MATRIX
     needs: Requirements = NO_REQUIREMENTS
 
 

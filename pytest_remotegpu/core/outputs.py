@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..protocol.items import Item
+from .model import NO_MATRIX, Variant
 from .records import Extra, Listing, Report, Result
 
 
@@ -14,8 +15,8 @@ class Origin(NamedTuple):
 
     name: str
     gpu: str
-    # The matrix entry that it works for; empty outside a matrix.
-    model: str
+    # The matrix entry that it works for.
+    variant: Variant
     slot: int
 
 
@@ -23,7 +24,7 @@ class Origin(NamedTuple):
 class SuiteCollected:
     """One matrix entry's collection, as the first processes have found it."""
 
-    model: str
+    variant: Variant
     # What the first machine said before any test was collected.
     opening: Listing
     # By file with `isolate=file`; otherwise its one key is None.
@@ -62,7 +63,7 @@ class NotRun:
     # A test, or else the name of a file that was never collected.
     what: Item | str
     cause: str
-    model: str = ""
+    variant: Variant = NO_MATRIX
 
 
 Output = MoreCollected | TestDone | Delivered

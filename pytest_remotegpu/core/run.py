@@ -31,6 +31,7 @@ from .model import (
     Searched,
     ShowLog,
     ShowProgress,
+    Variant,
     WarmMachine,
 )
 from .outputs import Delivered, NotRun, Output
@@ -59,7 +60,7 @@ class Run:
     def __init__(
         self,
         limits: Limits,
-        plans: Mapping[str, Plan],
+        plans: Mapping[Variant, Plan],
         policy: Policy,
         identity: tuple[str, str],
         now: float,
@@ -68,23 +69,23 @@ class Run:
         last_gpu: str | None = None,
         warm: Sequence[WarmMachine] = (),
     ) -> None:
-        """`plans` has one for each model of a matrix; otherwise its one key is empty."""
+        """`plans` has one for each entry of a matrix; otherwise its one key is `NO_MATRIX`."""
         self.actions: list[Action] = []
         # To be replayed once the suite is collected.
         self.outputs: deque[Output] = deque()
         self.limits, self.policy, self.live = limits, policy, live
         self.fleet = Fleet(limits, identity, now, self.actions, last_gpu, warm)
-        self.entries: dict[str, MatrixEntry] = {}
-        for model, plan in plans.items():
+        self.entries: dict[Variant, MatrixEntry] = {}
+        for variant, plan in plans.items():
             demand = plan.demand if live else Demand(plan.most_shards, plan.demand.seconds)
-            self.fleet.offers.of(MachineSpec(model)).demand = demand
-            kept = sum(each.kind == MachineSpec(model) for each in warm)
+            self.fleet.offers.of(MachineSpec(variant)).demand = demand
+            kept = sum(each.kind == MachineSpec(variant) for each in warm)
             if live and plan.grows_to and 0 < kept < plan.shards:
                 # They can begin at once, and will show whether more are worth their boot.
                 plan = dataclasses.replace(plan, shards=kept)
             tally = Tally(policy.reruns, self.outputs, self.actions)
-            self.entries[model] = MatrixEntry(
-                model, plan, tally, self._make_shards(model, plan, tally)
+            self.entries[variant] = MatrixEntry(
+                variant, plan, tally, self._make_shards(variant, plan, tally)
             )
         self.stop_reason: Stop | None = None
         # Set once no more results can come.
@@ -93,18 +94,18 @@ class Run:
         self._begun = self._may_fall_back = False
         self._never_let_in = 0
         self._give_up_at = self.fleet.deadline
-        self._first_searches: dict[str, Searched | None] = {}
+        self._first_searches: dict[Variant, Searched | None] = {}
         for entry in self.entries.values():
             if len(self._warm_for(entry)) < entry.plan.shards:
-                self._first_searches[entry.model] = None
-                self.fleet.search(MachineSpec(entry.model))
+                self._first_searches[entry.variant] = None
+                self.fleet.search(MachineSpec(entry.variant))
 
-    def _make_shards(self, model: str, plan: Plan, tally: Tally) -> Shards:
+    def _make_shards(self, variant: Variant, plan: Plan, tally: Tally) -> Shards:
         kind = LiveShards if self.live else StaticShards
-        return kind(model, self.fleet, tally, plan, self.policy, self.actions)
+        return kind(variant, self.fleet, tally, plan, self.policy, self.actions)
 
     def _warm_for(self, entry: MatrixEntry) -> list[WarmMachine]:
-        return [warm for warm in self.fleet.warm if warm.kind == MachineSpec(entry.model)]
+        return [warm for warm in self.fleet.warm if warm.kind == MachineSpec(entry.variant)]
 
     def _going(self) -> list[MatrixEntry]:
         return [entry for entry in self.entries.values() if not entry.over]
@@ -123,7 +124,7 @@ class Run:
 
     def place_of(self, machine: Machine) -> tuple[int, int]:
         """Its shard's number, and how many shards its matrix entry has so far."""
-        slots = self.entries[machine.kind.model].shards.slots
+        slots = self.entries[machine.kind.variant].shards.slots
         return machine.slot, len({slot.number for slot in slots})
 
     def handle(self, event: Event | None, now: float) -> None:
@@ -133,7 +134,7 @@ class Run:
         match event:
             case Searched():
                 fleet.searched(event)
-                self._first_searches[event.kind.model] = event
+                self._first_searches[event.kind.variant] = event
             case Created():
                 fleet.created(event, now)
             case Listed():
@@ -176,7 +177,7 @@ class Run:
             entry.end()
 
     def _give_up(self, entry: MatrixEntry, stop: Stop, now: float) -> None:
-        """The other models of a matrix go on."""
+        """The other entries of a matrix go on."""
         if stop.exit_code != INCOMPLETE:
             self.abandon(stop, now)
             return
@@ -184,7 +185,7 @@ class Run:
             self.fleet.close_slot(slot, EndReason.STOPPED, now, may_keep=True)
         entry.stop_reason = entry.stop_reason or self.stop_reason or stop
         entry.end()
-        if not entry.model:
+        if not entry.variant:
             self.stop_reason = entry.stop_reason
         if not self._going():
             self._end(EndReason.STOPPED, now)
@@ -193,11 +194,11 @@ class Run:
         self._begun, limits = True, self.limits
         offers = {}
         for entry in self._going():
-            available = self.fleet.offers.of(MachineSpec(entry.model)).available
+            available = self.fleet.offers.of(MachineSpec(entry.variant)).available
             if found := [*(warm.offer for warm in self._warm_for(entry)), *available]:
                 offers[entry] = found
             elif not self.over:
-                searched = self._first_searches[entry.model]
+                searched = self._first_searches[entry.variant]
                 error = searched.error if searched else None
                 cause = str(error or "no offer was found")
                 self._give_up(entry, Stop(cause, "", error.exit_code if error else INCOMPLETE), now)
@@ -215,8 +216,8 @@ class Run:
             shards = entry.shards.begin(most)
             chosen += found[:shards]
             if most < entry.plan.shards:
-                model = f" with {entry.model}" if entry.model else ""
-                self.actions.append(Notice(f"Using {count(shards, 'machine')}{model}: {why}."))
+                which = f" for {entry.variant}" if entry.variant else ""
+                self.actions.append(Notice(f"Using {count(shards, 'machine')}{which}: {why}."))
         seconds = budget.seconds_for(chosen, limits.budget)
         if seconds < limits.timeout:
             text = (
@@ -233,7 +234,7 @@ class Run:
                     self.fleet.inventory.keep_answered(machine, record.obstacle, now)
                 elif machine.is_wanted:
                     self.fleet.heard(machine, now)
-                    self._record(self.entries[machine.kind.model], machine, record, now)
+                    self._record(self.entries[machine.kind.variant], machine, record, now)
                     self._heed_maxfail(now)
         except Unexpected as error:
             self.fleet.lose(machine, f"it reported {error}", now, suspect_test=False)
@@ -298,11 +299,11 @@ class Run:
     ) -> None:
         self.details = failures.details_of(record)
         if failures.lacks_kernels(machine, record):
-            self.fleet.offers.lacks_kernels(machine.offer)
-        peers = (each for each in self.fleet.machines if each.kind.model == entry.model)
+            self.fleet.offers.lacks_kernels(machine.offer, entry.variant.profile)
+        peers = (each for each in self.fleet.machines if each.kind.variant == entry.variant)
         cause = entry.failures.cause_to_stop(machine, record, peers)
         # A machine for some tests' markers may be unable to do what the others can.
-        if cause and machine.kind == MachineSpec(entry.model):
+        if cause and machine.kind == MachineSpec(entry.variant):
             self._give_up(entry, Stop(cause, self.details), now)
         else:
             cause = f"{failures.what_failed(record)}: {failures.summary_of(record)}"
@@ -355,12 +356,12 @@ class Run:
         broken = entry.tally.has_collection_errors and not self.policy.despite_collection_errors
         if broken or self.policy.collect_only:
             # On a one-way link other shards have run ahead, where plain pytest runs nothing.
-            others = [each for each in self.outputs if each.origin.model != entry.model]
+            others = [each for each in self.outputs if each.origin.variant != entry.variant]
             self.outputs.clear()
             self.outputs.extend(others)
             for test in entry.tally.suite.tests:
                 test.attempts = ()
-            if entry.model:
+            if entry.variant:
                 entry.stop_reason = Stop()
                 entry.shards.stop(now)
             else:
@@ -369,7 +370,7 @@ class Run:
     def _pass_on_fleet_events(self, now: float) -> None:
         events, self.fleet.events = self.fleet.events, FleetEvents()
         for machine, suspect_test in events.lost:
-            entry = self.entries[machine.kind.model]
+            entry = self.entries[machine.kind.variant]
             entry.shards.machine_lost(machine, suspect_test)
             if machine.tests_done and self.policy.coverage:
                 entry.tally.warn(machine, "Coverage may be too low, since this machine was lost.")
@@ -382,7 +383,7 @@ class Run:
             self._fall_back(now)
         else:
             for slot, cause in events.failed_slots:
-                self.entries[slot.kind.model].shards.slot_failed(slot, cause)
+                self.entries[slot.kind.variant].shards.slot_failed(slot, cause)
 
     @property
     def ssh_is_failing(self) -> bool:
@@ -400,7 +401,7 @@ class Run:
             slots = entry.shards.slots
             for slot in slots:
                 self.fleet.close_slot(slot, EndReason.REPLACED, now)
-            entry.shards = self._make_shards(entry.model, entry.plan, entry.tally)
+            entry.shards = self._make_shards(entry.variant, entry.plan, entry.tally)
             entry.shards.begin(len(slots))
 
     # The outcome, once the run is over.

@@ -17,7 +17,7 @@ from .sessions import Sessions
 
 
 def origin_of(machine: Machine) -> Origin:
-    return Origin(machine.name, machine.gpu, machine.kind.model, machine.slot)
+    return Origin(machine.name, machine.gpu, machine.kind.variant, machine.slot)
 
 
 def _names(tests: Sequence[Test]) -> str:

@@ -158,8 +158,8 @@ class Performer:
             self._answer(call, failed)
 
     def _offers(self, kind: model.MachineSpec) -> list[model.Offer]:
-        name = self._provider.name
-        return [dataclasses.replace(offer, provider=name) for offer in self._spec.offers(kind)]
+        offers = self._spec.profile_of(kind).offers(kind)
+        return [dataclasses.replace(offer, provider=self._provider.name) for offer in offers]
 
     def _start_creating(self, action: model.Create) -> None:
         def failed(error: RemoteGpuError) -> Event:
@@ -174,12 +174,13 @@ class Performer:
             raise
 
     def _create(self, action: model.Create) -> Event:
+        profile = self._spec.profile_of(self._run.fleet.machines[action.machine].kind)
         public_key = loader = None
         variables: dict[str, str] = {}
         try:
             if action.assignment is not None:
                 gpus = action.offer.count
-                loader, variables = self._spec.job_specs.for_logs_link(action.assignment, gpus)
+                loader, variables = profile.job_specs.for_logs_link(action.assignment, gpus)
             elif self._key:
                 public_key = self._key.with_suffix(".pub").read_text().strip()
             if self._ledger:
@@ -188,7 +189,7 @@ class Performer:
             raise RentingRefused(f"the request could not be prepared: {error}") from None
         latest = self._run.fleet.latest
         launch = Launch(action.label, action.paid_until, latest, public_key, loader, variables)
-        return model.Created(action.machine, self._provider.launch(action.offer, launch))
+        return model.Created(action.machine, profile.launch(action.offer, launch))
 
     def _destroy(self, ids: tuple[str, ...]) -> Event:
         self._provider.destroy(ids)
@@ -236,7 +237,7 @@ class Performer:
         return upload
 
     def _check_fallback(self) -> None:
-        if self._spec.job_specs.prepare_fallback():
+        if all(each.job_specs.prepare_fallback() for each in self._spec.profiles.values()):
             self._post(self._run.allow_fallback)
 
     def _link(self, number: int) -> Link:
@@ -258,7 +259,8 @@ class Performer:
         else:
             link = StreamLink(*common, self._key, self._whole_upload())
         place = self._run.place_of(machine)
-        job = spec.job_specs.for_machine(place, machine.offer.count, True, deleted)
+        job_specs = spec.profile_of(machine.kind).job_specs
+        job = job_specs.for_machine(place, machine.offer.count, True, deleted)
         link.send(Start(do="start", job=job))
         return link
 

@@ -119,7 +119,7 @@ def end_of(run: Run, now: float) -> Ended:
         tuple(problem for tally in tallies for problem in tally.problems),
         (stop and stop.details) or run.details,
         tuple(tally.sessions.code() for tally in tallies),
-        # In a matrix, one model's `pytest.exit` must not decide for the others.
+        # In a matrix, one entry's `pytest.exit` must not decide for the others.
         exit_calls[0] if all(exit_calls) else None,
         _whole_files(run),
         run.fleet.out_of_money,

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from ..core.model import Limits, MachineSpec, Offer
+from ..core.model import Instance, Limits, MachineSpec, Offer, Variant
 from ..core.shards.base import Policy
 from ..core.shards.plan import Plan
 from ..project.worktree import WorkTree
 from ..protocol.spec import JobSpec, Shard
-from ..providers.base import Provider
+from ..providers.base import Launch, Provider
 from ..providers.cuda import CudaNeeds
 
 
@@ -32,14 +32,27 @@ class JobSpecs(Protocol):
 
 
 @dataclass(frozen=True)
+class ProfileSpec:
+    """What differs between the profiles of a matrix."""
+
+    # The run's provider, with this profile's settings and image.
+    provider: Provider
+    job_specs: JobSpecs
+    offers: Callable[[MachineSpec], list[Offer]]
+    launch: Callable[[Offer, Launch], Instance]
+    # Offers meet these already. A kept machine was rented for an earlier run's.
+    cuda_needs: CudaNeeds
+
+
+@dataclass(frozen=True)
 class RunSpec:
     provider: Provider
     limits: Limits
-    # One for each model of a matrix; otherwise its one key is empty.
-    plans: Mapping[str, Plan]
+    # One for each entry of a matrix; otherwise its one key is `NO_MATRIX`.
+    plans: Mapping[Variant, Plan]
     policy: Policy
-    job_specs: JobSpecs
-    offers: Callable[[MachineSpec], list[Offer]]
+    # By name. Without `matrix-profiles` there is one, whose name is empty.
+    profiles: Mapping[str, ProfileSpec]
     # Hides secrets in what the machines send.
     mask: Callable[[str], str]
     # The folder that the machines have a copy of, and the one in which the run was started.
@@ -50,5 +63,6 @@ class RunSpec:
     live: bool
     # The GPU model on which the plans' durations were measured.
     last_gpu: str | None
-    # Offers meet these already. A kept machine was rented for an earlier run's.
-    cuda_needs: CudaNeeds
+
+    def profile_of(self, kind: MachineSpec) -> ProfileSpec:
+        return self.profiles[kind.variant.profile]

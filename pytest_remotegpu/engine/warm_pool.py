@@ -40,16 +40,20 @@ class WarmPool:
         needed = self.machines or self._settings.keep
         self._files = _stamps(spec.tree) if spec.tree and needed else {}
 
-    def _terms(self) -> dict[str, Any]:
-        settings = self._settings
-        terms = {name: str(getattr(settings, name)) for name in _SAME_SETTINGS}
-        return {**terms, "image": self._spec.provider.image, "agent": agent_digest()}
+    def _terms(self, kind: MachineSpec) -> dict[str, Any]:
+        provider = self._spec.profile_of(kind).provider
+        terms = {name: str(getattr(provider.settings, name)) for name in _SAME_SETTINGS}
+        # What one profile has installed must not pass for another's.
+        terms["profile"] = kind.variant.profile
+        return {**terms, "image": provider.image, "agent": agent_digest()}
 
     def _claim(self) -> None:
         spec, counts = self._spec, Counter[MachineSpec]()
         for kept in kept_machines(spec.provider.account):
-            kind = self._kind_of(kept)
-            if not kind or counts[kind] >= spec.plans[kind.model].most_shards or not kept.claim():
+            kinds = (MachineSpec(variant, kept.needs) for variant in spec.plans)
+            wanting = (k for k in kinds if counts[k] < spec.plans[k.variant].most_shards)
+            kind = next((each for each in wanting if self._fits(kept, each)), None)
+            if not kind or not kept.claim():
                 continue
             if kept.until < spec.provider.now() + _LEAST_LEFT_S:
                 kept.release()
@@ -59,31 +63,27 @@ class WarmPool:
             offer = dataclasses.replace(kept.offer, transfer_usd=0.0, provider=spec.provider.name)
             self.machines.append(WarmMachine(kind, offer, kept.instance))
 
-    def _kind_of(self, kept: KeptMachine) -> MachineSpec | None:
-        """None unless it still fits."""
-        spec, offer, settings = self._spec, kept.offer, self._settings
+    def _fits(self, kept: KeptMachine, kind: MachineSpec) -> bool:
+        spec, offer, profile = self._spec, kept.offer, self._spec.profile_of(kind)
+        settings = profile.provider.settings
         label = parse_label(kept.instance.label)
         needed_until = spec.provider.now() + settings.timeout + (settings.keep or 0)
         fits = (
             kept.root == str(spec.root)
-            and self._terms().items() <= kept.terms.items()
+            and self._terms(kind).items() <= {"profile": "", **kept.terms}.items()
             and label is not None
             and label.expires > needed_until + 120
             and offer.price_per_hour <= (settings.max_price or offer.price_per_hour)
             and offer.vram_gb * 1024 >= settings.vram * 1000
             and offer.capability >= (settings.capability or 0)
-            and (not offer.capability or spec.cuda_needs.runs_on(offer.capability))
-            and kept.terms.get("driver", 0) >= (spec.cuda_needs.driver or 0)
+            and (not offer.capability or profile.cuda_needs.runs_on(offer.capability))
+            and kept.terms.get("driver", 0) >= (profile.cuda_needs.driver or 0)
             and offer.count == max(settings.count, kept.needs.gpus)
         )
-        for model in spec.plans if fits else ():
-            wanted = (model,) if model else settings.type
-            # A GPU that was asked for by name may be too dear for a run that names none.
-            if any(gpu_matches(w, offer.gpu, offer.vram_gb) for w in wanted) or not (
-                wanted or kept.terms["named"]
-            ):
-                return MachineSpec(model, kept.needs)
-        return None
+        if wanted := (kind.variant.model,) if kind.variant.model else settings.type:
+            return fits and any(gpu_matches(each, offer.gpu, offer.vram_gb) for each in wanted)
+        # A GPU that was asked for by name may be too dear for a run that names none.
+        return fits and not kept.terms["named"]
 
     def take(self, instance_id: str) -> None:
         """If we die now, the next sweep destroys it."""
@@ -105,18 +105,18 @@ class WarmPool:
         ]
 
     def leave(self, machine: Machine, instance: Instance, key: Path | None) -> None:
-        spec = self._spec
+        spec, profile = self._spec, self._spec.profile_of(machine.kind)
         earlier = self._claimed.pop(instance.id, None)
-        named = bool(self._settings.type or self._settings.matrix)
+        named = bool(profile.provider.settings.type or machine.kind.variant.model)
         # The least CUDA version of its driver, as the search for its offer demanded.
-        driver = earlier.terms.get("driver", 0) if earlier else spec.cuda_needs.driver or 0
+        driver = earlier.terms.get("driver", 0) if earlier else profile.cuda_needs.driver or 0
         KeptMachine(
             spec.provider.account,
             str(spec.root),
             instance,
             machine.offer,
             machine.kind.needs,
-            {**self._terms(), "named": named, "driver": driver},
+            {**self._terms(machine.kind), "named": named, "driver": driver},
             machine.paid_until,
             self._files,
         ).store(None if earlier else key)

@@ -16,6 +16,7 @@ from ..errors import INCOMPLETE, USAGE, RemoteGpuError, UsageError
 from ..job.arguments import Arguments
 from ..job.request import Request
 from ..protocol.spec import COMMAND, EXIT_CODE
+from ..results.model import variant_of
 from ..settings import load_settings
 from ..text import Masker
 from .record import RunRecord
@@ -75,7 +76,7 @@ def _follow(run: RemoteRun, request: Request) -> int:
     record.conclude(ended)
     failures = [entry for entry in record.entries if entry["outcome"] != "passed"]
     for entry in failures:
-        console.alert(f"{entry.get('model', '')} {entry['message']}".strip())
+        console.alert(f"{variant_of(entry)} {entry['message']}".strip())
     if record.is_incomplete and ended.details:
         console.plain(ended.details)
     if ended.artifacts:
@@ -89,7 +90,7 @@ def _show(output: Output, record: RunRecord, console: Console) -> None:
             record.test(output)
         case Delivered(origin, records.Output(text)):
             lines = text.splitlines(True)
-            prefix = f"[{origin.model}] " if origin.model else ""
+            prefix = f"[{origin.variant}] " if origin.variant else ""
             try:
                 sys.stdout.writelines(prefix + line for line in lines)
                 sys.stdout.flush()
@@ -102,6 +103,6 @@ def _show(output: Output, record: RunRecord, console: Console) -> None:
 
 
 def _highest_code(record: RunRecord) -> int:
-    """The command's exit code, or its highest on the models of a matrix."""
+    """The command's exit code, or its highest in the entries of a matrix."""
     codes = (int(entry.get("numbers", {}).get(EXIT_CODE, 0)) for entry in record.entries)
     return min(max(codes, default=0), 255)

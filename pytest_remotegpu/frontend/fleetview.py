@@ -21,7 +21,7 @@ def _price(machine: Machine) -> str:
 
 
 def describe_machine(machine: Machine) -> str:
-    facts = ", ".join(filter(None, [machine.gpu, _price(machine)]))
+    facts = ", ".join(filter(None, [machine.kind.variant.profile, machine.gpu, _price(machine)]))
     return f"{machine.name} ({facts}) {machine.phase.value}"
 
 
@@ -66,7 +66,7 @@ def fleet_table(progress: Progress, width: int, safe: Callable[[str], str]) -> s
         phase = machine.phase
         cells = [
             (machine.name, "bold"),
-            (machine.gpu, ""),
+            (" ".join(filter(None, [machine.kind.variant.profile, machine.gpu])), ""),
             (_price(machine), ""),
             (phase.value, _STYLES.get(phase, "yellow")),
             (format_duration(progress.now - machine.phases[phase]), "dim"),

@@ -6,6 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
+from ..core.model import Variant
 from ..core.records import Report
 from ..text import count, one_line
 
@@ -19,42 +20,38 @@ _MOST_REASONS = 10
 
 class GpuHints:
     def __init__(self) -> None:
-        self.expects_gpu = False
-        # By model of the matrix, which is empty outside one.
-        self._skips: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self._ran: set[str] = set()
-        self.used_gpu: set[str] = set()
+        # The matrix entries whose machines are checked for a GPU.
+        self.expect_gpu: set[Variant] = set()
+        self._skips: defaultdict[Variant, Counter[str]] = defaultdict(Counter)
+        self._ran: set[Variant] = set()
+        self.used_gpu: set[Variant] = set()
 
-    def note(self, model: str, outcome: str, reports: Sequence[Report]) -> None:
+    def note(self, variant: Variant, outcome: str, reports: Sequence[Report]) -> None:
         if outcome == "skipped":
             reason = next((report.skip[2] for report in reports if report.skip), "")
-            self._skips[model][one_line(reason.removeprefix("Skipped: "))] += 1
+            self._skips[variant][one_line(reason.removeprefix("Skipped: "))] += 1
         else:
-            self._ran.add(model)
+            self._ran.add(variant)
 
     def problems(self) -> Iterator[str]:
-        for model, reasons in self._skips.items():
-            if self.expects_gpu and model not in self._ran:
+        for variant, reasons in self._skips.items():
+            if variant in self.expect_gpu - self._ran:
                 lines = (f"\n  {n} x {why}" for why, n in reasons.most_common(_MOST_REASONS))
                 yield (
-                    f"Every selected test was skipped{_on(model)}, so nothing was tested:"
+                    f"Every selected test was skipped{variant.where}, so nothing was tested:"
                     f"{''.join(lines)}\nIf that is as it should be, empty `check`."
                 )
 
     def warnings(self) -> Iterator[str]:
-        for model in sorted(self._ran - self.used_gpu) if self.expects_gpu else ():
+        for variant in sorted(self.expect_gpu & self._ran - self.used_gpu, key=str):
             yield (
-                f"No test used the GPU{_on(model)}, unless in a process of its own. "
+                f"No test used the GPU{variant.where}, unless in a process of its own. "
                 "Does the suite need an option or a variable (`env`) to choose it?"
             )
-        for model, reasons in self._skips.items():
+        for variant, reasons in self._skips.items():
             wanting = sum(n for why, n in reasons.items() if _WANTS_MORE_GPUS.search(why))
             if wanting:
                 yield (
-                    f"{count(wanting, 'test')} skipped for want of more GPUs{_on(model)}. "
+                    f"{count(wanting, 'test')} skipped for want of more GPUs{variant.where}. "
                     "A test sees one card unless it is marked @pytest.mark.remote_gpu(count=2)."
                 )
-
-
-def _on(model: str) -> str:
-    return f" on {model}" if model else ""

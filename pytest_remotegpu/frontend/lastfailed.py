@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 
 from ..core.outputs import SuiteCollected
-from ..results.model import Entry
+from ..results.model import Entry, label, variant_of
 from ..text import count
 from . import compat
 
@@ -54,14 +54,14 @@ class LastFailed:
         if self._plugin:
             self._plugin.lastfailed.update(dict.fromkeys(nodeids, True))
 
-    def merge_models(self, entries: Sequence[Entry]) -> None:
-        """After a matrix, a test has failed if it has on any model."""
-        results = [entry for entry in entries if "model" in entry]
+    def merge_matrix(self, entries: Sequence[Entry]) -> None:
+        """After a matrix, a test has failed if it has in any of its entries."""
+        results = [entry for entry in entries if variant_of(entry)]
         if not (results and self._plugin):
             return
         failed = self._config.cache.get("cache/lastfailed", {})
         for entry in results:
-            for key in (entry["nodeid"], f"{entry['nodeid']} [{entry['model']}]"):
+            for key in (entry["nodeid"], label(entry)):
                 failed.pop(key, None)
         failed.update((e["nodeid"], True) for e in results if e["outcome"] in ("failed", "error"))
         self._config.cache.set("cache/lastfailed", failed)

@@ -10,6 +10,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from ..core.model import Variant
 from ..job.output_files import Format
 
 T = TypeVar("T")
@@ -34,7 +35,7 @@ class CannotMerge(Exception):
 class Part(NamedTuple):
     machine: str
     # The matrix entry; empty outside a matrix.
-    model: str
+    variant: Variant
     files: Files
 
 
@@ -77,7 +78,7 @@ def _benchmarks(parts: Sequence[Part], order: Mapping[str, int]) -> bytes:
         for entry in _shaped(document.get("benchmarks"), list):
             for key in ("name", "fullname"):
                 name = _shaped(_shaped(entry, dict).get(key), str)
-                entry[key] = f"{name} [{part.model}]" if part.model else name
+                entry[key] = part.variant.name(name)
             by_name[entry["fullname"]] = entry
     ordered = [by_name[name] for name in sorted(by_name, key=lambda name: order.get(name, -1))]
     return json.dumps({**documents[0], "benchmarks": ordered}, indent=4).encode()

@@ -58,7 +58,7 @@ class _Gathered:
         self.awaited.add((machine, worker))
 
     def add(self, origin: Origin, record: Written, files: Files | None) -> None:
-        part = Part(origin.name, origin.model, files) if files else None
+        part = Part(origin.name, origin.variant, files) if files else None
         if record.idle:
             self.idle_part = self.idle_part or (None if record.crashed else part)
             return

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..core import records
+from ..core.model import Variant
 from ..core.outputs import Origin, TestDone
 from ..engine.events import Ended
 from ..protocol.ids import file_of
@@ -26,7 +27,7 @@ class Error(NamedTuple):
 
     item: Item
     is_whole_file: bool
-    model: str
+    variant: Variant
     text: str
 
 
@@ -48,52 +49,50 @@ class RunRecord:
         self._crashes: list[Error] = []
         self._last_tests: dict[str, str] = {}
 
-    def collect_report(self, report: records.Report, model: str) -> None:
+    def collect_report(self, report: records.Report, variant: Variant) -> None:
         outcome = outcome_of([report])
         self.has_failures |= report.outcome == "failed"
-        self.hints.note(model, outcome, [report])
+        self.hints.note(variant, outcome, [report])
         why = explanation([report], None, self.rootdir)
-        self.entries.append(
-            entry_for_test(report.nodeid, outcome, model=model, whole_file=True, **why)
-        )
+        self.entries.append(entry_for_test(report.nodeid, outcome, variant, whole_file=True, **why))
 
     def test(self, done: TestDone) -> Entry:
         entry = entry_for_result(done, self.rootdir)
         self._last_tests[done.origin.name] = done.item.nodeid
-        self.hints.note(done.origin.model, entry["outcome"], done.result.reports)
+        self.hints.note(done.origin.variant, entry["outcome"], done.result.reports)
         self.has_failures |= entry["outcome"] in FAILING
         self.entries.append(entry)
         return entry
 
     def extra(self, origin: Origin, record: records.Extra) -> None:
         if isinstance(record, records.GpuUsed):
-            self.hints.used_gpu.add(origin.model)
+            self.hints.used_gpu.add(origin.variant)
         elif isinstance(record, records.BadExit):
             file = record.file or file_of(self._last_tests.get(origin.name, "."))
             self.crash_code = self.crash_code or record.code
-            self._crashes.append(Error(whole_file(file), True, origin.model, record.text))
+            self._crashes.append(Error(whole_file(file), True, origin.variant, record.text))
 
     def conclude(self, ended: Ended) -> tuple[list[Error], list[Error]]:
         """Enter and return the crashes outside any test, and what did not run."""
         text_of = functools.cache(lambda cause: f"not run: {self._safe(cause)}")
         not_run = [
-            Error(whole_file(each.what), True, each.model, text_of(each.cause))
+            Error(whole_file(each.what), True, each.variant, text_of(each.cause))
             if isinstance(each.what, str)
-            else Error(each.what, False, each.model, text_of(each.cause))
+            else Error(each.what, False, each.variant, text_of(each.cause))
             for each in ended.not_run
         ]
         self.entries += (
-            entry_for_error(item.nodeid, is_whole_file, model, text)
-            for item, is_whole_file, model, text in (*self._crashes, *not_run)
+            entry_for_error(item.nodeid, is_whole_file, variant, text)
+            for item, is_whole_file, variant, text in (*self._crashes, *not_run)
         )
         self.problems += ended.problems
         cause = ended.stop.cause if ended.stop else ""
         if not_run or cause or self.problems:
             self.is_incomplete = True
-            causes = Counter((each.cause, type(each.what), each.model) for each in ended.not_run)
-            for (text, kind, model), number in causes.most_common(_MOST_CAUSES):
-                what, where = count(number, "file" if kind is str else "test"), model and " on "
-                self.problems.append(f"{what} did not run{where}{model}: {one_line(text, 1000)}")
+            causes = Counter((each.cause, type(each.what), each.variant) for each in ended.not_run)
+            for (text, kind, variant), number in causes.most_common(_MOST_CAUSES):
+                what = count(number, "file" if kind is str else "test")
+                self.problems.append(f"{what} did not run{variant.where}: {one_line(text, 1000)}")
             self.problems += filter(None, ["" if not_run else cause, ended.details])
         return self._crashes, not_run
 

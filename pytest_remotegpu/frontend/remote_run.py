@@ -24,7 +24,7 @@ from ..job.dry_run import opening_lines
 from ..job.job import Job
 from ..job.request import Request
 from ..job.saved import describe_job, seal
-from ..job.spec import Specs, run_spec
+from ..job.spec import profile_specs, run_spec
 from ..results.model import Report, SavedJob
 from ..results.tables import tables_of
 from ..results.terminal import as_text
@@ -80,8 +80,10 @@ class RemoteRun:
         self.job = job = make_job(request, self.settings, plugins, console.mask)
         # Now, since the user may go on editing while the tests run.
         self._described.update(describe_job(job))
-        specs = Specs(job)
-        self.record.hints.expects_gpu = job.checks_gpu and not request.arguments.command
+        specs = profile_specs(job)
+        if not request.arguments.command:
+            checked = (each for each in job.plans if job.profiles[each.profile].check != "")
+            self.record.hints.expect_gpu = set(checked)
         console.quiet_about_machines = job.source.in_place
         for line in opening_lines(job):
             console.show(Notice(line))

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import pytest
 
 from ..core import records
-from ..core.model import Notice
+from ..core.model import Notice, Variant
 from ..core.outputs import Delivered, MoreCollected, Origin, Output, SuiteCollected, TestDone
 from ..core.records import Listing, Report, Warned
 from ..engine.events import Ended
@@ -39,11 +39,14 @@ _SAME_NAMES = (
 )
 
 
-def _on(model: str, item: Item) -> Item:
-    """In a matrix each test has several results, which their names must tell apart."""
-    if not model:
+def _on(variant: Variant, item: Item) -> Item:
+    if not variant:
         return item
-    return item._replace(nodeid=f"{item.nodeid} [{model}]", domain=f"{item.domain} [{model}]")
+    return item._replace(nodeid=variant.name(item.nodeid), domain=variant.name(item.domain))
+
+
+def _properties(variant: Variant) -> list[tuple[str, object]]:
+    return [(name, value) for name, value in vars(variant).items() if value]
 
 
 def _with_earlier_attempts(done: TestDone) -> list[Report]:
@@ -129,7 +132,7 @@ class Replay:
         for line in (*found.opening.header, *whole.header):
             if not self.console.quiet_about_machines:
                 if line not in local or line.startswith(("platform ", "plugins: ")):
-                    self.console.show(Notice(f"{found.model}: {line}" if found.model else line))
+                    self.console.show(Notice(f"{found.variant}: {line}" if found.variant else line))
             # The local header has said the rest.
             elif line not in local and not line.startswith(("platform ", "plugins: ")):
                 self.console.header(line)
@@ -144,11 +147,11 @@ class Replay:
         try:
             for found in entries:
                 self._warn(self._new(found.opening.warnings))
-                self._collect_reports(found.opening.reports, found.model)
+                self._collect_reports(found.opening.reports, found.variant)
                 for listing in found.listings.values():
                     if session.shouldfail:
                         raise session.Failed(session.shouldfail)
-                    self._collect(listing, found.model)
+                    self._collect(listing, found.variant)
             self._last_failed.collected(session.items, entries[0])
         finally:
             self.hook.pytest_collection_finish(session=session)
@@ -160,10 +163,10 @@ class Replay:
         # The machine's plugins have seen the real tests, and these only their stand-ins.
         return [self._notes] if self._has_one_session else said
 
-    def _collect_reports(self, reports: Iterable[Report], model: str) -> None:
-        for report, _ in self._new((report, model) for report in reports):
-            self.record.collect_report(report, model)
-            named = report._replace(nodeid=_on(model, Item(report.nodeid)).nodeid)
+    def _collect_reports(self, reports: Iterable[Report], variant: Variant) -> None:
+        for report, _ in self._new((report, variant) for report in reports):
+            self.record.collect_report(report, variant)
+            named = report._replace(nodeid=_on(variant, Item(report.nodeid)).nodeid)
             built = rebuild.collect_report(named)
             if "import file mismatch" in str(built.longrepr):
                 self._advice += self._new([_SAME_NAMES])
@@ -176,12 +179,14 @@ class Replay:
         elif self.missing and report.skipped and isinstance(report.longrepr, tuple):
             self.missing.note(report.longrepr[2])
 
-    def _collect(self, listing: Listing, model: str) -> None:
+    def _collect(self, listing: Listing, variant: Variant) -> None:
         session = self.session
         self._warn(self._new(listing.warnings))
-        self._collect_reports(listing.reports, model)
+        self._collect_reports(listing.reports, variant)
         self._notes += self._new(listing.notes)
-        items: list[Any] = [rebuild.make_item(session, _on(model, each)) for each in listing.items]
+        items: list[Any] = [
+            rebuild.make_item(session, _on(variant, each)) for each in listing.items
+        ]
         for item in items:
             self._order.setdefault(item.nodeid, len(self._order))
         session.items.extend(items)
@@ -218,10 +223,9 @@ class Replay:
             ("machine", machine.name),
             ("gpu", machine.gpu or "none"),
         ]
-        entry, model = self.record.test(done), machine.model
-        item, outcome = _on(model, item), entry["outcome"]
-        if model:
-            properties.append(("model", model))
+        entry, variant = self.record.test(done), machine.variant
+        item, outcome = _on(variant, item), entry["outcome"]
+        properties += _properties(variant)
         if "flaky" in entry:
             properties.append(("flaky", _where_it_failed(entry["flaky"])))
             self._remarks.append(f"FLAKY {item.nodeid} - {properties[-1][1]}")
@@ -315,15 +319,17 @@ class Replay:
         self.session.testsfailed += len(errors)
         if reporter := self.config.pluginmanager.get_plugin("terminalreporter"):
             reporter.stats.setdefault("error", []).extend([stand_in] * len(errors))
-        self._not_in_junit = [(_on(each.model, each.item).nodeid, each.text) for each in errors]
+        self._not_in_junit = [(_on(each.variant, each.item).nodeid, each.text) for each in errors]
         self._last_failed.add(nodeid for nodeid, _ in self._not_in_junit)
 
     def _error(self, error: Error) -> pytest.TestReport:
-        item, text = _on(error.model, error.item), error.text
+        item, text = _on(error.variant, error.item), error.text
         if error.is_whole_file and item.nodeid not in self._order:
             self.session.testscollected += 1
         failure = Report("setup", "failed", traceback=text + "\n", crash=(item.path, 0, text))
-        return self._log(item, [failure, Report("teardown", "passed")], [])[0]
+        return self._log(item, [failure, Report("teardown", "passed")], _properties(error.variant))[
+            0
+        ]
 
     def finish_junit(self) -> None:
         option = self.config.option
@@ -335,7 +341,7 @@ class Replay:
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self) -> None:
-        self._last_failed.merge_models(self.record.entries)
+        self._last_failed.merge_matrix(self.record.entries)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, Any] | None:

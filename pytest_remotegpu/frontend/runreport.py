@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from ..core.fleet.machine import Machine, State
+from ..core.model import Variant
 from ..core.outputs import Origin, TestDone
 from ..core.records import Report
 from ..paths import write_whole
@@ -37,7 +38,12 @@ def outcome_of(reports: Sequence[Report]) -> str:
 
 
 def entry_for_test(
-    nodeid: str, outcome: str, seconds: float = 0.0, machine: Origin | None = None, **more: object
+    nodeid: str,
+    outcome: str,
+    variant: Variant,
+    seconds: float = 0.0,
+    machine: Origin | None = None,
+    **more: object,
 ) -> model.Entry:
     entry = {
         "nodeid": nodeid,
@@ -45,16 +51,16 @@ def entry_for_test(
         "duration_s": round(seconds, 3),
         "machine": machine and machine.name,
         "gpu": (machine and machine.gpu) or None,
-        **{key: value for key, value in more.items() if value},
+        **{key: value for key, value in {**vars(variant), **more}.items() if value},
     }
     return cast(model.Entry, entry)
 
 
-def entry_for_error(nodeid: str, is_whole_file: bool, model_name: str, cause: str) -> model.Entry:
+def entry_for_error(nodeid: str, is_whole_file: bool, variant: Variant, cause: str) -> model.Entry:
     """For a test that did not run, or a process that died outside any test."""
     message = cause.partition("\n")[0]
     return entry_for_test(
-        nodeid, "error", whole_file=is_whole_file, cause=cause, message=message, model=model_name
+        nodeid, "error", variant, whole_file=is_whole_file, cause=cause, message=message
     )
 
 
@@ -88,9 +94,9 @@ def entry_for_result(done: TestDone, rootdir: Path) -> model.Entry:
     entry = entry_for_test(
         done.item.nodeid,
         outcome,
+        done.origin.variant,
         seconds,
         done.origin,
-        model=done.origin.model,
         cold=result.cold,
         cpu_s=result.cpu_seconds,
         **{} if outcome == "passed" else explanation(reports, done.item, rootdir),
@@ -120,6 +126,7 @@ def entry_for_result(done: TestDone, rootdir: Path) -> model.Entry:
 
 
 def machine_entry(machine: Machine, cost: float, began: float, now: float) -> dict[str, Any]:
+    variant = machine.kind.variant
     starts = sorted(machine.phases.items(), key=lambda phase: phase[1])
     ends = [start for _, start in starts[1:]] + [machine.gone_at or now]
     return {
@@ -129,7 +136,8 @@ def machine_entry(machine: Machine, cost: float, began: float, now: float) -> di
         "host": machine.offer.host,
         "shard": machine.slot,
         "gpu": machine.gpu or None,
-        "model": machine.kind.model or None,
+        "model": variant.model or None,
+        **({"profile": variant.profile} if variant.profile else {}),
         "started_s": round(machine.created_at - began, 3),
         "workers": machine.workers,
         "test_s": round(machine.test_seconds, 3),
@@ -150,7 +158,7 @@ def refusal_report(exit_code: int, reason: str) -> model.Report:
 
 
 def report_text(report: model.Report) -> str:
-    return json.dumps({"version": model.VERSION, **report}) + "\n"
+    return json.dumps({"version": model.version_of(report), **report}) + "\n"
 
 
 def write_report(text: str, here: Path, path: str) -> None:

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from ..github.output import GitHubOutput
 from ..job.dry_run import dry_run_lines
-from ..job.job import Job, named_variables
+from ..job.job import Job
 from ..job.request import Request
-from ..job.spec import Specs
+from ..job.spec import profile_specs
+from ..job.variables import named_variables
 from ..providers import load_provider
 from ..settings import Settings
 from ..text import Masker, make_safe
@@ -30,7 +31,7 @@ def dry_run(job: Job, mask: Callable[[str], str]) -> None:
     def say(line: str) -> None:
         print(make_safe(mask(line)), flush=True)
 
-    Specs(job)  # It refuses what a real run would.
+    profile_specs(job)  # It refuses what a real run would.
     if job.settings.debug:
         job.provider.debug = say
     for line in dry_run_lines(job):

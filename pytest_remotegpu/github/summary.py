@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 
 from ..accounts import command_for
 from ..results.model import Entry, MachineEntry, Report, label, message_of
-from ..results.summary import failures_of, flaky_table, verdict
+from ..results.summary import failures_of, flaky_table, machine_label, verdict
 from ..results.tables import Table, cost, tables_of
 from ..text import count, format_duration
 from .commands import plain
@@ -88,7 +88,7 @@ def _failure(test: Entry, limit: int) -> str:
 def _machines(report: Report) -> Iterator[Table]:
     rows = [
         [
-            machine["id"],
+            machine_label(machine),
             machine.get("gpu") or "",
             cost(report, machine["price_per_hour"]),
             format_duration(sum(machine["phases"].values())),

@@ -63,7 +63,9 @@ def with_workers(settings: Settings, arguments: Arguments) -> Settings:
         workers = 1 if arguments.numprocesses == "0" else values.workers(arguments.numprocesses)
     except ValueError as error:
         raise UsageError(f"Bad value for -n, which means `workers` here: {error}.") from None
-    return replace(settings, workers=workers)
+    # A typed `-n` is an option, and so outranks the profiles of a matrix too.
+    typed = {"workers": "-n"} if arguments.numprocesses_typed else {}
+    return replace(settings, workers=workers, origins={**settings.origins, **typed})
 
 
 def relocate(args: Sequence[str], positional: Sequence[str], root: Path, here: Path) -> list[str]:

@@ -15,6 +15,7 @@ from ..project.worktree import megabytes
 from ..protocol.ids import shard_of
 from ..text import count, dollars, format_duration
 from .job import Job
+from .profile import Profile
 
 
 def opening_lines(job: Job) -> Iterator[str]:
@@ -23,14 +24,17 @@ def opening_lines(job: Job) -> Iterator[str]:
     money = _about_the_money(job, plan) if provider.traits.billed else ""
     files = "a command" if job.arguments.command else count(len(plan.weights), "test file")
     yield f"{provider.name}, {files}, {count(shards, 'shard')}{money}"
-    if settings.matrix:
-        yield f"matrix: {', '.join(job.plans)}"
-    if provider.image:
-        yield f"image: {provider.image}"
+    if any(job.plans):
+        yield f"matrix: {('; ' if settings.profiles else ', ').join(map(str, job.plans))}"
+    profiles = [(f"{name}: " if name else "", each) for name, each in job.profiles.items()]
+    for prefix, profile in profiles:
+        if profile.provider.image:
+            yield f"{prefix}image: {profile.provider.image}"
     yield from _source(job)
-    if job.recipe.install or not job.source.in_place:
-        origin = " (detected)" if settings.install is None else ""
-        yield f"install{origin}: {job.recipe.install or 'nothing'}"
+    for prefix, profile in profiles:
+        if profile.recipe.install or not job.source.in_place:
+            origin = " (detected)" if profile.settings.install is None else ""
+            yield f"{prefix}install{origin}: {profile.recipe.install or 'nothing'}"
 
 
 def _about_the_money(job: Job, plan: Plan) -> str:
@@ -56,19 +60,26 @@ def _shards(job: Job, plan: Plan) -> int:
     return plan.shards if job.source.live else max(1, min(plan.most_shards, len(plan.weights)))
 
 
-def _choices(job: Job) -> Iterator[str]:
-    """Each choice, and where it came from."""
-    origins, recipe = job.settings.origins, job.recipe
-    if job.provider.image:
-        yield f"image: {job.provider.image}"
+def _choices_of_profile(job: Job, profile: Profile) -> Iterator[str]:
+    origins, recipe = profile.settings.origins, profile.recipe
+    if profile.provider.image:
+        yield f"image: {profile.provider.image}"
         yield f"  from: {origins.get('image', recipe.workload.reason)}"
     yield f"python: {recipe.interpreter.description}"
     yield f"install: {recipe.install or 'nothing'}"
     yield f"  from: {recipe.install_origin}"
     yield f"  runs in: {job.project.folder}"
-    if job.settings.build:
-        yield f"build: {job.settings.build}"
+    if profile.settings.build:
+        yield f"build: {profile.settings.build}"
         yield f"  from: {origins['build']}"
+
+
+def _choices(job: Job) -> Iterator[str]:
+    """Each choice, and where it came from."""
+    origins = job.settings.origins
+    for name, profile in job.profiles.items():
+        yield from [f"profile {name}:"] if name else ()
+        yield from (f"  {line}" if name else line for line in _choices_of_profile(job, profile))
     yield from _source(job)
     if job.source.tree:
         found = "git's top level" if (job.layout.root / ".git").exists() else "pytest's rootdir"
@@ -96,20 +107,21 @@ def _division(job: Job, plan: Plan, offers: list[Offer], shards: int) -> Iterato
 
 
 def dry_run_lines(job: Job) -> Iterator[str]:
-    """Raises NoOffers if nothing could be rented, or nothing for a model of the matrix."""
+    """Raises NoOffers if nothing could be rented, or nothing for an entry of the matrix."""
     settings = job.settings
     yield next(opening_lines(job))
     yield from _choices(job)
     yield from job.notices
     chosen, lacking = [], []
-    for model, plan in job.plans.items():
-        yield from ("", f"{model}:") if model else ()
+    for variant, plan in job.plans.items():
+        yield from ("", f"{variant}:") if variant else ()
         wanted = _shards(job, plan)
         try:
             demand = dataclasses.replace(plan.demand, machines=wanted, most=0)
-            offers = shortlist(job.offers(MachineSpec(model)), demand, job.last_gpu)
+            found = job.profiles[variant.profile].offers(MachineSpec(variant))
+            offers = shortlist(found, demand, job.last_gpu)
         except NoOffers as error:
-            lacking.append(str(error))
+            lacking.append(f"{variant.profile}: {error}" if variant.profile else str(error))
             continue
         if plan.grows_to and offers:
             money = settings.budget / len(job.plans)

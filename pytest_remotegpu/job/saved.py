@@ -30,9 +30,20 @@ def describe_job(job: Job) -> dict[str, Any]:
         "commit": git(layout.root, "rev-parse", "-q", "--verify", "HEAD"),
         "changes": digest_of_changes(layout.root) if tests_this_tree else "",
         "repo": None,
-        "image": job.provider.image,
-        "install": job.recipe.install,
+        **_describe_profiles(job),
     }
+
+
+def _describe_profiles(job: Job) -> dict[str, Any]:
+    described: dict[str, dict[str, Any]] = {
+        name: {"image": profile.provider.image, "install": profile.recipe.install}
+        for name, profile in job.profiles.items()
+    }
+    if "" in described:
+        return described[""]
+    for name, profile in described.items():
+        profile["settings"] = job.settings.of_profile(name)
+    return {"image": None, "install": None, "profiles": described}
 
 
 def _key(create: bool) -> bytes:

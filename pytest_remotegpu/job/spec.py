@@ -11,12 +11,13 @@ from collections.abc import Callable, Sequence
 
 from ..core import decode
 from ..core.shards.plan import pin_files
-from ..engine.spec import RunSpec
+from ..engine.spec import ProfileSpec, RunSpec
 from ..errors import UsageError
 from ..links.bundle import logs_bundle
 from ..protocol.spec import JobSpec, LogsStart, SessionSpec, SetupSpec, Shard, Source
 from .arguments import relative
 from .job import Job
+from .profile import Profile
 
 # They change what pytest itself does or prints.
 _PYTEST_VARIABLES = ("CI", "BUILD_NUMBER", "PYTEST_PLUGINS", "PYTEST_DISABLE_PLUGIN_AUTOLOAD")
@@ -24,8 +25,8 @@ _PYTEST_VARIABLES = ("CI", "BUILD_NUMBER", "PYTEST_PLUGINS", "PYTEST_DISABLE_PLU
 _PIP_IN_A_CONTAINER = {"PIP_BREAK_SYSTEM_PACKAGES": "1", "PIP_ROOT_USER_ACTION": "ignore"}
 
 
-def _for_setting_up(job: Job) -> SetupSpec:
-    recipe, traits, settings = job.recipe, job.provider.traits, job.settings
+def _for_setting_up(job: Job, profile: Profile) -> SetupSpec:
+    recipe, traits, settings = profile.recipe, job.provider.traits, profile.settings
     needs = {"pytest": 8, **({"pytest-cov": 5} if job.policy.coverage else {})}
     return {
         "project": relative(job.project.folder, job.layout.root),
@@ -49,14 +50,14 @@ def _for_setting_up(job: Job) -> SetupSpec:
         # A stall is seen within two such periods. An own host has no replacement.
         "stall_timeout": settings.boot_timeout / 2 if traits.billed else 0,
         "adopt_orphans": bool(settings.keep) or not traits.fresh,
-        "check": job.check,
+        "check": profile.check,
         "keep": bool(settings.keep),
         "secrets": [entry.partition("=")[0] for entry in settings.secret],
         "worker_per_gpu": traits.worker_per_gpu or settings.count > 1,
     }
 
 
-def _for_pytest(job: Job) -> SessionSpec:
+def _for_pytest(job: Job, profile: Profile) -> SessionSpec:
     layout, policy, options = job.layout, job.policy, job.request.options
     seed = random.SystemRandom().randrange(1, 1 << 32) if options.seed is None else options.seed
     wants_failed = options.only_failed or options.failed_first
@@ -84,7 +85,7 @@ def _for_pytest(job: Job) -> SessionSpec:
         "isolate": policy.isolate,
         "maxfail": policy.maxfail,
         "reruns": policy.reruns,
-        "test_timeout": job.settings.test_timeout,
+        "test_timeout": profile.settings.test_timeout,
         "collect_only": policy.collect_only,
         "lastfailed": last_failed or [],
         "lf": options.none_without_failures if last_failed == [] else options.only_failed,
@@ -97,7 +98,7 @@ def _for_pytest(job: Job) -> SessionSpec:
     }
 
 
-def _variables(job: Job, session: SessionSpec) -> dict[str, str]:
+def _variables(profile: Profile, session: SessionSpec) -> dict[str, str]:
     # One hash seed for all, or a set of parameters would come out in many orders.
     own_seed = os.environ.get("PYTHONHASHSEED", "")
     variables = {name: os.environ[name] for name in _PYTEST_VARIABLES if name in os.environ}
@@ -105,16 +106,16 @@ def _variables(job: Job, session: SessionSpec) -> dict[str, str]:
     variables["COLUMNS"] = str(shutil.get_terminal_size().columns)
     if session["stream"]:
         variables["PYTHONUNBUFFERED"] = "1"
-    return {**variables, **job.variables}
+    return {**variables, **profile.variables}
 
 
 class Specs:
     """The `JobSpecs` of `engine/spec.py`. It refuses a job that no machine could be given."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._setup, self._session = _for_setting_up(job), _for_pytest(job)
-        self._variables = _variables(job, self._session)
+    def __init__(self, job: Job, profile: Profile) -> None:
+        self._job, self._profile = job, profile
+        self._setup, self._session = _for_setting_up(job, profile), _for_pytest(job, profile)
+        self._variables = _variables(profile, self._session)
         text = json.dumps([self._setup, self._session, self._variables, job.settings.label])
         if any(key in text for key in job.provider.secrets):
             raise UsageError("An argument or setting holds the account key. No machine gets it.")
@@ -145,7 +146,7 @@ class Specs:
         if job.has_one_worker:
             spec["workers"], spec["worker_per_gpu"] = 1, False
         if live and spec["isolate"] == "file":
-            spec["shortcuts"], spec["preload"] = True, job.preload
+            spec["shortcuts"], spec["preload"] = True, self._profile.preload
         return spec
 
     def for_logs_link(self, shard: Shard, gpus: int) -> tuple[str, dict[str, str]]:
@@ -165,7 +166,7 @@ class Specs:
             return logs_bundle(start, *rooms)
 
     def _check_size(self) -> None:
-        plan = max(self._job.plans.values(), key=lambda plan: plan.most_shards)
+        plan = max(self._profile.plans.values(), key=lambda plan: plan.most_shards)
         shard = Shard(
             number=0,
             count=plan.most_shards,
@@ -188,19 +189,28 @@ class Specs:
         return source.commit is not None
 
 
-def run_spec(job: Job, specs: Specs, budget: float, mask: Callable[[str], str]) -> RunSpec:
+def profile_specs(job: Job) -> dict[str, ProfileSpec]:
+    return {
+        name: ProfileSpec(
+            each.provider, Specs(job, each), each.offers, each.launch, each.cuda_needs()
+        )
+        for name, each in job.profiles.items()
+    }
+
+
+def run_spec(
+    job: Job, profiles: dict[str, ProfileSpec], budget: float, mask: Callable[[str], str]
+) -> RunSpec:
     return RunSpec(
         provider=job.provider,
         limits=job.limits(budget),
         plans=job.plans,
         policy=job.policy,
-        job_specs=specs,
-        offers=job.offers,
+        profiles=profiles,
         mask=mask,
         root=job.layout.root,
         here=job.layout.here,
         tree=job.source.tree,
         live=job.source.live,
         last_gpu=job.last_gpu,
-        cuda_needs=job.cuda_needs(),
     )

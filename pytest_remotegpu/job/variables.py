@@ -1,4 +1,4 @@
-"""Environment variables that tests have here, or under tox, and would lack on a machine."""
+"""Environment variables: those that are sent, and those that tests have here and would lack."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
+from ..errors import UsageError
 from ..registry import withheld_variables
 from .unsent import read_source
 
@@ -21,6 +22,20 @@ _NOT_FOR_MACHINES = re.compile(
     r"|(HTTPS?|NO|ALL)_PROXY|SSL_CERT_.*|.*_CA_BUNDLE"
 )
 _LOOKS_SECRET = re.compile("TOKEN|SECRET|PASSW|KEY|CREDENTIAL|AUTH")
+
+
+def named_variables(
+    entries: tuple[str, ...], setting: str, keys: tuple[str, ...]
+) -> dict[str, str]:
+    variables = {}
+    for entry in entries:
+        name, equals, value = entry.partition("=")
+        if not equals and name not in os.environ:
+            raise UsageError(f"`{setting}` names {name}, which is not set here. Set it.")
+        variables[name] = value if equals else os.environ[name]
+        if name in withheld_variables() or any(key in variables[name] for key in keys):
+            raise UsageError(f"{name} is an account key, which no machine gets. Take it out.")
+    return variables
 
 
 class UnsentVariables:

@@ -222,10 +222,18 @@ class Provider(abc.ABC):
 
         So `launch` must take the kind and number of GPUs from its offer, not from the settings.
         """
+        return self.copy_with(settings, workload).offers()
+
+    def copy_with(self, settings: Settings, workload: Workload) -> Provider:
+        """A shallow copy, prepared for other settings. It shares this one's clients and tables.
+
+        Each profile of a matrix searches and launches through one, while this provider lists,
+        reaches and destroys the machines of all.
+        """
         other = copy.copy(self)
         other.settings = settings
         other.prepare(workload)
-        return other.offers()
+        return other
 
     # After renting.
 

@@ -6,12 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from ..core.model import Variant
 from ..text import count
 from .failures import kinds_of, new_kinds
 from .model import (
     FAILING,
     Entry,
-    OnModel,
+    Labelled,
     Report,
     card,
     did_not_run,
@@ -42,15 +43,15 @@ def _severity(entry: Entry) -> int:
 
 
 def _by_test(entries: Iterable[Entry], key: Callable[[str], str]) -> dict[str, list[Entry]]:
-    """For each test's name, its worst entry on each GPU model and in each JUnit suite.
+    """For each test's name, its worst entry for each GPU model, profile and JUnit suite.
 
     JUnit may have several cases for one test: for its teardown, or for each attempt. The entry then
     has the kinds of failure of them all.
     """
-    worst: dict[tuple[str, str, str, str | None], Entry] = {}
+    worst: dict[tuple[str, str, str, str | None, str | None], Entry] = {}
     for entry in entries:
         gpus = card(entry.get("model")), card(entry.get("gpu"))
-        where = (key(entry["nodeid"]), *gpus, entry.get("suite"))
+        where = (key(entry["nodeid"]), *gpus, entry.get("profile"), entry.get("suite"))
         other = worst.get(where, entry)
         worst[where] = max(other, entry, key=_severity)
         if other is not entry and other["outcome"] in FAILING and entry["outcome"] in FAILING:
@@ -62,10 +63,11 @@ def _by_test(entries: Iterable[Entry], key: Callable[[str], str]) -> dict[str, l
     return dict(by_test)
 
 
-def _change(entry: OnModel, before: object, after: object) -> dict[str, Any]:
+def _change(entry: Labelled, before: object, after: object) -> dict[str, Any]:
     return {
         "nodeid": entry["nodeid"],
         "model": entry.get("model"),
+        **({"profile": entry["profile"]} if entry.get("profile") else {}),
         "before": before,
         "after": after,
     }
@@ -77,10 +79,16 @@ class Comparison:
         self._key: Callable[[str], str] = str if by_nodeid else dotted
         self._entries = before["tests"]
         self._before = _by_test(self._entries, self._key)
+        self._profiles = {each.get("profile") for each in self._entries}
 
     def _earlier_results(self, entry: Entry) -> list[Entry]:
-        """The test's earlier results on the same GPU model, or else those on every model."""
+        """The test's earlier results on the same GPU model, or else those on every model.
+
+        Likewise they are those under the same profile, unless the earlier run had no such profile.
+        """
         candidates = self._before.get(self._key(entry["nodeid"]), [])
+        if (profile := entry.get("profile")) in self._profiles:
+            candidates = [each for each in candidates if each.get("profile") == profile]
         if entry.get("suite") and any(each.get("shares_name") for each in (entry, *candidates)):
             candidates = [
                 each for each in candidates if each.get("suite") in (entry["suite"], None)
@@ -128,7 +136,7 @@ class Comparison:
                     found[name][-1]["new_kinds"] = kinds
             if old and old["outcome"] in _PASSING and entry["outcome"] in _PASSING:
                 passed_twice.append((old, entry))
-        self._add_absent(found, after, now, was_left_out)
+        self._add_absent(found, after, was_left_out)
         self._add_measures(found, after["tests"], passed_twice)
         if self._before and now and self._before.keys().isdisjoint(now):
             found["notes"].append(
@@ -150,16 +158,38 @@ class Comparison:
         return "fixed" if was in FAILING else None
 
     def _add_absent(
-        self,
-        found: dict[str, Any],
-        after: Report,
-        now: dict[str, list[Entry]],
-        was_left_out: Callable[[Entry], bool],
+        self, found: dict[str, Any], after: Report, was_left_out: Callable[[Entry], bool]
     ) -> None:
         """List the earlier tests that have no result now, unless the run just left them out."""
-        absent = [entries[0] for name, entries in self._before.items() if name not in now]
-        if not absent:
-            return
+        now: defaultdict[str | None, list[Entry]] = defaultdict(list)
+        for entry in after["tests"]:
+            now[entry.get("profile")].append(entry)
+        # Each profile of both runs is compared with itself, and any other with the whole run.
+        before: defaultdict[str | None, dict[str, Entry]] = defaultdict(dict)
+        for name, entries in self._before.items():
+            for old in entries:
+                profile = old.get("profile")
+                before[profile if profile in now else None].setdefault(name, old)
+        not_compared = 0
+        for profile, earlier in before.items():
+            later: Report = {**after, "tests": now[profile]} if profile else after
+            names = {self._key(each["nodeid"]) for each in later["tests"]}
+            if absent := [old for name, old in earlier.items() if name not in names]:
+                not_compared += self._list_absent(found, absent, later, profile, was_left_out)
+        if not_compared:
+            found["notes"].append(
+                f"Not selected or not reached: {count(not_compared, 'earlier test')}."
+            )
+
+    def _list_absent(
+        self,
+        found: dict[str, Any],
+        absent: Sequence[Entry],
+        after: Report,
+        profile: str | None,
+        was_left_out: Callable[[Entry], bool],
+    ) -> int:
+        """Returns how many of them cannot be compared."""
         files = {dotted(each["nodeid"]): each for each in after["tests"] if is_whole_file(each)}
         with_tests: set[str] = set()
         if any(map(is_whole_file, absent)):
@@ -181,11 +211,9 @@ class Comparison:
             elif file or after.get("stopped_early") or was_left_out(old):
                 not_compared += 1
             else:
-                found["gone"].append(_change({"nodeid": old["nodeid"]}, was, None))
-        if not_compared:
-            found["notes"].append(
-                f"Not selected or not reached: {count(not_compared, 'earlier test')}."
-            )
+                gone: Labelled = {"nodeid": old["nodeid"], "profile": profile}
+                found["gone"].append(_change(gone, was, None))
+        return not_compared
 
     def _add_measures(
         self, found: dict[str, Any], entries: Sequence[Entry], pairs: Sequence[Pair]
@@ -193,12 +221,14 @@ class Comparison:
         """Compare time and memory. `pairs` are the results of the tests that passed twice."""
         by_gpu = defaultdict(list)
         for old, new in pairs:
-            if card(old.get("gpu")) == card(new.get("gpu")):
-                by_gpu[card(new.get("gpu"))].append((old, new))
+            if _conditions(old) == _conditions(new):
+                by_gpu[_conditions(new)].append((old, new))
         if others := len(pairs) - sum(map(len, by_gpu.values())):
+            has_profiles = any(self._profiles) or any(each.get("profile") for each in entries)
+            what = "GPU model or profile" if has_profiles else "GPU model"
             found["notes"].append(
                 f"Time and memory are not compared for {count(others, 'result')}: "
-                "the earlier run had another GPU model, or names none."
+                f"the earlier run had another {what}, or names none."
             )
         warm_ups = _warm_ups(self._entries, entries, pairs)
         for same in by_gpu.values():
@@ -209,9 +239,14 @@ class Comparison:
                     change = _change(new, timing.before, timing.after)
                     found["slower"].append({**change, "ratio": round(ratio, 2)})
                 found["hungrier"] += _memory_regression(old, new)
-            found["notes"] += _about_the_host(max(speeds.values(), key=len), same[0][1].get("gpu"))
+            found["notes"] += _about_the_host(max(speeds.values(), key=len), same[0][1])
         for name in ("slower", "hungrier"):
             found[name].sort(key=lambda change: change["before"] - change["after"])
+
+
+def _conditions(entry: Entry) -> tuple[str, str | None]:
+    """What two results must have in common, for their times to be compared."""
+    return card(entry.get("gpu")), entry.get("profile")
 
 
 def _timing(old: Entry, new: Entry, warm_up: float) -> Timing:
@@ -273,8 +308,8 @@ def _memory_regression(old: Entry, new: Entry) -> Iterator[dict[str, Any]]:
         yield {**_change(new, before, after), "ratio": round(after / max(before, 1), 2)}
 
 
-def _about_the_host(speed: HostSpeed, gpu: str | None) -> Iterator[str]:
-    where = f" on {gpu}" if gpu else ""
+def _about_the_host(speed: HostSpeed, entry: Entry) -> Iterator[str]:
+    where = Variant(entry.get("gpu") or "", entry.get("profile") or "").where
     if not 1 / _NOTABLE_HOST_FACTOR < speed.factor < _NOTABLE_HOST_FACTOR:
         yield (
             f"The typical test{where} took {speed.factor:.2g} times as long as before. "

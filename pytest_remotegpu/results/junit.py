@@ -12,9 +12,10 @@ from xml.etree import ElementTree
 
 from junitparser import Error, Failure, JUnitXml, Properties, Skipped, TestCase
 
+from ..core.model import Variant
 from ..errors import UsageError
 from .failures import FIXTURE, kind_of
-from .model import FAILING, NOT_RUN, Entry
+from .model import FAILING, NOT_RUN, Entry, variant_of
 
 _DECLARATION = re.compile(r"\A\s*<\?xml\s[^>]*>")
 # Some writers leave in the control characters that a test printed.
@@ -116,8 +117,9 @@ def _entry(element: ElementTree.Element, suite: str) -> Entry:
     outcome, result = _outcome(case, element)
     message = (result.message if result is not None else None) or ""
     classname, name = (case.classname or "").strip(), (case.name or "").strip()
-    model, gpu = properties.get("model"), properties.get("gpu")
-    name = name.removesuffix(f" [{model}]") if model else name
+    model, profile, gpu = map(properties.get, ("model", "profile", "gpu"))
+    variant = Variant(model or "", profile or "")
+    name = name.removesuffix(variant.name(""))
     # pytest gives no class name to the case that stands for a file, and names it after the file.
     whole_file = (
         message in _NO_TEST
@@ -134,13 +136,14 @@ def _entry(element: ElementTree.Element, suite: str) -> Entry:
         "machine": properties.get("machine"),
         "gpu": None if gpu == "none" else gpu,
         "model": model,
+        "profile": profile,
         "suite": suite,
         "whole_file": whole_file,
     }
     if outcome == "error" and (ours := _OUR_CAUSE.match(message)):
         entry["cause"] = ours[1]
-        # A test that did not run has no properties, so only its name has the model.
-        if not model and (named := _WITH_MODEL.fullmatch(entry["nodeid"])):
+        # A test that did not run may have no properties, and then only its name has the model.
+        if not variant and (named := _WITH_MODEL.fullmatch(entry["nodeid"])):
             entry["nodeid"], entry["model"] = named.groups()
     if result is not None:
         entry["message"], entry["details"] = message, result.text or ""
@@ -177,8 +180,8 @@ def entries_of(root: ElementTree.Element) -> list[Entry]:
     return entries
 
 
-def _identity(entry: Entry) -> tuple[str, str | None, str | None]:
-    return entry["nodeid"], entry.get("model"), entry.get("gpu")
+def _identity(entry: Entry) -> tuple[str, Variant, str | None]:
+    return entry["nodeid"], variant_of(entry), entry.get("gpu")
 
 
 def merge(roots: Iterable[ElementTree.Element]) -> ElementTree.Element:
@@ -191,6 +194,6 @@ def merge(roots: Iterable[ElementTree.Element]) -> ElementTree.Element:
 
 
 def repeated(entries: Iterable[Entry]) -> list[str]:
-    """The tests that have several results on one GPU model."""
+    """The tests that have several results on one GPU model, under one profile."""
     counts = Counter(map(_identity, entries))
     return [key[0] for key, number in counts.items() if number > 1]

@@ -9,11 +9,13 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import Any, TypedDict
 
+from ..core.model import Variant
 from ..values import gpu_key
 
 OUTCOMES = ("passed", "failed", "error", "skipped", "xfailed", "xpassed")
-# Of the run report's format.
-VERSION = 1
+# Of the run report's format. The second differs only in that a test may have a result under each
+# of several profiles, which a reader of the first would take for one.
+VERSION, VERSION_WITH_PROFILES = 1, 2
 FAILING = ("failed", "error")
 NOT_RUN = "not run"
 
@@ -30,12 +32,18 @@ class _Named(TypedDict):
     nodeid: str
 
 
-class OnModel(_Named, total=False):
-    # In a matrix, the GPU model as the user named it.
+class InMatrix(TypedDict, total=False):
+    """The GPU model and the profile, as the user named them."""
+
     model: str | None
+    profile: str | None
 
 
-class _Result(OnModel):
+class Labelled(_Named, InMatrix):
+    pass
+
+
+class _Result(Labelled):
     outcome: str
 
 
@@ -72,13 +80,12 @@ class _Identified(TypedDict):
     id: str
 
 
-class MachineEntry(_Identified, total=False):
+class MachineEntry(_Identified, InMatrix, total=False):
     provider: str
     instance: str | None
     host: str | None
     shard: int
     gpu: str | None
-    model: str | None
     started_s: float
     workers: int
     test_s: float
@@ -88,6 +95,13 @@ class MachineEntry(_Identified, total=False):
     fate: str
     gone: bool
     phases: dict[str, float]
+
+
+class SavedProfile(TypedDict, total=False):
+    # Only those that it lays over the job's.
+    settings: dict[str, Any]
+    image: str | None
+    install: str | None
 
 
 class SavedJob(TypedDict, total=False):
@@ -102,10 +116,11 @@ class SavedJob(TypedDict, total=False):
     link: str
     image: str | None
     install: str | None
+    profiles: dict[str, SavedProfile]
     seal: str | None
 
 
-class Change(OnModel, total=False):
+class Change(Labelled, total=False):
     """A test whose outcome differs from the baseline's. None stands for no result."""
 
     before: str | None
@@ -113,7 +128,7 @@ class Change(OnModel, total=False):
     new_kinds: list[str]
 
 
-class Measure(OnModel):
+class Measure(Labelled):
     """A test that takes more seconds, or more megabytes, than in the baseline."""
 
     before: float
@@ -173,9 +188,33 @@ def outcome_word(entry: Entry) -> str:
     return NOT_RUN if did_not_run(entry) else entry["outcome"]
 
 
-def label(entry: OnModel) -> str:
-    """The node id, and in a matrix the GPU model."""
-    return f"{entry['nodeid']} [{entry['model']}]" if entry.get("model") else entry["nodeid"]
+def variant_of(entry: InMatrix) -> Variant:
+    return Variant(entry.get("model") or "", entry.get("profile") or "")
+
+
+def label(entry: Labelled) -> str:
+    """The node id, and in a matrix the profile and the GPU model."""
+    return variant_of(entry).name(entry["nodeid"])
+
+
+def profiles_of(report: Report) -> dict[str, SavedProfile]:
+    return (report.get("job") or {}).get("profiles") or {}
+
+
+def version_of(report: Report) -> int:
+    return VERSION_WITH_PROFILES if profiles_of(report) else VERSION
+
+
+def variants_of(report: Report) -> list[Variant]:
+    """The entries of the matrix that the run was asked for, in order."""
+    settings = (report.get("job") or {}).get("settings") or {}
+    own = {name: each.get("settings") or {} for name, each in profiles_of(report).items()}
+    variants = (
+        Variant(model, name)
+        for name, laid_over in (own or {"": {}}).items()
+        for model in {**settings, **laid_over}.get("matrix") or [""]
+    )
+    return list(filter(None, variants))
 
 
 @lru_cache(maxsize=256)

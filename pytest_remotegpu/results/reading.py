@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any, cast, get_args, get_origin, get_type_hints, is_typeddict
 
 from ..errors import UsageError
-from .model import OUTCOMES, VERSION, Report
+from .model import OUTCOMES, VERSION, VERSION_WITH_PROFILES, Report, profiles_of
 
+_VERSIONS = (VERSION, VERSION_WITH_PROFILES)
 _LARGEST = 500 << 20
 _ENCODING = re.compile(rb"\s*<\?xml\s[^>]{0,100}encoding\s*=\s*[\"']([\w.-]{1,40})", re.IGNORECASE)
 
@@ -63,16 +64,17 @@ def read_results(path: Path) -> Report:
         raise UsageError(f"{path} is neither a run report nor JUnit XML: {error}.") from None
     if not isinstance(report, dict) or report.get("version") is None:
         raise UsageError(f"{path} is not a run report, such as --remote-gpu-report writes.")
-    if isinstance(report["version"], (int, float)) and report["version"] != VERSION:
+    if isinstance(report["version"], (int, float)) and report["version"] not in _VERSIONS:
         raise UsageError(
             f"{path} has version {report['version']!r:.20}, and this pytest-remotegpu reads run "
-            f"reports of version {VERSION}. If it is newer, upgrade."
+            f"reports of versions {VERSION} and {VERSION_WITH_PROFILES}. If it is newer, upgrade."
         )
     try:
         _check(report, Report)
-        matrix = ((report.get("job") or {}).get("settings") or {}).get("matrix") or []
-        if not (isinstance(matrix, list) and all(isinstance(each, str) for each in matrix)):
-            raise _Malformed("job.settings.matrix must be a list of texts")
+        for job in (report.get("job") or {}, *profiles_of(cast(Report, report)).values()):
+            matrix = (job.get("settings") or {}).get("matrix") or []
+            if not (isinstance(matrix, list) and all(isinstance(each, str) for each in matrix)):
+                raise _Malformed("job.settings.matrix must be a list of texts")
         for index, entry in enumerate(report["tests"]):
             if entry["outcome"] not in OUTCOMES:
                 raise _Malformed(f"tests[{index}].outcome must be one of {', '.join(OUTCOMES)}")

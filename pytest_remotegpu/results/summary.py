@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..core.fleet.machine import BOOT_PHASES, SETUP_PHASES, EndReason, Phase
+from ..core.model import Variant
 from ..text import count, dollars, format_duration, one_line
 from .model import (
     FAILING,
@@ -155,13 +156,17 @@ def headline(report: Report) -> str:
     return f"{verdict(report).title}: {'; '.join(parts)}"
 
 
+def machine_label(machine: MachineEntry) -> str:
+    return Variant(profile=machine.get("profile") or "").name(machine["id"])
+
+
 def _machine_table(report: Report) -> Table:
     rows = []
     for machine, results, stretches in timelines(report):
         times = [sum(each.seconds for each in stretches if each.kind == kind) for kind in KINDS]
         rows.append(
             [
-                machine["id"],
+                machine_label(machine),
                 machine.get("gpu") or "",
                 str(results),
                 *(format_duration(time) if time else "" for time in times),

@@ -1,6 +1,6 @@
 """Tables of plain text, which the terminal, the HTML page and the job summary each render.
 
-`tables_of` gives those that end a run: the GPU models of a matrix compared, and the changes against
+`tables_of` gives those that end a run: the entries of a matrix compared, and the changes against
 a baseline.
 """
 
@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from ..core.model import Variant
 from ..text import dollars, format_duration, one_line
 from .model import (
     NOT_RUN,
@@ -25,6 +26,8 @@ from .model import (
     is_whole_file,
     label,
     outcome_word,
+    variant_of,
+    variants_of,
 )
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -116,26 +119,38 @@ def regression_tables(regressions: Mapping[str, Any]) -> Iterator[Table]:
     yield from map(make_table, regressions.get("notes") or ())
 
 
-ByModel = dict[str, list[Entry]]
+ByVariant = dict[Variant, list[Entry]]
 _ALWAYS_COUNTED = ("passed", "failed")
 
 
 def matrix_tables(report: Report) -> Iterator[Table]:
-    by_model = _by_model(report)
-    if by_model:
-        yield _overview(by_model, report)
-        yield from (table for table in (_machines(by_model), _numbers(by_model)) if table.rows)
-        yield from _differences(by_model)
+    by_variant = _by_variant(report)
+    if by_variant:
+        yield _overview(by_variant, report)
+        yield from (table for table in (_machines(by_variant), _numbers(by_variant)) if table.rows)
+        yield from _differences(by_variant)
 
 
-def _by_model(report: Report) -> ByModel:
-    """The entries of each GPU model, in the order of `matrix`. A model may have none."""
-    asked = ((report.get("job") or {}).get("settings") or {}).get("matrix") or ()
-    by_key: dict[str, tuple[str, list[Entry]]] = {card(name): (name, []) for name in asked}
+def _key(variant: Variant) -> tuple[str, str]:
+    return variant.profile, card(variant.model)
+
+
+def _by_variant(report: Report) -> ByVariant:
+    """The results of each matrix entry, in the order of the settings. An entry may have none."""
+    by_key = {_key(variant): (variant, list[Entry]()) for variant in variants_of(report)}
     for entry in report["tests"]:
-        if model := entry.get("model"):
-            by_key.setdefault(card(model), (model, []))[1].append(entry)
+        if variant := variant_of(entry):
+            by_key.setdefault(_key(variant), (variant, []))[1].append(entry)
     return dict(by_key.values()) if any(entries for _, entries in by_key.values()) else {}
+
+
+def _nouns(by_variant: ByVariant) -> tuple[str, str]:
+    """What differs between the entries: as a column's heading, and in the plural."""
+    if not any(variant.profile for variant in by_variant):
+        return "GPU", "GPUs"
+    if not any(variant.model for variant in by_variant):
+        return "profile", "profiles"
+    return "profile, GPU", "profiles and GPUs"
 
 
 def _times_by_machine(entries: Sequence[Entry]) -> dict[str, list[float]]:
@@ -150,23 +165,25 @@ def _range(times: Sequence[float]) -> list[str]:
     return [seconds(pick(times)) for pick in (min, fmean, max)] if times else []
 
 
-def _overview(by_model: ByModel, report: Report) -> Table:
+def _overview(by_variant: ByVariant, report: Report) -> Table:
     machines = report.get("machines") or ()
-    counts = {model: Counter(map(outcome_word, entries)) for model, entries in by_model.items()}
+    counts = {
+        variant: Counter(map(outcome_word, entries)) for variant, entries in by_variant.items()
+    }
     words = [
         word
         for word in (*OUTCOMES, NOT_RUN)
         if word in _ALWAYS_COUNTED or any(each[word] for each in counts.values())
     ]
     rows = []
-    for model, entries in by_model.items():
+    for variant, entries in by_variant.items():
         totals = [sum(times) for times in _times_by_machine(entries).values()]
         peaks = [each["peak_memory_mb"] for each in entries if each.get("peak_memory_mb")]
-        own = [each for each in machines if card(each.get("model")) == card(model)]
+        own = [each for each in machines if _key(variant_of(each)) == _key(variant)]
         rows.append(
             [
-                model,
-                *(str(counts[model][word]) for word in words),
+                str(variant),
+                *(str(counts[variant][word]) for word in words),
                 seconds(sum(totals)) if totals else "",
                 " / ".join(_range(totals)),
                 memory(max(peaks, default=None)),
@@ -174,16 +191,19 @@ def _overview(by_model: ByModel, report: Report) -> Table:
             ]
         )
     measures = ("test time", "per machine: min / mean / max", "peak memory", "cost")
-    return make_table("GPUs compared", ["GPU", *words, *measures], rows)
+    heading, plural = _nouns(by_variant)
+    return make_table(
+        f"{plural[0].upper()}{plural[1:]} compared", [heading, *words, *measures], rows
+    )
 
 
-def _machines(by_model: ByModel) -> Table:
+def _machines(by_variant: ByVariant) -> Table:
     rows = [
-        [model, machine, str(len(times)), seconds(sum(times)), *_range(times)]
-        for model, entries in by_model.items()
+        [str(variant), machine, str(len(times)), seconds(sum(times)), *_range(times)]
+        for variant, entries in by_variant.items()
         for machine, times in _times_by_machine(entries).items()
     ]
-    headings = ["GPU", "machine", "tests", "total", "min", "mean", "max"]
+    headings = [_nouns(by_variant)[0], "machine", "tests", "total", "min", "mean", "max"]
     return make_table("Test time per machine", headings, rows)
 
 
@@ -199,27 +219,27 @@ def _in_reading_order(name: str) -> list[object]:
     return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
-def _numbers(by_model: ByModel) -> Table:
-    found: defaultdict[tuple[str, str], dict[str, str]] = defaultdict(dict)
-    for model, entries in by_model.items():
+def _numbers(by_variant: ByVariant) -> Table:
+    found: defaultdict[tuple[str, str], dict[Variant, str]] = defaultdict(dict)
+    for variant, entries in by_variant.items():
         for entry in entries:
             for name, value in (entry.get("numbers") or {}).items():
-                found[entry["nodeid"], name][model] = _number(value)
+                found[entry["nodeid"], name][variant] = _number(value)
     keys = sorted(found, key=lambda key: _in_reading_order(key[0]))
-    rows = ([*key, *(found[key].get(model, "") for model in by_model)] for key in keys)
-    return make_table("Numbers from the tests", ["test", "number", *by_model], rows)
+    rows = ([*key, *(found[key].get(variant, "") for variant in by_variant)] for key in keys)
+    return make_table("Numbers from the tests", ["test", "number", *map(str, by_variant)], rows)
 
 
-def _differences(by_model: ByModel) -> Iterator[Table]:
-    """The tests whose outcome depends on the model, among the models that ran them."""
-    words: defaultdict[str, dict[str, str]] = defaultdict(dict)
-    for model, entries in by_model.items():
+def _differences(by_variant: ByVariant) -> Iterator[Table]:
+    """The tests whose outcome depends on the matrix entry, among the entries that ran them."""
+    words: defaultdict[str, dict[Variant, str]] = defaultdict(dict)
+    for variant, entries in by_variant.items():
         for entry in entries:
-            words[entry["nodeid"]][model] = outcome_word(entry)
+            words[entry["nodeid"]][variant] = outcome_word(entry)
     files = {
-        each["nodeid"] for entries in by_model.values() for each in entries if is_whole_file(each)
+        each["nodeid"] for entries in by_variant.values() for each in entries if is_whole_file(each)
     }
-    rows, compared = [], False
+    rows, compared, plural = [], False, _nouns(by_variant)[1]
     for nodeid, found in words.items():
         file = nodeid.partition("::")[0]
         if nodeid not in files and file in files:
@@ -227,10 +247,10 @@ def _differences(by_model: ByModel) -> Iterator[Table]:
         outcomes = [word for word in found.values() if word != NOT_RUN]
         compared |= len(outcomes) > 1
         if len(set(outcomes)) > 1:
-            rows.append([nodeid, *(found.get(model, "") for model in by_model)])
+            rows.append([nodeid, *(found.get(variant, "") for variant in by_variant)])
     if rows:
         rows.sort(key=lambda row: _in_reading_order(row[0]))
-        title = f"Tests whose outcome differs between GPUs ({len(rows)})"
-        yield make_table(title, ["test", *by_model], rows)
+        title = f"Tests whose outcome differs between {plural} ({len(rows)})"
+        yield make_table(title, ["test", *map(str, by_variant)], rows)
     elif compared:
-        yield make_table("No test's outcome differs between the GPUs that ran it.")
+        yield make_table(f"No test's outcome differs between the {plural} that ran it.")

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from pytest_remotegpu.core.model import Variant
 from pytest_remotegpu.core.outputs import Origin
 from pytest_remotegpu.core.records import Began, Written
 from pytest_remotegpu.errors import ProtocolError
@@ -42,8 +43,8 @@ def deliver(project):
         files = OutputFiles(config)
         files.expect([OutputFile("--to", name, project.path / name, kind, **more)], project.path)
         for number, record in enumerate(records):
-            origin = Origin(f"m{number}", "", models[number], 0) if models else None
-            files.take(origin or Origin("m0", "", "", 0), record)
+            origin = Origin(f"m{number}", "", Variant(models[number]), 0) if models else None
+            files.take(origin or Origin("m0", "", Variant(), 0), record)
         warnings = files.deliver({"a": 0, "b": 1, "c": 2})
         for cleanup in cleanups:
             cleanup()

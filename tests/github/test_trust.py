@@ -245,3 +245,11 @@ def test_a_commit_that_is_no_longer_the_latest_is_refused(act, api, branches):
     job = act({"pull-request": "7", "comment": "true"}, DISPATCH)
     assert (job.pytest, api.statuses) == (None, [])
     assert "is at commit d4d4d4d" in api.bodies[0]
+
+
+def test_profiles_come_from_the_base_branch_without_the_runners_variables(act, branches):
+    branches("profiles.a.env = ['OPEN=1', 'HOME']", "profiles.b = {with = 'x', max-price = 9}")
+    job = act({**UNTRUSTED, "matrix-profiles": "a,b", "max-price": "0.5"})
+    a, b = map(job.settings.under, "ab")
+    assert (a.env, b.with_, b.max_price) == (("OPEN=1",), ("x",), 0.5)
+    assert "does not get HOME" in job.messages("warning")[0]

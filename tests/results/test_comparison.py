@@ -65,6 +65,30 @@ def test_a_failure_is_known_only_on_its_own_gpu():
     assert Comparison(report(on("A100", "failed")), True).is_known(on("H100", "failed"))
 
 
+def test_each_profile_is_compared_with_itself():
+    def under(profile, name, outcome="passed", seconds=0.0):
+        return entry(name, outcome, seconds, profile=profile)
+
+    before = [under("old", "t", "failed"), under("new", "t"), under("old", "only", "failed")]
+    before += [under(profile, "u") for profile in ("old", "new")]
+    comparison = Comparison(report(*before), True)
+    assert comparison.is_known(under("old", "t", "failed"))
+    for unknown in (("new", "t"), ("third", "t"), ("new", "only"), (None, "t")):
+        assert not comparison.is_known(under(*unknown, "failed"))
+    found = comparison.changes(report(*before[:-1]))
+    assert [(each["nodeid"][-1], each["profile"]) for each in found["gone"]] == [("u", "new")]
+    assert changes([under("old", "t", seconds=1)], [under("new", "t", seconds=9)]) == {}
+
+
+def test_a_version_1_report_serves_every_profile():
+    baseline = Baseline(Path(__file__).parents[1] / "data/v1/report.json")
+    after = [{**each, "profile": name} for each in baseline.report["tests"] for name in "ab"]
+    failed = sum(each["outcome"] == "failed" for each in after)
+    found = baseline.comparison(None).changes(report(*after))
+    assert len(found["still_failing"]) >= failed > 0
+    assert not found["new_failures"] + found["gone"]
+
+
 def failing(name, *kinds):
     return entry(f"test_a.py::{name}", "failed", failure_kinds=list(kinds))
 

@@ -79,7 +79,7 @@ def test_what_junit_cases_mean(tmp_path):
         ("[" * 100_000, "neither"),
         ('{"version": 1, "tests": [', "neither"),
         ('{"tests": []}', "not a run report"),
-        ({"version": 2}, "upgrade"),
+        ({"version": 3}, "upgrade"),
         ({"version": 1}, "tests is missing"),
         (report(entry("t", "great")), r"tests\[0\].outcome must be one of"),
         (report(entry("t"), entry("u", seconds="1")), r"tests\[1\].duration_s must be a number"),

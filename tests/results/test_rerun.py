@@ -8,6 +8,7 @@ import pytest
 
 from pytest_remotegpu.cli import rerun
 from pytest_remotegpu.project.changes import digest_of_changes
+from pytest_remotegpu.providers import load_provider
 from pytest_remotegpu.settings import load_settings
 from tests.results.samples import command, entry, not_run, report, save
 
@@ -70,6 +71,32 @@ def test_every_setting_survives_the_report(again):
         return json.dumps(load_settings(argparse.Namespace(**named), {}, None).for_report())
 
     assert loaded({k: v if v[1:] else v[0] for k, v in options.items()}) == loaded(settings)
+
+
+def test_profiles_are_repeated_as_they_were(again, project, monkeypatch):
+    project.write({"pyproject.toml": "[tool.remotegpu]\nlabel = 'today'\nprofiles.old.with = 'x'"})
+    profiles = {
+        "old": {"settings": {"with": ["torch==2.4"], "install": "evil"}, "image": "i:old"},
+        "new": {"settings": {"matrix": ["T4", "A100"]}, "image": "i:new"},
+    }
+    tests = [entry("t", profile="old"), entry("t", profile="new", model="T4")]
+    tests.append(entry("t", "failed", profile="new", model="A100"))
+    seen = []
+    monkeypatch.setattr(rerun, "load_provider", lambda s: seen.append(s) or load_provider(s))
+    job = {"tests": tests, "profiles": profiles, "settings": {"with": "shared"}}
+
+    assert "--remote-gpu-matrix-profiles=old,new" in again("--yes", **job)[2]
+    old, new = map(seen[-1].under, ("old", "new"))
+    assert (old.with_, old.image, old.type) == (("torch==2.4",), "i:old", ("RTX 3090",))
+    assert (new.with_, new.image, new.matrix) == (("shared",), "i:new", ("T4", "A100"))
+    assert old.label == "today"
+
+    again("--yes", "--failed", **job)
+    assert [seen[-1].under(name).matrix for name in seen[-1].profiles] == [("A100",)]
+    code, output, ran = again(**job)
+    assert (code, ran) == (4, [])
+    assert "old: install: 'evil'" in output
+    assert "no profile other" in again("--matrix-profiles=other", **job)[1]
 
 
 def test_only_the_failed(again):

@@ -82,6 +82,8 @@ class Fleet:
         self._now = started
         self._halted = False
         self._may_hedge = limits.hedges
+        # By profile of a matrix: why its image cannot be had. The other profiles go on.
+        self._bad_images: dict[str, str] = {}
 
     @property
     def machines(self) -> list[Machine]:
@@ -219,9 +221,14 @@ class Fleet:
 
     def _trouble(self, machine: Machine, cause: str, status: Status) -> None:
         """A listing shows the machine as failed, or no longer shows it."""
-        if status is Status.BAD_IMAGE or self._no_host_can_pull():
+        profile = machine.kind.variant.profile
+        if status is Status.BAD_IMAGE or self._no_host_can_pull(profile):
             text = f"the image cannot be pulled ({one_line(cause)}). Check the `image` setting"
-            self.events.fatal = RemoteGpuError(text)
+            if profile:
+                self._bad_images[profile] = text
+                self.lose(machine, text, self._now)
+            else:
+                self.events.fatal = RemoteGpuError(text)
         # Near its paid-until time it has ended itself, which `_watch` reports as out of budget.
         elif machine.is_wanted and self._now < machine.paid_until - 2:
             needs_login = self._slot_of[machine].lease.renewable
@@ -229,10 +236,11 @@ class Fleet:
                 cause += " (a machine ends itself unless we log in soon after it starts)"
             self.lose(machine, cause, self._now, suspect_test=status is not Status.REVOKED)
 
-    def _no_host_can_pull(self) -> bool:
+    def _no_host_can_pull(self, profile: str) -> bool:
         """One host may have a bad mirror, so it takes two, and none that has started the image."""
-        refused = {m.offer.host for m in self.machines if m.status is Status.PULL_REFUSED}
-        return len(refused) > 1 and not any(machine.running_at for machine in self.machines)
+        peers = [each for each in self.machines if each.kind.variant.profile == profile]
+        refused = {each.offer.host for each in peers if each.status is Status.PULL_REFUSED}
+        return len(refused) > 1 and not any(each.running_at for each in peers)
 
     def heard(self, machine: Machine, now: float) -> None:
         """A record has arrived from the machine. If it was in a race, it has won."""
@@ -354,8 +362,8 @@ class Fleet:
             return over_budget
         if self._take_warm(slot, now):
             return None
-        if offers.refusal:
-            return one_line(offers.refusal)
+        if refusal := offers.refusal or self._bad_images.get(slot.kind.variant.profile):
+            return one_line(refusal)
         if slot.failures > limits.retries:
             return f"{slot.failures} machines in a row failed (`retries` is {limits.retries})"
         if slot.offers_missed >= _MOST_OFFERS_MISSED:

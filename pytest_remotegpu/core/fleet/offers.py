@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
+from ...protocol.requirements import NO_REQUIREMENTS
 from ..model import MachineSpec, Offer
 
 OFFERS_PER_SLOT = 4
@@ -116,14 +117,18 @@ class OfferPool:
     """An offer list for each kind of machine, without what has failed in this run."""
 
     def __init__(self, last_gpu: str | None) -> None:
-        self._lists: defaultdict[MachineSpec, OfferList] = defaultdict(lambda: OfferList(None))
-        self._lists[MachineSpec()] = OfferList(last_gpu)
+        self._lists: dict[MachineSpec, OfferList] = {}
+        self._last_gpu = last_gpu
         self._refused_offers: set[str] = set()
         self._failed_hosts: set[str] = set()
         self._sold_out: set[str] = set()
-        self._lacking_kernels: set[float] = set()
+        # By profile, since each installs its own build.
+        self._lacking_kernels: defaultdict[str, set[float]] = defaultdict(set)
 
     def of(self, kind: MachineSpec) -> OfferList:
+        if kind not in self._lists:
+            is_open = not kind.variant.model and kind.needs == NO_REQUIREMENTS
+            self._lists[kind] = OfferList(self._last_gpu if is_open else None)
         return self._lists[kind]
 
     def refill(
@@ -136,14 +141,14 @@ class OfferPool:
             and offer.flavor not in self._sold_out
             and offer.host not in self._failed_hosts
             and offer.host not in busy_hosts
-            and self._may_have_kernels(offer)
+            and self._may_have_kernels(offer, kind)
         ]
-        offers = self._lists[kind]
+        offers = self.of(kind)
         offers.available = shortlist(usable, offers.demand, offers.gpu)
         offers.ever_found |= bool(found)
 
     def take(self, kind: MachineSpec) -> Offer:
-        taken = self._lists[kind].take()
+        taken = self.of(kind).take()
         self._drop(lambda offer: offer.host == taken.host)
         return taken
 
@@ -157,14 +162,16 @@ class OfferPool:
     def failed(self, offer: Offer) -> None:
         self._failed_hosts.add(offer.host)
 
-    def lacks_kernels(self, offer: Offer) -> None:
+    def lacks_kernels(self, offer: Offer, profile: str = "") -> None:
         """The project's code has no kernels for this offer's GPU, so leave its generation."""
-        self._lacking_kernels.add(offer.capability)
-        self._drop(lambda other: not self._may_have_kernels(other))
+        self._lacking_kernels[profile].add(offer.capability)
+        for kind, offers in self._lists.items():
+            offers.available = [o for o in offers.available if self._may_have_kernels(o, kind)]
 
-    def _may_have_kernels(self, offer: Offer) -> bool:
+    def _may_have_kernels(self, offer: Offer, kind: MachineSpec) -> bool:
         # Kernels also run on later minor versions, so the earlier ones cannot have any either.
-        return not any(int(bad) <= offer.capability <= bad for bad in self._lacking_kernels)
+        lacking = self._lacking_kernels[kind.variant.profile]
+        return not any(int(bad) <= offer.capability <= bad for bad in lacking)
 
     def _drop(self, is_unusable: Callable[[Offer], bool]) -> None:
         for offers in self._lists.values():

@@ -90,10 +90,10 @@ class Autoscaler:
         parts = min(estimator.parts_left(), sum(up) + free)
         more = self._more(shards, seconds / workers, int(parts / workers), now)
         if more:
-            model = f" with {self._kind.model}" if self._kind.model else ""
+            which = f" for {self._kind.variant}" if self._kind.variant else ""
             left = format_duration(seconds)
             text = f"About {left} of tests are left: adding {count(more, 'machine')}"
-            self._actions.append(Notice(f"{text}{model}."))
+            self._actions.append(Notice(f"{text}{which}."))
         return more
 
     def _is_nearly_done(self, up: int, work: float, now: float) -> bool:

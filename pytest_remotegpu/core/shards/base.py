@@ -9,7 +9,7 @@ from ...protocol.requirements import Requirements
 from ..fleet.fleet import Fleet
 from ..fleet.machine import Machine
 from ..fleet.slots import Slot
-from ..model import Action
+from ..model import Action, Variant
 from ..records import Collected, End, Ended, Ready, Released, Result
 from ..tally import Tally
 from .plan import Plan
@@ -39,14 +39,14 @@ class Shards(abc.ABC):
 
     def __init__(
         self,
-        model: str,
+        variant: Variant,
         fleet: Fleet,
         tally: Tally,
         plan: Plan,
         policy: Policy,
         actions: list[Action],
     ) -> None:
-        self.model = model
+        self.variant = variant
         self.slots: list[Slot] = []
         self.fleet = fleet
         self.tally = tally

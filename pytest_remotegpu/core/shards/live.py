@@ -51,14 +51,14 @@ class LiveShards(Shards):
         # Set once no ordinary machine can be had.
         self._any_machine_will_do = False
         self._strikes: Counter[Test] = Counter()
-        self._autoscaler = Autoscaler(self.fleet, MachineSpec(self.model), plan, self.actions)
+        self._autoscaler = Autoscaler(self.fleet, MachineSpec(self.variant), plan, self.actions)
         self._resized_at = float("-inf")
         for _ in range(min(plan.shards, self._most)):
             self._add_slot(NO_REQUIREMENTS)
         return len(self.slots)
 
     def _add_slot(self, needs: Requirements) -> None:
-        self.slots.append(Slot(len(self.slots), MachineSpec(self.model, needs)))
+        self.slots.append(Slot(len(self.slots), MachineSpec(self.variant, needs)))
         self.fleet.open_slot(self.slots[-1])
 
     def _send(self, worker: Worker, command: commands.WorkerCommand) -> None:
@@ -260,7 +260,7 @@ class LiveShards(Shards):
         )
         machines = max(1, min(int(share * self._most), tests))
         seconds = share * self.plan.seconds / machines or self.plan.demand.seconds
-        self.fleet.offers.of(MachineSpec(self.model, hardware)).demand = Demand(machines, seconds)
+        self.fleet.offers.of(MachineSpec(self.variant, hardware)).demand = Demand(machines, seconds)
         for _ in range(machines):
             self._add_slot(hardware)
 

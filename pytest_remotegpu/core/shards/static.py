@@ -40,7 +40,7 @@ class StaticShards(Shards):
 
     def _open(self, number: int, needs: Requirements) -> None:
         lease = FixedLease(functools.partial(self._assignment, number))
-        self.slots.append(Slot(number, MachineSpec(self.model, needs), lease))
+        self.slots.append(Slot(number, MachineSpec(self.variant, needs), lease))
         self.fleet.open_slot(self.slots[-1])
 
     def _owner(self, file: str) -> int:

@@ -103,12 +103,20 @@ def forget_fixed(baseline: Path, report: Report) -> bool:
     Otherwise they could break again and count as known failures.
     """
     listed = (report.get("regressions") or {}).get("fixed") or ()
-    fixed = {(each["nodeid"], each.get("model")) for each in listed}
+    # An earlier result without a model or a profile excuses a failure under any.
+    fixed = {
+        (each["nodeid"], model, profile)
+        for each in listed
+        for model in (each.get("model"), None)
+        for profile in (each.get("profile"), None)
+    }
     if not fixed:
         return False
     old = json.loads(baseline.read_bytes())
     old["tests"] = [
-        each for each in old["tests"] if (each["nodeid"], each.get("model")) not in fixed
+        each
+        for each in old["tests"]
+        if (each["nodeid"], each.get("model"), each.get("profile")) not in fixed
     ]
     baseline.write_text(json.dumps(old))
     return True

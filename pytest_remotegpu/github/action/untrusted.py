@@ -8,18 +8,18 @@ pytest the base branch's config. The checkout's own config files are read only o
 from __future__ import annotations
 
 import argparse
-import json
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ...cli.launcher import LocalArguments, local_arguments, with_last_options
 from ...errors import UsageError
+from ...job.profile import PER_PROFILE, settings_by_profile
 from ...job.source import choose_link
 from ...options import takes_value
 from ...providers import Provider, load_provider
 from ...registry import all_settings
-from ...settings import Settings, load_settings
+from ...settings import Settings, as_config, load_settings
 from ..commands import command
 from .checkouts import checkout_of, head_of
 from .plan import Plan
@@ -88,7 +88,20 @@ def _public_variables(settings: Settings, rootdir: Path) -> list[str]:
         remote_gpu_config=settings.config, remote_gpu_profile=settings.profile
     )
     public = [entry for entry in load_settings(chosen, {}, rootdir).env if "=" in entry]
-    withheld = [each for each in (*settings.env, *settings.secret) if each not in public]
+    _warn_of([each for each in (*settings.env, *settings.secret) if each not in public])
+    return public
+
+
+def _public_profile(settings: Settings, name: str) -> dict[str, object]:
+    table = settings.of_profile(name)
+    if "env" in table:
+        entries = settings.under(name).env
+        table["env"] = [entry for entry in entries if "=" in entry]
+        _warn_of([entry for entry in entries if "=" not in entry])
+    return {key: value for key, value in table.items() if key in PER_PROFILE}
+
+
+def _warn_of(withheld: Sequence[str]) -> None:
     if withheld:
         names = ", ".join(entry.partition("=")[0] for entry in withheld)
         text = (
@@ -96,7 +109,6 @@ def _public_variables(settings: Settings, rootdir: Path) -> list[str]:
             "write it as NAME=VALUE under `env` in the base branch's [tool.remotegpu]."
         )
         print(command("warning", text))
-    return public
 
 
 def _write_settings(plan: Plan, settings: Settings, rootdir: Path) -> None:
@@ -111,26 +123,22 @@ def _write_settings(plan: Plan, settings: Settings, rootdir: Path) -> None:
     root = in_tree(plan, Path(os.path.expanduser(settings.root))) if settings.root else tree
     if not root.is_relative_to(tree):
         raise UsageError(f"`root` is outside the checkout, which is not trusted: {root}")
-    values = {**settings.for_report(), "shards": settings.shards or "auto"}
+    # Now, since the file will not tell what the workflow has set from what the config has.
+    settings_by_profile(settings, in_place=False)
+    values = settings.for_report()
     table = {name: values[name] for name in settings.origins if name not in _LEFT_OUT}
     table.update(root=str(root), env=_public_variables(settings, rootdir))
+    profiles = {name: _public_profile(settings, name) for name in settings.profiles}
     if settings.baseline:
         table["baseline"] = str(here / os.path.expanduser(settings.baseline))
-    plan.settings_file.write_text(_as_toml(table))
+    plan.settings_file.write_text(as_config(table, profiles))
     if choose_link(load_provider(_read_settings(plan))) == "logs":
         # With a `ref`, the links that were removed do not count as uncommitted work.
-        plan.settings_file.write_text(_as_toml({**table, "ref": head_of(tree)}))
+        plan.settings_file.write_text(as_config({**table, "ref": head_of(tree)}, profiles))
 
 
 def _read_settings(plan: Plan) -> Settings:
     return load_settings(argparse.Namespace(remote_gpu_config=str(plan.settings_file)), {}, None)
-
-
-def _as_toml(table: dict[str, object]) -> str:
-    """Texts, numbers, flags and lists of texts are written in TOML as they are in JSON."""
-    given = {name: value for name, value in table.items() if value is not None}
-    lines = (f"{name} = {json.dumps(value, ensure_ascii=False)}\n" for name, value in given.items())
-    return "".join(["[tool.remotegpu]\n", *lines])
 
 
 def _without_settings(args: Sequence[str]) -> Iterator[str]:

@@ -192,7 +192,7 @@ def test_kept_machines_start_at_once_and_others_join_only_a_long_suite(selected,
     warm = WarmMachine(
         MachineSpec(), Offer(host, host, "GPU 0", 0.05), Instance("m0", "kept", Status.RUNNING)
     )
-    plans, identity = {"": world.plan}, ("0" * 12, "")
+    plans, identity = {model.NO_MATRIX: world.plan}, ("0" * 12, "")
     run = Run(world.limits, plans, Policy(), identity, world.now, live=True, warm=[warm])
     assert not run.actions, "it searched"
     run.handle(None, world.now)

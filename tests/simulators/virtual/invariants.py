@@ -44,10 +44,12 @@ def place_of(item):
 def check_entry(world, entry):
     run, stop = world.run, entry.stop_reason or world.run.stop_reason
     every = [output for output in run.outputs if isinstance(output, TestDone)]
-    done = [each for each in every if each.origin.model == entry.model]
-    assert all(entry.model in ("", each.origin.gpu) for each in done), "a result on the wrong GPU"
+    done = [each for each in every if each.origin.variant == entry.variant]
+    assert all(entry.variant.model in ("", each.origin.gpu) for each in done), (
+        "a result on the wrong GPU"
+    )
     results = Counter(place_of(each.item) for each in done)
-    missing = [each for each in run.not_run() if each.model == entry.model]
+    missing = [each for each in run.not_run() if each.variant == entry.variant]
     for each in missing:
         assert each.cause, "an error without its cause"
         if isinstance(each.what, str):
@@ -62,7 +64,7 @@ def check_entry(world, entry):
     if not (stop and not stop.cause and failed):
         assert set(results) == tests, "a test has no result"
     complete = not missing and not (stop and stop.cause)
-    executed = [each for each in world.executed if each[2].machine.kind.model == entry.model]
+    executed = [each for each in world.executed if each[2].machine.kind.variant == entry.variant]
     passes = [(file, n) for file, n, _, outcome, _ in executed if outcome == "passed"]
     if not failed and complete:
         assert set(passes) == tests, "falsely green"

@@ -10,7 +10,7 @@ from pytest_remotegpu.core import model, records
 from pytest_remotegpu.core.fleet.labels import Label
 from pytest_remotegpu.core.fleet.machine import Machine
 from pytest_remotegpu.core.matrix import Stop
-from pytest_remotegpu.core.model import Instance, Limits, Offer, Status
+from pytest_remotegpu.core.model import NO_MATRIX, Instance, Limits, Offer, Status, Variant
 from pytest_remotegpu.core.run import Run
 from pytest_remotegpu.core.shards.base import Policy
 from pytest_remotegpu.core.shards.plan import PlannedFile, make_plan
@@ -36,6 +36,11 @@ NEEDS = (
     Requirements(vram=24),
     Requirements(gpus=2),
     Requirements(exclusive=True),
+)
+MATRICES = (
+    [Variant("A"), Variant("B")],
+    [Variant(profile="old"), Variant(profile="new")],
+    [Variant("A", "old"), Variant("A", "new")],
 )
 FAULTS = (*CALL_FAULTS, *BOOT_FAULTS, *MID_RUN_FAULTS, *OTHER_FAULTS)
 
@@ -92,9 +97,9 @@ class World:
             keep=rng.choice([0, 0, 0, 300]),
             hedges=rng.random() < 0.7,
         )
-        self.models = ["A", "B"] if rng.random() < 0.2 else [""]
+        self.variants = MATRICES[seed % len(MATRICES)] if rng.random() < 0.2 else [NO_MATRIX]
         # With markers or a matrix, a small market would leave tests without a machine.
-        demanding = self.needs or all(self.models)
+        demanding = self.needs or all(self.variants)
         rated = rng.random() < 0.5
         self.offers = [
             Offer(
@@ -128,7 +133,7 @@ class World:
         plan = make_plan(files, durations, self.shards, 30, 6)
         self.run = Run(
             self.limits,
-            dict.fromkeys(self.models, plan),
+            dict.fromkeys(self.variants, plan),
             self.policy,
             (RUN, ""),
             START,
@@ -243,7 +248,9 @@ class World:
             offers = [
                 o for o in self.offers if o not in rented and not self.strikes("loose_search")
             ]
-            offers = [o for o in offers if kind.model in ("", o.gpu) and fits(kind.needs, gpus(o))]
+            offers = [
+                o for o in offers if kind.variant.model in ("", o.gpu) and fits(kind.needs, gpus(o))
+            ]
             return model.Searched(offers, None if offers else errors.NoOffers("no offers"), kind)
 
         self.call(search, lambda error: model.Searched([], error, kind))
