@@ -249,6 +249,12 @@ class CommonSettings:
         "glob of files to bring back into remote-gpu-artifacts/<machine>/",
         repeatable=True,
     )
+    sync_back: tuple[str, ...] = _setting(
+        values.lines,
+        "",
+        "pattern of files that come back into the working tree once tests have written them",
+        repeatable=True,
+    )
     report: str | None = _setting(values.text, None, "path of the JSON run report", path=True)
     label: str = _setting(
         values.text, "", "free text on the machines, for 'remotegpu reap --label'"

@@ -13,6 +13,7 @@ from typing import Any, get_args
 
 from ..errors import ProtocolError
 from ..protocol import events
+from ..protocol.files import LEAST_BYTES
 from ..protocol.items import Item, expand_rows
 from ..protocol.journal import MAX_RECORD_BYTES
 from . import records
@@ -64,7 +65,7 @@ class Validator:
     def __init__(self, local_root: str, mask: Callable[[str], str], artifact_bytes: int) -> None:
         self._fields = Fields(local_root, mask)
         self._bytes_left = JOURNAL_BYTES
-        self._artifact_bytes_left = artifact_bytes
+        self._file_bytes_left = {"artifact": artifact_bytes, "file_part": artifact_bytes}
         self._written_bytes_left = events.MOST_WRITTEN_BYTES
         # Parts that came ahead of their event, by kind and worker.
         self._parts: dict[tuple[str, int], list[Any]] = {}
@@ -95,7 +96,9 @@ class Validator:
             "summary": self._summary,
             "bad_exit": self._bad_exit,
             "coverage": self._coverage,
-            "artifact": self._artifact,
+            "artifact": self._file_part,
+            "file_part": self._file_part,
+            "changes": self._changes,
             "written": self._written,
         }
 
@@ -109,7 +112,7 @@ class Validator:
         kind = expect(event.get("t"), str)
         if kind not in self._handlers:
             raise ProtocolError("an unknown kind of record")
-        if kind != "artifact":
+        if kind not in self._file_bytes_left:
             # However small a record is, it takes some memory.
             self._bytes_left -= max(len(body), 64)
             if self._bytes_left < 0:
@@ -297,15 +300,16 @@ class Validator:
     def _coverage(self, event: events.Coverage) -> Record:
         return records.Covered(_file_name(event["path"]), each(event["points"], _coverage_point))
 
-    def _artifact(self, event: events.Artifact) -> Record:
-        path = _file_name(event["path"])
-        if any(part in ("", ".", "..") for part in path.split("/")):
-            raise ProtocolError("an artifact outside its folder")
+    def _file_part(self, event: events.Artifact | events.FilePart) -> Record:
+        path, kind = _inner_path(event["path"]), event["t"]
         content, offset = _from_base64(event["data"]), whole(event["offset"], 1 << 40)
-        self._artifact_bytes_left -= max(len(content), 1 if offset else 4096)
-        if self._artifact_bytes_left < 0:
+        self._file_bytes_left[kind] -= max(len(content), 1 if offset else LEAST_BYTES)
+        if self._file_bytes_left[kind] < 0:
             raise ProtocolError("artifacts past the size limit")
-        return records.Artifact(path, offset, content)
+        return (records.Artifact if kind == "artifact" else records.FilePart)(path, offset, content)
+
+    def _changes(self, event: events.Changes) -> Record:
+        return records.Changes(each(event["files"], _change))
 
     def _written(self, event: events.Written) -> Record:
         worker, files = _worker(event["w"]), None
@@ -367,6 +371,19 @@ def _file_name(value: object) -> str:
     if not 0 < len(name) <= 4096 or "\0" in name:
         raise ProtocolError("an impossible file name")
     return name
+
+
+def _inner_path(value: object) -> str:
+    path = _file_name(value)
+    if any(part in ("", ".", "..") for part in path.split("/")):
+        raise ProtocolError("a file outside its folder")
+    return path
+
+
+def _change(value: object) -> records.Change:
+    path, kind, digest = row(value, 3)
+    kind = one_of(kind, ("sent", "written", "deleted"))
+    return records.Change(_inner_path(path), kind, expect(digest, str))
 
 
 def _coverage_point(value: object) -> tuple[int, ...]:

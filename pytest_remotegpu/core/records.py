@@ -231,7 +231,26 @@ class Written:
     crashed: bool = False
 
 
+@dataclass(frozen=True)
+class FilePart:
+    path: str
+    offset: int
+    data: bytes
+
+
+class Change(NamedTuple):
+    path: str
+    kind: str
+    digest: str
+
+
+@dataclass(frozen=True)
+class Changes:
+    files: tuple[Change, ...]
+
+
 # These decide nothing; the core only passes them on.
-Extra = Output | Note | GpuUsed | Summary | BadExit | Covered | Artifact | Began | Written
+_Files = Artifact | FilePart | Changes | Began | Written
+Extra = Output | Note | GpuUsed | Summary | BadExit | Covered | _Files
 Work = Ready | Collected | Result | Released | Ended | End
 Record = Hello | Phase | MachineInfo | SetupLog | SetupProgress | Failed | Kept | Work | Extra

@@ -319,7 +319,8 @@ class Run:
     def _wind_down(self, stop: Stop, now: float) -> None:
         if self.stop_reason is None:
             self.stop_reason = stop
-            patience = _WIND_DOWN_S + (_ARTIFACTS_S if self.policy.artifacts else 0)
+            sends_files = self.policy.artifacts or self.policy.sync_back
+            patience = _WIND_DOWN_S + (_ARTIFACTS_S if sends_files else 0)
             self._give_up_at = min(self._give_up_at, now + patience)
             for entry in self._going():
                 entry.shards.stop(now)
@@ -376,6 +377,10 @@ class Run:
                 entry.tally.warn(machine, "Coverage may be too low, since this machine was lost.")
             if machine.tests_done and self.policy.artifacts:
                 entry.tally.warn(machine, "This machine was lost, and its artifacts with it.")
+            if machine.tests_done and self.policy.sync_back:
+                entry.tally.warn(
+                    machine, "This machine was lost, and what its tests wrote with it."
+                )
             self._never_let_in += machine.running_at is not None and machine.heard_at is None
         if events.fatal:
             self.abandon(Stop(str(events.fatal), exit_code=events.fatal.exit_code), now)

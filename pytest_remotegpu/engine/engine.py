@@ -12,7 +12,7 @@ import traceback
 from ..core import model
 from ..core.matrix import Stop
 from ..core.outputs import Delivered, Output
-from ..core.records import Artifact, Note
+from ..core.records import Artifact, Changes, FilePart, Note
 from ..core.run import Run
 from ..core.verdict import INTERRUPTED
 from ..errors import ProviderError, RemoteGpuError
@@ -24,6 +24,7 @@ from .artifacts import Artifacts
 from .awake import stay_awake
 from .events import Collected, Ended, EngineEvent, Settled, end_of, progress_of
 from .spec import RunSpec
+from .sync_back import SyncBack, SyncResult
 from .warm_pool import WarmPool
 
 _TICK_S = 0.1
@@ -57,6 +58,7 @@ class Engine:
         )
         self._performer = Performer(spec, self._run, run_id, pool, self._inbox.put)
         self._artifacts = Artifacts(spec.here)
+        self._sync = spec.tree and SyncBack(spec.tree, provider.settings.sync_back, spec.is_output)
         # The machines whose links wait for the reader to catch up.
         self._held: list[int] = []
         self._has_posted_collection = self._has_posted_end = False
@@ -153,24 +155,38 @@ class Engine:
         while run.outputs:
             self._post_output(run.outputs.popleft())
         if run.over and not self._has_posted_end:
-            saved = self._artifacts
-            ended = end_of(run, self._provider.now())
-            self._events.put(
-                dataclasses.replace(
-                    ended, artifacts=len(saved.written), artifacts_folder=saved.folder
-                )
-            )
+            self._events.put(self._with_files(end_of(run, self._provider.now())))
             self._has_posted_end = True
 
+    def _with_files(self, ended: Ended) -> Ended:
+        run, saved = self._run, self._artifacts
+        is_complete = not (ended.stop and ended.stop.cause)
+        has_tested = is_complete and run.tests_finished
+        return dataclasses.replace(
+            ended,
+            artifacts=len(saved.written),
+            artifacts_folder=saved.folder,
+            unmatched_artifacts=saved.unmatched(
+                self._provider.settings.artifacts if has_tested else ()
+            ),
+            synced=self._sync.finish(run.entries, is_complete, saved)
+            if self._sync
+            else SyncResult(),
+        )
+
     def _post_output(self, output: Output) -> None:
-        if not (isinstance(output, Delivered) and isinstance(output.record, Artifact)):
-            self._events.put(output)
-            return
-        try:
-            self._artifacts.write(output.origin.name, output.record)
-        except (OSError, ValueError) as error:
-            text = make_safe(f"The artifact {output.record.path} was not saved: {error}")
-            self._events.put(Delivered(output.origin, Note(text)))
+        match output:
+            case Delivered(origin, FilePart() | Changes() as record):
+                if self._sync:
+                    self._sync.take(origin, record)
+            case Delivered(origin, Artifact() as artifact):
+                try:
+                    self._artifacts.write(origin.name, artifact)
+                except (OSError, ValueError) as error:
+                    text = make_safe(f"The artifact {artifact.path} was not saved: {error}")
+                    self._events.put(Delivered(origin, Note(text)))
+            case _:
+                self._events.put(output)
 
     def _end_without_the_core(self, stop: Stop) -> list[str]:
         """After an exception in the loop, nothing in the core can be relied on to go on."""
@@ -194,6 +210,8 @@ class Engine:
         transfer_costs: dict[str, float] = {}
         try:
             self._performer.close(all_gone=not survivors)
+            if self._sync:
+                self._sync.close()
             remember_hosts(self._run.fleet.machines, self._provider)
             self.progress = progress_of(self._run, self._started, self._provider.now())
             transfer_costs = self._fetch_transfer_costs()

@@ -23,6 +23,7 @@ from ..core.outputs import NotRun, Output, SuiteCollected
 from ..core.run import Run
 from ..core.sessions import EarlyEnd, SessionCode
 from ..protocol.ids import file_of
+from .sync_back import SyncResult
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,9 @@ class Ended:
     cost_to_finish: float | None = None
     artifacts: int = 0
     artifacts_folder: Path | None = None
+    # The patterns of `artifacts` for which no file has come.
+    unmatched_artifacts: tuple[str, ...] = ()
+    synced: SyncResult = field(default_factory=SyncResult)
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ from ..state.durations import save_history
 from . import bill
 from .meter import Meter
 from .record import RunRecord
+from .returned_files import file_notices
 from .runreport import machine_entry, report_text, write_report
 from .startup import make_job
 from .terminal import Console
@@ -160,6 +161,12 @@ class RemoteRun:
         if tables := tables_of(report):
             width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
             console.plain(f"\n{as_text(tables, width)}\n")
+        if job and self.ended:
+            layout = job.layout
+            for notice in file_notices(
+                self.ended, layout.root, layout.here, job.settings.sync_back
+            ):
+                console.show(notice, always=True)
         if not code and any(entry.get("known") for entry in report["tests"]):
             console.last_line("Every failure is in the baseline too, so the run passes.")
         if console.github:

@@ -9,6 +9,7 @@ from ..job.request import PytestOptions, Request
 from .arguments import started_as_module
 from .files import list_test_files
 from .reporters import overrides_for_reporters
+from .snapshots import inline_snapshot_flags, updates_snapshots
 
 
 def _streams_output(config: pytest.Config) -> bool:
@@ -29,7 +30,7 @@ def _shows_passed_output(config: pytest.Config) -> bool:
     )
 
 
-def _options(config: pytest.Config, colour: bool) -> PytestOptions:
+def _options(config: pytest.Config, arguments: Arguments, colour: bool) -> PytestOptions:
     # An option is absent if its plugin is switched off.
     option = config.option
     seed = getattr(option, "randomly_seed", None)
@@ -51,6 +52,8 @@ def _options(config: pytest.Config, colour: bool) -> PytestOptions:
         streams_output=_streams_output(config),
         passed_output=_shows_passed_output(config),
         reporters=overrides_for_reporters(option),
+        updates_snapshots=updates_snapshots(config, arguments),
+        inline_snapshot=inline_snapshot_flags(config, arguments),
         test_patterns=tuple(config.getini("python_files")),
     )
 
@@ -62,6 +65,6 @@ def make_request(config: pytest.Config, arguments: Arguments, colour: bool = Fal
         config.rootpath,
         config.inipath,
         list_test_files(config, arguments),
-        _options(config, colour),
+        _options(config, arguments, colour),
         getattr(config, "cache", None),
     )

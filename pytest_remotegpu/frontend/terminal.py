@@ -132,8 +132,8 @@ class Console:
         if self.verbose:
             self._line(text)
 
-    def show(self, notice: Notice) -> None:
-        if notice.warning or self.verbose:
+    def show(self, notice: Notice, always: bool = False) -> None:
+        if always or notice.warning or self.verbose:
             self._line(PREFIX + notice.text, yellow=notice.warning)
 
     def plain(self, text: str) -> None:

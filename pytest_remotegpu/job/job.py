@@ -18,6 +18,7 @@ from .layout import Layout, refuse_missing_paths
 from .output_files import OutputPlan
 from .profile import MOST_ENTRIES, Profile, settings_by_profile
 from .request import Request
+from .snapshots import SnapshotPlan
 from .source import Source
 from .unsent import sources_of_tests
 from .variables import UnsentVariables
@@ -36,6 +37,9 @@ class Job:
         for pattern in settings.artifacts:
             if os.path.isabs(pattern) or ".." in pattern.split("/"):
                 raise UsageError(f"`artifacts` must lie inside the current folder: {pattern}")
+        for pattern in settings.sync_back:
+            if ".." in pattern.split("/"):
+                raise UsageError(f"`sync-back` takes paths from `root`, without `..`: {pattern}")
         if not settings.ref and not settings.repo:
             refuse_missing_paths(request, in_place)
         by_profile = settings_by_profile(settings, in_place)
@@ -44,12 +48,13 @@ class Job:
             arguments.output_files, settings.artifacts, layout.here, request.cache
         )
         layout.outputs.update(outputs.leftovers)
-        self.has_one_worker = bool(arguments.command) or outputs.needs_one_worker
         self.source = Source(provider, layout)
-        if not self.source.live and (settings.keep or arguments.command):
-            what = "`keep`" if settings.keep else "`remotegpu exec`"
-            raise UsageError(f"{what} needs a live link, and this run would use the logs link.")
-        self.source.may_fall_back &= not (settings.keep or arguments.command)
+        if what := self._what_needs_a_live_link():
+            self.source.insist_on_live_link(what)
+        self.snapshots = SnapshotPlan(request, settings)
+        self.has_one_worker = bool(
+            arguments.command or outputs.needs_one_worker or self.snapshots.needs_one_worker
+        )
         self.project = nearest_project(layout.project_search_start(), layout.root)
         self.last_gpu = load_history(request.cache, provider.name).gpu
         self.baseline = Baseline(Path(settings.baseline)) if settings.baseline else None
@@ -65,6 +70,7 @@ class Job:
 
         sources = [] if arguments.command else sources_of_tests(request, layout)
         self.notices = [*provider.cautions, *self.source.notices(sources), *outputs.notices]
+        self.notices += self.snapshots.notices(in_place)
         self.notices += dict.fromkeys(notice for each in profiles for notice in each.notices)
         tox = read_tox(self.project).variables
         sent = {name for each in profiles for name in each.variables}
@@ -81,9 +87,18 @@ class Job:
             collect_only=options.collect_only,
             despite_collection_errors=options.despite_collection_errors,
             artifacts=bool(settings.artifacts),
+            sync_back=bool(settings.sync_back) and not in_place,
             coverage=options.coverage,
             reruns=settings.reruns,
         )
+
+    def _what_needs_a_live_link(self) -> str | None:
+        features = {
+            "`keep`": self.settings.keep,
+            "`remotegpu exec`": self.arguments.command,
+            "`sync-back`": self.settings.sync_back,
+        }
+        return next((name for name, is_used in features.items() if is_used), None)
 
     def limits(self, budget: float) -> Limits:
         settings, traits = self.settings, self.provider.traits

@@ -63,6 +63,14 @@ class Source:
     def in_place(self) -> bool:
         return self.tree is None and self.commit is None
 
+    def insist_on_live_link(self, what: str) -> None:
+        if not self.live:
+            raise UsageError(
+                f"{what} needs a live link, and this run would use the logs link. "
+                f"{self._use_live_link}"
+            )
+        self.may_fall_back = False
+
     @cached_property
     def clone_command(self) -> str:
         assert self.commit

@@ -14,6 +14,7 @@ from ..core.shards.plan import pin_files
 from ..engine.spec import ProfileSpec, RunSpec
 from ..errors import UsageError
 from ..links.bundle import logs_bundle
+from ..project.worktree import rules_of
 from ..protocol.spec import JobSpec, LogsStart, SessionSpec, SetupSpec, Shard, Source
 from .arguments import relative
 from .job import Job
@@ -71,7 +72,7 @@ def _for_pytest(job: Job, profile: Profile) -> SessionSpec:
         "run_id": uuid.uuid4().hex,
         "shard": 0,
         "shards": 1,
-        "dist": job.arguments.dist,
+        "dist": job.snapshots.dist,
         "despite_errors": policy.despite_collection_errors,
         "has_baseline": bool(job.baseline),
         "failed_first": options.failed_first,
@@ -80,6 +81,8 @@ def _for_pytest(job: Job, profile: Profile) -> SessionSpec:
         "artifacts": list(job.settings.artifacts),
         "output_files": job.outputs.for_machines(layout.root, layout.here),
         "reporters": {**options.reporters, **job.outputs.overrides},
+        "watch_files": False,
+        "sync_back": rules_of(job.settings.sync_back, "`sync-back`"),
         "preload": [],
         "command": list(job.arguments.command),
         "isolate": policy.isolate,
@@ -142,6 +145,7 @@ class Specs:
             "artifact_limit": decode.artifact_limit(live),
         }
         spec["shard"], spec["shards"] = place
+        spec["watch_files"] = live and not job.source.in_place
         spec["worker_per_gpu"] |= gpus > 1
         if job.has_one_worker:
             spec["workers"], spec["worker_per_gpu"] = 1, False
@@ -211,6 +215,7 @@ def run_spec(
         root=job.layout.root,
         here=job.layout.here,
         tree=job.source.tree,
+        is_output=job.layout.is_output,
         live=job.source.live,
         last_gpu=job.last_gpu,
     )

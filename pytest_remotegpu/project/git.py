@@ -39,9 +39,9 @@ def _environment(**variables: str) -> dict[str, str]:
 
 
 def run_git(
-    folder: Path, *args: str, timeout: float = 120, **variables: str
+    folder: Path, *args: str, timeout: float = 120, given: str = "", **variables: str
 ) -> tuple[int, str, str]:
-    """The exit code, output and errors."""
+    """The exit code, output and errors. `given` is the input."""
     if _is_in_bare_repository(folder):
         return 128, "", f"{folder} is in a bare repository"
     try:
@@ -49,7 +49,7 @@ def run_git(
             ["git", *_NO_MONITOR, *args],
             cwd=folder,
             env=_environment(**variables),
-            stdin=subprocess.DEVNULL,
+            input=os.fsencode(given),
             capture_output=True,
             timeout=timeout,
         )

@@ -17,9 +17,10 @@ from typing import Any, BinaryIO
 import pathspec
 
 from ..errors import UsageError
+from ..protocol.files import Rule
 from ..settings import Settings, read_text
 from .gaps import LARGEST_LFS_POINTER, is_lfs_pointer
-from .git import git
+from .git import git, run_git
 from .repository import write_snapshot
 
 _CREDENTIAL_PATTERNS = """
@@ -92,6 +93,37 @@ def patterns(lines: Sequence[str], origin: str) -> pathspec.GitIgnoreSpec:
         raise UsageError(f"{origin} has a pattern that cannot be read: {error}") from None
 
 
+def rules_of(lines: Sequence[str], origin: str) -> list[Rule]:
+    """The patterns in a form that a machine can use."""
+    parsed: Iterable[Any] = patterns(lines, origin).patterns
+    return [(each.regex.pattern, each.include) for each in parsed if each.include is not None]
+
+
+def not_ignored(tree: WorkTree, names: Sequence[str]) -> list[str]:
+    """Those that git has or would add. They need not exist here."""
+    by_repository: dict[str, list[str]] = {}
+    for name in names:
+        prefix = max(filter(name.startswith, ["", *tree.repositories]), key=len)
+        by_repository.setdefault(prefix, []).append(name)
+    ignored: set[str] = set()
+    for prefix, inside in by_repository.items():
+        folder = tree.root / prefix
+        if _is_in_git(folder):
+            # With `./`, a colon at the start of a name is no pathspec's magic.
+            given = "".join(f"./{name.removeprefix(prefix)}\0" for name in inside)
+            output = run_git(folder, "check-ignore", "-z", "--stdin", given=given)[1]
+            ignored.update(prefix + name.removeprefix("./") for name in output.split("\0"))
+        elif (path := folder / ".gitignore").is_file():
+            ignored.update(patterns(read_text(path).splitlines(), str(path)).match_files(inside))
+    return [name for name in names if name not in ignored]
+
+
+def _is_in_git(folder: Path) -> bool:
+    """git lists nothing in a folder that an outer repository ignores."""
+    is_inside = git(folder, "rev-parse", "--git-dir")
+    return bool(is_inside) and git(folder, "check-ignore", "-q", ".") is None
+
+
 def is_uploaded(path: Path, root: Path, settings: Settings) -> bool:
     """Whether git's ignore rules, `include` and `exclude` let a file or folder in `root` go."""
     name = path.relative_to(root).as_posix() + ("/" if path.is_dir() else "")
@@ -114,8 +146,6 @@ def _is_credential(root: Path, name: str, status: os.stat_result) -> bool:
 def find_work_tree(settings: Settings, root: Path, is_output: Callable[[Path], bool]) -> WorkTree:
     include = patterns(settings.include, "`include`")
     exclude = patterns(settings.exclude, "`exclude`")
-    # git lists nothing in a folder that an outer repository ignores.
-    in_git = git(root, "rev-parse", "--git-dir") and git(root, "check-ignore", "-q", ".") is None
     tree, limit = WorkTree(root), settings.max_upload * 1e9
     sizes: list[tuple[int, str]] = []
 
@@ -125,7 +155,7 @@ def find_work_tree(settings: Settings, root: Path, is_output: Callable[[Path], b
         return any(each.strip("*") and fnmatch(os.path.basename(name), each) for each in endings)
 
     try:
-        names = list(_git_files(root) if in_git else _walk(root, True))
+        names = list(_git_files(root) if _is_in_git(root) else _walk(root, True))
         environments = tuple(name[:-10] for name in names if name.endswith("/pyvenv.cfg"))
         forced = set(include.match_files(_walk(root, False))) if settings.include else set()
         for name in dict.fromkeys([*names, *sorted(forced)]):

@@ -78,7 +78,7 @@ class Stop(TypedDict):
 
 
 class Finish(TypedDict):
-    """End all processes and send the artifacts. Answered by `events.End`."""
+    """End all processes and send back the files. Answered by `events.End`."""
 
     do: Literal["finish"]
 

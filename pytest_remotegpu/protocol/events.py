@@ -301,6 +301,27 @@ class Written(TypedDict):
     crashed: bool
 
 
+class FilePart(TypedDict):
+    """Like `Artifact`, for `sync-back`. Its path is relative to the root."""
+
+    t: Literal["file_part"]
+    path: str
+    offset: int
+    data: str
+
+
+# A file's path from the root; what became of it; and its digest, if it may be as it was before.
+# The parts of one that was `sent` have gone ahead.
+Change = tuple[str, Literal["sent", "written", "deleted"], str]
+
+
+class Changes(TypedDict):
+    """Files of the project that have changed since the install and the build."""
+
+    t: Literal["changes"]
+    files: list[Change]
+
+
 Event = Union[
     Hello,
     Phase,
@@ -323,4 +344,6 @@ Event = Union[
     Coverage,
     Artifact,
     Written,
+    FilePart,
+    Changes,
 ]

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, TypedDict
 if TYPE_CHECKING:
     from typing_extensions import NotRequired
 
+    from .files import Rule
+
 # Under `remotegpu exec`: the id of the one test, and the name of the number that holds its code.
 COMMAND, EXIT_CODE = "command", "exit code"
 
@@ -120,6 +122,9 @@ class SessionSpec(TypedDict):
     output_files: list[str]
     # Options to override in the test processes, for the reporters that the controller runs.
     reporters: dict[str, object]
+    # Whether to name the project's files that change, and which of them to send back.
+    watch_files: bool
+    sync_back: list[Rule]
     # For `remotegpu exec`: what to run in place of pytest.
     command: list[str]
 

@@ -191,13 +191,20 @@ def test_what_is_refused(act, branches, setting, inputs, words):
 
 
 def test_no_secret_and_nothing_that_lasts(act, project, branches):
-    branches("env = ['A=public', 'B']", "secret = ['C']", "keep = '5m'", "ref = 'main'")
+    branches(
+        "env = ['A=public', 'B']",
+        "secret = ['C']",
+        "keep = '5m'",
+        "ref = 'main'",
+        "sync-back = ['*']",
+    )
     env = {"REMOTE_GPU_ENV": "D=private", "B": "private", "C": "private", "HF_PROXY_TOKEN": "t"}
     inputs = {**UNTRUSTED, "args": "--remote-gpu-secret C", "baseline": "auto"}
     job = act(inputs, DISPATCH, env=env)
     settings, variables = job.settings, job.pytest[1]
     assert (settings.env, settings.secret) == (("A=public",), ())
     assert (settings.keep, settings.ref, "HF_PROXY_TOKEN" in variables) == (None, None, False)
+    assert not settings.sync_back
     assert "does not get D, C" in job.messages("warning")[0]
     for name in ("XDG_STATE_HOME", "XDG_CACHE_HOME"):
         assert variables[name].startswith(str(act.repository.temp))

@@ -111,6 +111,10 @@ class Supervisor:
         temp_root = machine.environment.get("PYTEST_DEBUG_TEMPROOT", self.home)
         self.temp = os.path.join(temp_root, "run" + job["run_id"][:4])
         self._seed_cache()
+        if job["watch_files"]:
+            from .sync_back import ChangeSender
+
+            self.before_end.append(ChangeSender(self).send)
         self.server = ForkServer(job, machine.python, machine.environment)
         self._add_features()
         self.workers = [Worker(self, index) for index in range(len(machine.worker_variables))]

@@ -26,6 +26,7 @@ class Policy:
     collect_only: bool = False
     despite_collection_errors: bool = False
     artifacts: bool = False
+    sync_back: bool = False
     coverage: bool = False
     reruns: int = 0
 
