@@ -69,8 +69,9 @@ def outcomes(result):
     )
 
 
-def _entries(result):
-    return result.report["tests"] if (result.folder / "report.json").exists() else []
+def machines_with_results(result):
+    entries = result.report["tests"] if (result.folder / "report.json").exists() else []
+    return {entry.get("machine") for entry in entries} - {None}
 
 
 def finish(run):
@@ -125,7 +126,7 @@ class Comparison:
             *["its output differs"] * (output != self.output),
             *["a machine is still billing"] * bool(sim and sim.billing()),
         ]
-        machines = {case.get("machine") for case in _entries(result)} - {None}
+        machines = machines_with_results(result)
         spread = f" (machines with results: {len(machines)})" if machines else ""
         self.say(label, (", ".join(differences) or "same") + spread)
         if differences:

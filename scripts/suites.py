@@ -5,6 +5,10 @@ import sys
 import tarfile
 from typing import NamedTuple
 
+import requests
+
+from pytest_remotegpu.settings import tomllib
+
 
 class Suite(NamedTuple):
     version: str
@@ -50,20 +54,20 @@ def pip(python, *args):
 
 
 def download(name, project):
-    requirement = f"{name}=={SUITES[name].version}"
-    pip(
-        sys.executable,
-        "download",
-        "--no-deps",
-        "--no-binary",
-        name,
-        "-d",
-        project.base,
-        requirement,
+    download_release(name, SUITES[name].version, project)
+
+
+def download_release(name, version, project):
+    """Unpacks a source distribution. uv finds it, since pip would build it to read its metadata."""
+    resolve = [sys.executable, "-m", "uv", "pip", "compile", "-q", "--no-deps"]
+    lock = subprocess.check_output(
+        [*resolve, "--format=pylock.toml", "-"], input=f"{name}=={version}", text=True
     )
-    (archive,) = project.base.glob("*.tar.gz")
-    with tarfile.open(archive) as packed:
-        packed.extractall(project.base / "unpacked", filter="data")
+    (package,) = tomllib.loads(lock)["packages"]
+    with requests.get(package["sdist"]["url"], stream=True, timeout=60) as reply:
+        reply.raise_for_status()
+        with tarfile.open(fileobj=reply.raw, mode="r|gz") as packed:
+            packed.extractall(project.base / "unpacked", filter="data")
     (folder,) = (project.base / "unpacked").iterdir()
     for entry in folder.iterdir():
         entry.replace(project.path / entry.name)
