@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from urllib.parse import unquote
 
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion
 
@@ -40,6 +41,21 @@ def _included_files(project: Project, name: str, depth: int = 0) -> Iterator[Pat
             )
 
 
+def _paths_in(lines: Iterable[str]) -> Iterator[str]:
+    for line in lines:
+        found = _LOCAL_REQUIREMENT.match(line) or INCLUDES_A_FILE.match(line)
+        if found and "://" not in found[1]:
+            yield _PROJECT_FOLDER.sub(".", unquote(found[1]))
+
+
+def _constraints(selection: Selection) -> Iterator[Requirement]:
+    """What the requirements files, with their constraints files, say of the selected packages."""
+    project, names = selection.project, names_in(selection.lines())
+    for file in (file for name in selection.files for file in _included_files(project, name)):
+        found = parse_requirements(project.text(str(file)).split("\n"))
+        yield from (each for each in found if each.name in names)
+
+
 def _local_paths(
     selection: Selection, environment: Environment | None
 ) -> Iterator[tuple[Path, str]]:
@@ -48,11 +64,13 @@ def _local_paths(
     for name in selection.files:
         for file in _included_files(project, name):
             yield project.folder, os.path.relpath(file, project.folder)
-    for found in filter(None, map(_LOCAL_REQUIREMENT.match, selection.lines())):
-        yield project.folder, _PROJECT_FOLDER.sub(".", unquote(found[1]))
-    if environment:
-        yield from ((environment.file.parent, p.path) for p in environment.packages if p.path)
-    if environment and environment.tool == "uv" and "--frozen" not in environment.command:
+    yield from ((project.folder, path) for path in _paths_in(selection.lines()))
+    if not environment:
+        return
+    paths = [package.path for package in environment.packages if package.path]
+    paths += _paths_in(environment.lines)
+    yield from ((environment.file.parent, path) for path in paths)
+    if environment.tool == "uv" and "--frozen" not in environment.command:
         for each in (*selection.projects, Project(environment.file.parent)):
             sources = (s for entry in each.tool("uv", "sources").values() for s in tables(entry))
             yield from ((each.folder, path) for path in texts([s.get("path") for s in sources]))
@@ -92,7 +110,7 @@ def cpu_builds(selection: Selection, environment: Environment | None, downloads:
         version = package.version.partition("+")[0]
         builds.setdefault(package.name, {})[f"=={version}" if version else ""] = is_cpu
     only_cpu = downloads and any(map(_MAIN_INDEX_FOR_CPUS.match, selection.lines()))
-    for each in selection.requirements():
+    for each in (*_constraints(selection), *selection.requirements()):
         if only_cpu or re.search(r"(\+|%2B)cpu", str(each)):
             builds[each.name] = {str(each.specifier).replace("+cpu", ""): True}
     return [

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +23,10 @@ _ENVIRONMENT_FILES = tuple(
     for variant in ("-gpu", "_gpu", "-cuda", "_cuda", "-test", "_test", "", "-dev", "_dev")
     for suffix in ("yml", "yaml")
 )
-# An item of a YAML list that is a package: `- conda-forge::numpy=1.26`.
-_LISTED = re.compile(r"""^ *- *["']?(?:[\w/.-]+::)?([A-Za-z][\w.-]*) *(?:==? *([\d.]+))?""", re.M)
+# A package's name, version and build: `conda-forge::numpy=1.26=py312*`, or `torch==2.9.1+cpu`.
+_PACKAGE = re.compile(
+    r"(?:[\w/.-]+::)?([A-Za-z][\w.-]*) *(?:==? *([\d.]+(?:\+\w+)?)?\*?(?:=(\S+))?)?"
+)
 _LOCKED_URL = re.compile(rf"/(?:{_PLATFORM}|noarch)/(\S+)-([^-\s]+)-([^-\s]+)\.(?:conda|tar\.bz2)")
 # conda's names for what the rest of this package knows by their names on the package index.
 _RENAMED = {"pytorch": "torch", "pytorch-gpu": "torch", "pytorch-cuda": "cuda-version"}
@@ -41,9 +43,9 @@ def _locked_in(text: str) -> list[Locked]:
     return [_package(*found) for found in _LOCKED_URL.findall(text)]
 
 
-def _unlocked(listed: Sequence[tuple[str, str]]) -> list[Locked]:
+def _unlocked(listed: Iterable[Sequence[str]]) -> list[Locked]:
     """A package such as `cpuonly` decides which build a plain `pytorch` gets."""
-    packages = [_package(name, version) for name, version in listed]
+    packages = [_package(*each) for each in listed]
     on_cpu = {package.name for package in packages if package.version.endswith("+cpu")}
     return [p for p in packages if p.name not in on_cpu or p.version.endswith("+cpu")]
 
@@ -149,10 +151,19 @@ class Pixi:
         )
 
 
+def _dependencies_in(text: str) -> list[str]:
+    """The items under `dependencies` in an environment.yml, with those under its `pip`."""
+    section = re.search(r"^dependencies:(.*\n?(?:[ #\]-].*\n?|\n)*)", text, re.M)
+    body = re.sub(r"(^|\s)#.*", "", section[1] if section else "")
+    is_inline = body.lstrip().startswith("[")
+    items = re.findall(r"[^][{},\n]+" if is_inline else r"(?m)^ *- +(.*)", body)
+    return [item.strip("\"' ") for item in items]
+
+
 def _from_file(file: Path, project: Project) -> Environment:
     text = read_text(file, LARGEST_LOCK)
-    dependencies = re.search(r"^dependencies:.*\n((?:[ #-].*\n?|\n)*)", text, re.M)
-    listed = _LISTED.findall(dependencies[1] if dependencies else "")
+    items = _dependencies_in(text)
+    listed = [found.groups("") for found in map(_PACKAGE.match, items) if found]
     packages = _locked_in(text) or _unlocked(listed)
     words = [
         "micromamba",
@@ -170,6 +181,7 @@ def _from_file(file: Path, project: Project) -> Environment:
         packages=packages,
         installs_project=False,
         is_conda=True,
+        lines=items,
     )
 
 

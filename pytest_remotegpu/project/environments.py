@@ -42,6 +42,8 @@ class Environment:
     installs_project: bool = True
     uncovered: list[Part] = field(default_factory=list)
     is_conda: bool = False
+    # The dependencies in a conda file. Those for pip may name a path, relative to that file.
+    lines: list[str] = field(default_factory=list)
 
 
 def relative_path(path: Path, project: Project) -> str:

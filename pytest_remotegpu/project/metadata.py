@@ -6,6 +6,7 @@ import configparser
 import contextlib
 import glob
 import os
+import posixpath
 import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -96,6 +97,18 @@ def _poetry_specifier(constraint: object) -> str:
     return f">={version},<{ceiling}" if sign else f"=={version}"
 
 
+def _poetry_requirement(name: str, constraint: object) -> str:
+    """In pip's form. With the name alone, pip would take a namesake from PyPI."""
+    entry = table(constraint)
+    if "path" in entry:
+        return posixpath.join(".", str(entry["path"]))
+    if "git" in entry:
+        revision = "".join(f"@{entry[key]}" for key in ("rev", "tag", "branch") if key in entry)
+        folder = f"#subdirectory={entry['subdirectory']}" if "subdirectory" in entry else ""
+        return f"{name} @ git+{entry['git']}{revision}{folder}"
+    return f"{name} @ {entry['url']}" if "url" in entry else name + _poetry_specifier(constraint)
+
+
 class Project:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -123,7 +136,7 @@ class Project:
 
     def _poetry(self, *keys: str) -> list[str]:
         entries = self.tool("poetry", *keys).items()
-        return [name + _poetry_specifier(each) for name, each in entries if name != "python"]
+        return [_poetry_requirement(name, each) for name, each in entries if name != "python"]
 
     def _setup_cfg_lines(self, value: str) -> list[str]:
         if value.strip().startswith("file:"):

@@ -214,6 +214,8 @@ class _Detection:
                 )
         if not self.environment and {"sources", "index"} & set(self.project.tool("uv")):
             yield "Without a uv.lock, the install does not use [tool.uv]'s indexes. Run `uv lock`."
+        if not self.environment and self.project.tool("poetry").get("source"):
+            yield "Without a lock, the install does not use Poetry's sources. Run `poetry lock`."
         for name in unused_conda_files(self._find)[:1]:
             create = f"micromamba create -y -p ./.venv -f {name}"
             how = "run `pixi lock`" if name == "pixi.toml" else f"begin `install` with `{create}`"

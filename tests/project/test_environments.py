@@ -197,11 +197,13 @@ def test_a_lock_with_cpu_torch_is_refused_until_it_is_swapped(project, uv_lock):
         ("torch==2.9.1+cpu --hash=sha256:00", True),
         ("--index-url https://example.invalid/whl/cpu\ntorch==2.4.0", True),
         ("--index-url https://example.invalid/whl/cpu\ntorch>=2", False),
+        ("-c pins.txt\ntorch", True),
+        ("-c pins.txt\nsix", False),
         ("torch==2.9.1+cpu; sys_platform == 'win32'", False),
     ],
 )
 def test_cpu_torch_in_the_requirements(project, text, is_refused):
-    project.write({"requirements.txt": text})
+    project.write({"requirements.txt": text, "pins.txt": "torch==2.9.1+cpu"})
     if is_refused:
         with pytest.raises(UsageError, match=r'CPU-only .* with = \["torch==2\.\d\.\d"\]'):
             detect(project, {})
@@ -247,6 +249,27 @@ def test_poetrys_lock_is_refused_if_poetry_would_refuse_it(project):
         detect(project, TESTED | {"poetry.lock": LOCKED.replace("1.0", "0.9")})
 
 
+@pytest.mark.parametrize(
+    ("entry", "argument"),
+    [
+        ("path = 'libs/b'", "./libs/b"),
+        ("git = 'https://x/b', tag = 'v1'", "'b @ git+https://x/b@v1'"),
+        ("git = 'https://x/b', subdirectory = 'c'", "'b @ git+https://x/b#subdirectory=c'"),
+        ("url = 'https://x/b.zip'", "'b @ https://x/b.zip'"),
+    ],
+)
+def test_a_poetry_dependency_keeps_its_origin_without_a_lock(project, entry, argument):
+    files = package(more=f"[tool.poetry.group.test.dependencies]\nb = {{{entry}}}")
+    assert detect(project, files).install == f"{PIP} -e . {argument}"
+
+
+def test_what_pip_cannot_do_for_poetry_is_said(project):
+    (notice,) = detect(project, package(more="[[tool.poetry.source]]\nname = 'mine'")).notices
+    assert "Run `poetry lock`" in notice
+    with pytest.raises(UsageError, match="Set `root` to"):
+        detect(project, package(more="[tool.poetry.dependencies]\nb = {path = '../b'}"))
+
+
 def test_a_tool_is_fetched_unless_the_users_command_installs_it(project):
     assert "install -q poetry" in detect(project, {}, install="cd a && X=1 poetry install").tools
     assert not detect(project, {}, install="pip install poetry && poetry install").tools
@@ -272,6 +295,29 @@ def test_an_environment_yml_counts_if_it_has_what_pips_files_lack(project):
     assert recipe.install == f"{CREATE} && {recipe.activate} && {UV_PIP} -e ."
     with pytest.raises(UsageError, match="CPU-only"):
         detect(project, {"environment.yml": CONDA + "  - pytest\n  - cpuonly\n  - pytorch=2.4"})
+
+
+@pytest.mark.parametrize(
+    ("dependencies", "refusal"),
+    [
+        ("\n- pip:\n  - -e ../b  # why", "Set `root` to"),
+        ("\n  - pip:\n    - '-r ../needs.txt'", "Set `root` to"),
+        (" [pytest, {pip: [../b]}]", "Set `root` to"),
+        ("\n- pip:\n  - torch==2.4.0+cpu", "CPU-only"),
+        ("\n- pytorch=2.4.*=cpu_mkl*", "CPU-only"),
+        ("\n- pytorch=*=*cpu*", "CPU-only"),
+        (" [\n  pytorch,\n  'cpuonly'\n]", "CPU-only"),
+    ],
+)
+def test_an_environment_yml_is_checked_before_renting(project, dependencies, refusal):
+    with pytest.raises(UsageError, match=refusal):
+        detect(project, {"environment.yml": f"dependencies:{dependencies}\nname: a"})
+
+
+def test_an_environment_yml_with_paths_that_are_sent(project):
+    pip = "  - pip:\n    - -e .\n    - -r needs.txt\n    - -r https://example.invalid/a.txt\n"
+    recipe = detect(project, {"environment.yml": f"{CONDA}{pip}# - cpuonly", "needs.txt": ""})
+    assert (recipe.install, recipe.notices) == (CREATE, [])
 
 
 PIXI = """
