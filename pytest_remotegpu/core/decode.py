@@ -37,7 +37,18 @@ def artifact_limit(live: bool) -> int:
 # Each container is far larger in memory than its two bytes of JSON.
 _MOST_CONTAINERS = 1_000_000
 _MACHINE_PHASES = tuple(phase.value for phase in (*SETUP_PHASES, Phase.COLLECTING))
-_STEPS = ("boot", "check", "python", "clone", "install", "build", "framework", "gpu", "agent")
+_STEPS = (
+    "boot",
+    "check",
+    "python",
+    "clone",
+    "install",
+    "build",
+    "framework",
+    "gpu",
+    "agent",
+    "reuse",
+)
 # In all of a machine's listings. One that refers to the previous costs few bytes, but much work.
 _MOST_ITEMS = 100 * MOST_TESTS
 

@@ -251,16 +251,16 @@ class Performer:
         common = (machine.number, validator, self._post, self._provider)
         if not live:
             return LogsLink(*common)
-        deleted: list[str] = []
-        if machine.was_warm:
-            changed, deleted = self._pool.changes(machine)
+        job_specs = spec.profile_of(machine.kind).job_specs
+        job = job_specs.for_machine(self._run.place_of(machine), machine.offer.count, True)
+        if machine.was_warm and spec.tree:
+            changes = self._pool.changes(machine)
+            job["source"].update({"deleted": changes.to_delete, "partial": changes.is_partial})
+            changed = dataclasses.replace(spec.tree, files=changes.to_send)
             upload = self._start_packing(changed, machine.name)
             link = StreamLink(*common, self._pool.key_of(machine), upload)
         else:
             link = StreamLink(*common, self._key, self._whole_upload())
-        place = self._run.place_of(machine)
-        job_specs = spec.profile_of(machine.kind).job_specs
-        job = job_specs.for_machine(place, machine.offer.count, True, deleted)
         link.send(Start(do="start", job=job))
         return link
 

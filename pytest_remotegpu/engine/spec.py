@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -19,9 +19,7 @@ from ..providers.cuda import CudaNeeds
 class JobSpecs(Protocol):
     """Makes each machine's `JobSpec`."""
 
-    def for_machine(
-        self, place: tuple[int, int], gpus: int, live: bool, deleted: Sequence[str] = ()
-    ) -> JobSpec:
+    def for_machine(self, place: tuple[int, int], gpus: int, live: bool) -> JobSpec:
         """`place` is its shard's number, and the number of shards."""
 
     def for_logs_link(self, shard: Shard, gpus: int) -> tuple[str, dict[str, str]]:

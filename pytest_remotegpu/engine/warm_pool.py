@@ -20,12 +20,29 @@ from .spec import RunSpec
 # With less time left, a machine might end itself before our first lease arrives.
 _LEAST_LEFT_S = 5.0
 _SAME_SETTINGS = ("label", "cuda", "disk", "ram", "cores", "filter")
+# By name: how each file looks here. An empty stamp stands for a file that may not have arrived.
+Stamps = dict[str, list[int]]
 
 
-def _stamps(tree: WorkTree) -> dict[str, list[int]]:
+def stamps_of(tree: WorkTree) -> Stamps:
     """Taken before any file is read, so that an edit in between is seen next time."""
     statuses = {name: os.lstat(tree.root / name) for name in tree.files}
     return {n: [s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_mode] for n, s in statuses.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Changes:
+    to_send: list[str]
+    # These are deleted unless they arrive, since packing may withhold a file.
+    to_delete: list[str]
+    # Whether the machine must still have the other files.
+    is_partial: bool
+
+
+def changes_since(sent: Stamps, now: Stamps) -> Changes:
+    to_send = [name for name, stamp in now.items() if sent.get(name) != stamp]
+    to_delete = [name for name, stamp in sent.items() if now.get(name) != stamp]
+    return Changes(to_send, to_delete, len(to_send) < len(now))
 
 
 class WarmPool:
@@ -38,7 +55,7 @@ class WarmPool:
         if spec.tree and spec.provider.traits.keeps:
             self._claim()
         needed = self.machines or self._settings.keep
-        self._files = _stamps(spec.tree) if spec.tree and needed else {}
+        self._files = stamps_of(spec.tree) if spec.tree and needed else {}
 
     def _terms(self, kind: MachineSpec) -> dict[str, Any]:
         provider = self._spec.profile_of(kind).provider
@@ -95,14 +112,8 @@ class WarmPool:
     def key_of(self, machine: Machine) -> Path:
         return self._claimed[machine.id or ""].key
 
-    def changes(self, machine: Machine) -> tuple[WorkTree, list[str]]:
-        """What to send, and what to delete unless it arrives: packing may withhold a file."""
-        tree, had = self._spec.tree, self._claimed[machine.id or ""].files
-        assert tree
-        changed = [name for name, stamp in self._files.items() if had.get(name) != stamp]
-        return dataclasses.replace(tree, files=changed), [
-            n for n in had if had[n] != self._files.get(n)
-        ]
+    def changes(self, machine: Machine) -> Changes:
+        return changes_since(self._claimed[machine.id or ""].files, self._files)
 
     def leave(self, machine: Machine, instance: Instance, key: Path | None) -> None:
         spec, profile = self._spec, self._spec.profile_of(machine.kind)

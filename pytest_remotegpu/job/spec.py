@@ -7,7 +7,7 @@ import os
 import random
 import shutil
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from ..core import decode
 from ..core.shards.plan import pin_files
@@ -125,15 +125,13 @@ class Specs:
         if job.source.commit:
             self._check_size()
 
-    def for_machine(
-        self, place: tuple[int, int], gpus: int, live: bool, deleted: Sequence[str] = ()
-    ) -> JobSpec:
+    def for_machine(self, place: tuple[int, int], gpus: int, live: bool) -> JobSpec:
         job, root = self._job, self._job.layout.root
         source = Source(name=root.name or "project")
         if job.source.in_place:
             source["path"] = str(root)
         elif live:
-            source["deleted"] = list(deleted)
+            source["deleted"] = []
         else:
             source["clone"] = job.source.clone_command
         spec: JobSpec = {

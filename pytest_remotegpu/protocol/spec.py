@@ -23,6 +23,8 @@ class Source(TypedDict):
     clone: NotRequired[str]
     # Present with an upload: the files that a kept machine has and the project no longer does.
     deleted: NotRequired[list[str]]
+    # The upload leaves out files that a kept machine has from earlier runs.
+    partial: NotRequired[bool]
 
 
 class SetupSpec(TypedDict):

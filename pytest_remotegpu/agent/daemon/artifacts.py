@@ -28,8 +28,6 @@ def send_artifacts(supervisor: Supervisor) -> None:
     room = job["artifact_limit"]
     for path in sorted(paths):
         name, size = os.path.relpath(path, folder), os.path.getsize(path)
-        if os.path.getmtime(path) < supervisor.machine.fresh_since:
-            continue
         if max(size, _LEAST_BYTES) > room:
             supervisor.warn(f"The artifact {name} was left behind: it is past the size limit.")
             continue

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import filecmp
 import os
+import shutil
 import stat
 from collections.abc import Container, Iterable
+from pathlib import Path
 
 # By path from the top folder: a folder's mode, or the mode, size and times of anything else.
 Stamps = dict[str, list[int]]
@@ -52,3 +56,29 @@ def folders_above(names: Iterable[str]) -> set[str]:
         while (name := name.rpartition("/")[0]) and name not in folders:
             folders.add(name)
     return folders
+
+
+def is_same(one: Path, other: Path) -> bool:
+    """Whether both exist, with one mode and content."""
+    with contextlib.suppress(OSError):
+        if one.lstat().st_mode == other.lstat().st_mode:
+            if one.is_symlink():
+                return os.readlink(one) == os.readlink(other)
+            filecmp.clear_cache()  # It goes by size and time.
+            return filecmp.cmp(one, other, False)
+    return False
+
+
+def remove(path: Path) -> None:
+    """Whatever is there, also if a test has taken its permissions away. It follows no link."""
+    if path.is_symlink() or not path.is_dir():
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            path.unlink()
+        return
+    try:
+        shutil.rmtree(path)
+    except PermissionError:
+        path.chmod(0o700)
+        for inner in list(path.iterdir()):
+            remove(inner)
+        path.rmdir()

@@ -9,7 +9,6 @@ import re
 import shlex
 import shutil
 import sys
-import time
 
 from ...protocol.events import MachineInfo, Phase
 from ...protocol.journal import Journal
@@ -48,8 +47,7 @@ class Machine:
         self.health = Health(job, self.shell)
         # What each worker has in its environment beyond the machine's.
         self.worker_variables: list[dict[str, str]] = []
-        # On a kept machine, files older than this were written by earlier runs.
-        self.fresh_since = 0.0
+        self.header: list[str] = []
         self.shared = self.newly_installed = False
 
     def describe(self, python: str) -> tuple[str, dict[str, str]]:
@@ -63,11 +61,10 @@ class Machine:
         # A restarted container and a kept machine have this file, and skip the install.
         saved, uploaded = os.path.join(self.home, "prepared"), "deleted" in self.source
         if uploaded:
-            from . import sync
+            from .sync import receive
 
-            began = time.time() - 1
-            recipe = sync.receive(job, saved)
-            self.fresh_since = began if recipe else 0.0
+            kept = receive(job, saved)
+            self.header += kept.header if kept else ()
         self.journal.append(
             MachineInfo(t="machine", root=self.root, gpus=[*self.health.gpus.values()])
         )
@@ -91,6 +88,8 @@ class Machine:
         if self.newly_installed:
             self.choose_python()
             self.fetch_tools()
+        elif uploaded:
+            self.use_named_python()
         if uploaded:
             from .repository import restore_repositories
 
@@ -99,18 +98,22 @@ class Machine:
         if job["version_env"] and not self.ask("git", "-C", shell.folder, "describe", "--tags"):
             self.install_env.update(job["version_env"])
         if self.newly_installed:
-            self.install()
+            if uploaded and kept:
+                kept.install(self)
+            else:
+                self.install()
         else:
             with open(saved) as file:
                 self.use_python(file.read())
             self.activate()
         if job["build"] and (self.newly_installed or "clone" not in self.source):
             self.journal.append(Phase(t="phase", name="building"))
-            shell.run("build", job["build"], variables=self.install_env)
+            if uploaded and kept:
+                kept.build(self)
+            else:
+                shell.run("build", job["build"], variables=self.install_env)
         with open(saved, "w") as file:
             file.write(self.python)
-        if uploaded and recipe and (self.newly_installed or job["build"]):
-            sync.record_state(job, recipe)
 
     def summary(self) -> list[str]:
         if self.in_place:
@@ -119,7 +122,10 @@ class Machine:
         facts = {"Python": version}
         facts.update((name, v) for name, v in packages.items() if _FRAMEWORKS.fullmatch(name))
         facts.update(driver=self.health.driver, CUDA=self.health.cuda)
-        return [", ".join(f"{name} {value}" for name, value in facts.items() if value)]
+        return [
+            ", ".join(f"{name} {value}" for name, value in facts.items() if value),
+            *self.header,
+        ]
 
     def assign_gpus(self) -> None:
         job, gpus = self.job, self.health.gpus
@@ -163,8 +169,8 @@ class Machine:
     def which(self, command: str) -> str | None:
         return shutil.which(os.path.expanduser(command), path=self.environment.get("PATH"))
 
-    def choose_python(self) -> None:
-        job, folder = self.job, os.path.join(self.home, "venv")
+    def use_named_python(self) -> None:
+        job = self.job
         python = self.which(job["python"] or sys.executable)
         if not python:
             text = f"This machine has no {job['python']}. Change the `python` or `image` setting."
@@ -172,6 +178,10 @@ class Machine:
         self.use_python(os.path.abspath(python))
         if job["python"] and not job["environment"]:
             self.activate()
+
+    def choose_python(self) -> None:
+        job, folder = self.job, os.path.join(self.home, "venv")
+        self.use_named_python()
         if job["own_environment"]:
             from .venv import make_layered_venv
 

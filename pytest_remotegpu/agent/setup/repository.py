@@ -53,7 +53,8 @@ def _restore(folder: Path, snapshot: Any, pack: Path, environment: dict[str, str
     git("index-pack", str(pack.rename(folder / ".git/objects/pack/pack-snapshot.pack")))
     if snapshot["shallow"]:
         (folder / ".git/shallow").write_text("".join(f"{sha}\n" for sha in snapshot["shallow"]))
-    for name, value in snapshot["settings"].items():
+    # `inputs.mark_unread` changes each file's ctime, for which git would read them all again.
+    for name, value in {**snapshot["settings"], "core.trustctime": "false"}.items():
         git("config", name, value)
     refs = {**snapshot["refs"], **({branch: head} if branch else {})}
     git("update-ref", "--stdin", given="".join(f"create {n} {sha}\n" for n, sha in refs.items()))

@@ -7,10 +7,11 @@ import glob
 import json
 import os
 import shlex
-import shutil
 import tempfile
 from collections.abc import Callable
+from pathlib import Path
 
+from .changes import remove
 from .shell import SetupError
 
 _LONGEST_TEMP_FOLDER = 8
@@ -36,16 +37,19 @@ def short_temp_folder(home: str) -> str:
 
 def remove_home(home: str) -> None:
     """Removes the agent's folder, and the folder that `short_temp_folder` has made."""
-    shutil.rmtree(os.path.realpath(os.path.join(home, "tmp")), ignore_errors=True)
-    shutil.rmtree(home, ignore_errors=True)
+    for folder in (os.path.realpath(os.path.join(home, "tmp")), home):
+        with contextlib.suppress(OSError):
+            remove(Path(folder))
 
 
 def make_layered_venv(base_python: str, folder: str, ask: Callable[..., str]) -> str:
     """Return the Python of a new virtual environment on top of `base_python`'s packages."""
+    python = os.path.join(folder, "bin", "python")
+    if os.path.exists(python):
+        return python  # A kept machine's.
     # `--system-site-packages` would miss the packages of a base that is itself an environment,
     # and Debian's Python has no ensurepip.
     ask(base_python, "-m", "venv", "--without-pip", folder)
-    python = os.path.join(folder, "bin", "python")
     if not os.path.exists(python):
         text = f"{base_python} cannot make a virtual environment. Change the `python` setting."
         raise SetupError("python", text, True)

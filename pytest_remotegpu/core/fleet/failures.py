@@ -53,7 +53,11 @@ _REMEDIES = {
     "choose another `image` or `python`.",
     "build": "Mend `build`, or add what it needs with `with` or `image`.",
 }
-_SUBJECTS = {"framework": "the check of the project's framework", "gpu": "its GPU"}
+_SUBJECTS = {
+    "framework": "the check of the project's framework",
+    "gpu": "its GPU",
+    "reuse": "its reuse",
+}
 
 
 def details_of(record: Failed) -> str:
