@@ -103,12 +103,16 @@ class Comparison:
         pytest = self.installs[install] / "pytest"
         return self.project.spawn(pytest, *self.args, *args, outputs=True, env=env)
 
+    def cases_of(self, result):
+        return outcomes(result)
+
     def output_of(self, result):
         """What the run has left besides its results."""
 
     def expect(self):
         plain = finish(self.start("wheel"))
-        self.code, self.expected, self.output = plain.code, outcomes(plain), self.output_of(plain)
+        self.code, self.expected = plain.code, self.cases_of(plain)
+        self.output = self.output_of(plain)
         assert self.expected, plain
         kinds = Counter(case[2] if case[2:] else "Passed" for case in self.expected.elements())
         self.say("plain", f"exit {self.code}, {self.expected.total()} cases: {dict(kinds)}")
@@ -118,7 +122,7 @@ class Comparison:
 
     def check(self, label, run, sim=None):
         result = finish(run)
-        found, expected, output = outcomes(result), self.expected, self.output_of(result)
+        found, expected, output = self.cases_of(result), self.expected, self.output_of(result)
         differing = {case[:2] for case in (expected - found) + (found - expected)}
         differences = [
             *[f"exit {result.code}"] * (result.code != self.code),
@@ -130,8 +134,8 @@ class Comparison:
         spread = f" (machines with results: {len(machines)})" if machines else ""
         self.say(label, (", ".join(differences) or "same") + spread)
         if differences:
-            print("  only plain:", [*(expected - found)][:8], self.output or "")
-            print("  only here:", [*(found - expected)][:8], output or "")
+            print("  only plain:", [*(expected - found)][:8], f"{self.output or ''}"[:500])
+            print("  only here:", [*(found - expected)][:8], f"{output or ''}"[:500])
         if differences and label != "xdist":
             self.same = False
             print(repr(result), flush=True)
@@ -150,6 +154,12 @@ class PluginComparison(Comparison):
         self.project.git("clean", "-fdxq")
         self.project.git("checkout", ".")
         return super().start(install, *args, env=env)
+
+    def cases_of(self, result):
+        found = outcomes(result)
+        return (
+            Counter({case[:2]: case for case in found}.values()) if self.plugin.retries else found
+        )
 
     def output_of(self, result):
         try:
@@ -240,7 +250,11 @@ def main():
             (base / name).mkdir()
             comparison = kinds[name](name, base / name, sources)
             with contextlib.closing(comparison.project):
-                comparison.run(options.provider or PROVIDERS)
+                try:
+                    comparison.run(options.provider or PROVIDERS)
+                except AssertionError as error:
+                    comparison.same = False
+                    comparison.say("not compared", error)
             verdicts.append(comparison.same)
     return 0 if all(verdicts) else 1
 

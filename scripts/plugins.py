@@ -8,8 +8,17 @@ import textwrap
 from collections.abc import Callable
 from typing import NamedTuple
 
-# Slow enough for every shard to get a file.
-SLOW = "import time\ndef pytest_runtest_teardown(): time.sleep(0.5)\n"
+# The first test of a process waits for two more processes, so that the work is really divided.
+DIVIDES = """
+import os, pathlib, tempfile, time
+def pytest_runtest_logstart():
+    if run := os.environ.get("PYTEST_XDIST_TESTRUNUID"):
+        mark = pathlib.Path(tempfile.gettempdir(), f"{run}-{os.getpid()}")
+        until = time.monotonic() + 15 * (not mark.exists())
+        mark.touch()
+        while len([*mark.parent.glob(f"{run}-*")]) < 3 and time.monotonic() < until:
+            time.sleep(0.1)
+"""
 MIXED = """
 def test_passes(): pass
 def test_fails(): assert 1 == 2
@@ -59,9 +68,11 @@ class Plugin(NamedTuple):
     # What must be equal besides the results, given the project's folder and the terminal's text.
     output: Callable[..., object]
     needs: tuple[str, ...]
+    # Plain pytest's JUnit then has a case for each attempt, of which only the last is compared.
+    retries: bool
 
 
-def plugin(test, *args, files=(), output=lambda folder, text: None, needs=()):
+def plugin(test, *args, files=(), output=lambda folder, text: None, needs=(), retries=False):
     """The project has `test`, and each file with NAME in its name, three times."""
     templates = {"test_NAME.py": "import os, pytest\n" + textwrap.dedent(test), **dict(files)}
     copies = {
@@ -69,7 +80,7 @@ def plugin(test, *args, files=(), output=lambda folder, text: None, needs=()):
         for path, text in templates.items()
         for name in "abc"
     }
-    return Plugin({"conftest.py": SLOW, **copies}, args, output, needs)
+    return Plugin({"conftest.py": DIVIDES, **copies}, args, output, needs, retries)
 
 
 def from_json(name, pick):
@@ -111,7 +122,7 @@ def _csv_rows(folder, text):
 
 PLUGINS = {
     "allure-pytest": plugin(MIXED, "--alluredir=allure", output=_allure_results),
-    "flaky": plugin(FAILS_ONCE.format(mark="import flaky\n@flaky.flaky")),
+    "flaky": plugin(FAILS_ONCE.format(mark="import flaky\n@flaky.flaky"), retries=True),
     "hypothesis": plugin(
         """
         from hypothesis import HealthCheck, given, settings, strategies
@@ -158,7 +169,8 @@ PLUGINS = {
         def case_zero(): return 0
         @parametrize_with_cases("number", cases=".")
         def test_it(number): assert number
-        """
+        """,
+        needs=("pytest<9",),
     ),
     "pytest-check": plugin(
         "def test_it(check):\n    check.equal(1, 2)\n    check.equal(3, 4)",
@@ -249,7 +261,10 @@ PLUGINS = {
     "pytest-repeat": plugin(MIXED, "--count=2"),
     "pytest-reportlog": plugin(MIXED, "--report-log=log.jsonl", output=_logged_reports),
     "pytest-rerunfailures": plugin(
-        FAILS_ONCE.format(mark="") + MIXED, "--reruns=1", output=on_screen(r"\d+ rerun")
+        FAILS_ONCE.format(mark="") + MIXED,
+        "--reruns=1",
+        output=on_screen(r"\d+ rerun"),
+        retries=True,
     ),
     "pytest-split": plugin(MIXED, "--splits=2", "--group=1"),
     "pytest-sugar": plugin(MIXED, "--force-sugar", output=on_screen(r"\d+ (?:passed|failed)")),

@@ -117,7 +117,7 @@ class Validator:
         """The record that this line completes, if any."""
         if len(body) > MAX_RECORD_BYTES:
             raise ProtocolError("a record past the size limit")
-        if len(body) > _MOST_CONTAINERS and body.count(b"[") + body.count(b"{") > _MOST_CONTAINERS:
+        if len(body) > _MOST_CONTAINERS and _containers_in(body) > _MOST_CONTAINERS:
             raise ProtocolError("a record with too many parts")
         event = expect(_from_json(body), dict)
         kind = expect(event.get("t"), str)
@@ -187,8 +187,14 @@ class Validator:
         if kind == "reports":
             kept += tuple(fields.reports(values, kept[-1] if kept else None))
         else:
-            converters = {"files": _file_name, "rows": self._row, "chunks": _from_base64}
-            kept += each(values, converters.get(kind, fields.warning))
+            converters: dict[str, Callable[[Any], Any]] = {
+                "files": _file_name,
+                "rows": self._row,
+                "chunks": _from_base64,
+                "properties": fields.pair,
+                "warnings": fields.warning,
+            }
+            kept += each(values, converters[kind])
         if len(kept) > MOST_TESTS:
             raise ProtocolError("too many parts for one record")
 
@@ -246,9 +252,12 @@ class Validator:
     def _result(self, event: events.Result) -> Record:
         worker = _worker(event["w"])
         numbers: tuple[tuple[str, float], ...] = ()
-        reports = self._take("reports", worker)
-        if any(report.when == "collect" for report in reports):
-            raise ProtocolError("a collection's report as a test's")
+        # A test may collect too. What fails there is its error.
+        reports = tuple(
+            report._replace(when="teardown") if report.when == "collect" else report
+            for report in self._take("reports", worker)
+            if report.when != "collect" or report.outcome == "failed"
+        )
         # A benchmark with a clock of its own can measure anything.
         with contextlib.suppress(ProtocolError):
             numbers = each(event.get("numbers", []), self._fields.named_number)
@@ -296,13 +305,9 @@ class Validator:
         return kind(self._fields.text(event["text"]))
 
     def _summary(self, event: events.Summary) -> Record:
-        fields = self._fields
-        return records.Summary(
-            _worker(event["w"]),
-            fields.text(event["text"]),
-            each(event["properties"], fields.pair),
-            each(event["warnings"], fields.warning),
-        )
+        worker, text = _worker(event["w"]), self._fields.text(event["text"])
+        properties, warnings = self._take("properties", worker), self._take("warnings", worker)
+        return records.Summary(worker, text, properties, warnings)
 
     def _bad_exit(self, event: events.BadExit) -> Record:
         text, code = self._fields.text(event["text"]), whole(event["code"], 255, 1)
@@ -330,6 +335,13 @@ class Validator:
             files = _split_files(content)
         idle, crashed = expect(event["idle"], bool), expect(event["crashed"], bool)
         return records.Written(worker, whole(event["n"], MOST_TESTS), files, idle, crashed)
+
+
+def _containers_in(body: bytes) -> int:
+    """How many lists and tables this JSON has. Brackets in a text, such as output, are none."""
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    outside = re.sub(rb'"[^"]*"', b"", unescaped)
+    return outside.count(b"[") + outside.count(b"{")
 
 
 def _from_json(text: bytes) -> object:

@@ -225,7 +225,7 @@ class Fields:
             when,
             outcome,
             seconds(data.get("ms", 0)),
-            self.name(data.get("nodeid")) if collecting else "",
+            self.name(data.get("nodeid", "")) if collecting else "",
             traceback,
             self.optional(data, "coloured"),
             self.place(data["crash"]) if "crash" in data else None,

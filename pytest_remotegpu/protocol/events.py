@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 # Why pytest left its loop early: a usage error, `pytest.exit`, Ctrl-C or `session.shouldstop`,
 # `--maxfail` or `session.shouldfail`, an internal error.
 StopReason = Literal["usage", "exit", "interrupt", "fail", "internal"]
-PartKind = Literal["files", "rows", "reports", "warnings", "chunks"]
+PartKind = Literal["files", "rows", "reports", "warnings", "properties", "chunks"]
 
 
 class Report(TypedDict, total=False):
@@ -247,14 +247,14 @@ class Text(TypedDict):
 
 
 class Summary(TypedDict):
-    """What a process's plugins said after its last test."""
+    """What a process's plugins said after its last test.
+
+    Its warnings come ahead as parts, and so do the properties for JUnit's `testsuite` element.
+    """
 
     t: Literal["summary"]
     w: int
     text: str
-    # For JUnit's `testsuite` element.
-    properties: list[list[str]]
-    warnings: list[Warned]
 
 
 class BadExit(TypedDict):

@@ -70,10 +70,6 @@ def test_an_odd_report_fails_its_test_and_costs_no_machine(fields):
     [
         [{"t": "no such kind"}],
         [{"t": "result", "w": 0}],
-        [
-            part("reports", {"when": "collect", "outcome": "passed"}),
-            {"t": "result", "w": 0, "i": 0},
-        ],
         [part("rows", [0, 5]), COLLECTED],
     ],
 )
@@ -133,6 +129,14 @@ def test_an_artifact_cannot_leave_its_folder(path):
 def test_limits_on_one_record(body):
     with pytest.raises(ProtocolError):
         Validator("/", str, 0).read(body)
+
+
+@pytest.mark.parametrize("before", ["", '"', "\\", '\\"'])
+def test_only_brackets_outside_a_text_count_towards_the_limit(before):
+    note = {"t": "note", "text": before + "[" * 1_100_000}
+    assert read(note).text == note["text"]
+    with pytest.raises(ProtocolError, match="too many parts"):
+        read({"t": "note", "text": before, "more": [[]] * 1_100_000, "last": ""})
 
 
 def test_limits_on_a_whole_journal(monkeypatch):

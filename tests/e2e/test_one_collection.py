@@ -2,6 +2,7 @@
 
 import resource
 import subprocess
+import sys
 
 import pytest
 
@@ -181,3 +182,42 @@ def test_openmp_threads_are_never_forked(project, tmp_path):
     project.write(test_a="import threaded\ndef test_a(): assert threaded.total() == 2")
     args = (FILE, "--remote-gpu-preload=threaded", "--remote-gpu-test-timeout=30")
     assert project.local(*args, env={"PYTHONPATH": str(library.parent)}).totals == {"passed": 1}
+
+
+NOTES_MAIN = """
+import __main__, multiprocessing, sys
+def test_main():
+    note((__main__.__file__, sys.argv[0]))
+    with multiprocessing.get_context("spawn").Pool(1) as pool: assert pool.apply(abs, [-1]) == 1
+"""
+
+
+@pytest.mark.parametrize(
+    "command",
+    [(sys.executable, "-m", "pytest"), pytest.param((SCRIPTS / "pytest",), marks=pytest.mark.slow)],
+    ids=["module", "script"],
+)
+def test_the_main_module_is_pytests(project, command):
+    source, notes = tally(project)
+    project.write(test_a=source + NOTES_MAIN)
+    for args in ((), LOCAL):
+        result = project.spawn(*command, *project.load, *args).finish()
+        assert result.code == 0, result
+    plain, remote = notes()
+    assert remote == plain
+
+
+def test_without_a_gpu_a_failure_starts_no_garbage_collection(project):
+    project.write(
+        test_a="""
+        import gc
+        gc.disable()
+        before = None
+        def test_fails():
+            global before
+            before = gc.get_stats()
+            assert 0
+        def test_next(): assert gc.get_stats() == before
+        """
+    )
+    assert project.local().totals == {"failed": 1, "passed": 1}

@@ -1,6 +1,7 @@
 """What several workers keep together, what they tell plugins, and where machines disagree."""
 
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -152,3 +153,13 @@ def test_each_summary_says_that_it_is_one_of_several(project):
     slow = "import time\ndef test_it(): time.sleep(1.5)"
     project.write(conftest=summary, test_a=slow, test_b=slow)
     assert "from each of 2 processes on m0" in project.local(*TWO_WORKERS).output
+
+
+def test_tmp_path_leaves_a_socket_as_much_room_as_in_plain_pytest(project):
+    source, notes = tally(project)
+    project.write(passing(1), test_a=f"{source}def test_it(tmp_path): note(tmp_path)")
+    project.pytest()
+    assert project.local(*TWO_WORKERS).code == 0
+    plain, divided = notes()
+    assert len(divided) <= len(plain)
+    assert not Path(divided).parents[1].exists()

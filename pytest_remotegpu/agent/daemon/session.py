@@ -324,9 +324,9 @@ class Session:
             text = process.output.decode(errors="replace") + text
         properties, warnings = last["properties"], last["warnings"]
         if text.strip() or properties or warnings:
-            event = events.Summary(
-                t="summary", w=self.worker, text=text, properties=properties, warnings=warnings
-            )
+            self.supervisor.send_ahead(self.worker, "properties", properties)
+            self.supervisor.send_ahead(self.worker, "warnings", warnings)
+            event = events.Summary(t="summary", w=self.worker, text=text)
             self.journal.append(self.journal.fit(event))
         for note in last["notes"]:
             self.supervisor.warn(note)

@@ -108,8 +108,10 @@ class Supervisor:
         self.journal.output_left = job["output_limit"]
         self.machine = machine = Machine(job, self.journal)
         machine.prepare()
-        temp_root = machine.environment.get("PYTEST_DEBUG_TEMPROOT", self.home)
-        self.temp = os.path.join(temp_root, "run" + job["run_id"][:4])
+        # No longer than plain pytest's folder, since a socket's path has only 108 bytes.
+        variables = machine.environment
+        temp_root = variables.get("PYTEST_DEBUG_TEMPROOT") or variables.get("TMPDIR")
+        self.temp = os.path.join(temp_root or tempfile.gettempdir(), os.urandom(4).hex())
         self._seed_cache()
         if job["watch_files"]:
             from .sync_back import ChangeSender
@@ -172,6 +174,7 @@ class Supervisor:
     def end_servers(self) -> None:
         if self.workers:
             self.server.close()
+            shutil.rmtree(self.temp, ignore_errors=True)
 
     def has_quick_tests(self) -> bool:
         return any(w.session and len(w.session.batch) > 2 for w in self.workers)
@@ -183,7 +186,7 @@ class Supervisor:
         self.needs_answer.set()
 
     def send_ahead(self, worker: int, kind: events.PartKind, values: list[Any]) -> None:
-        if kind in ("reports", "warnings"):
+        if kind in ("reports", "warnings", "properties"):
             values = [self.journal.fit(value) for value in values]
         for batch in batches(values):
             self.journal.append(events.Part(t="part", w=worker, of=kind, values=batch))

@@ -71,7 +71,6 @@ def _on_each_gpu(cuda: Any, method: str) -> list[Any]:
 
 class GpuWatch:
     def __init__(self) -> None:
-        self.may_collect_at = monotonic() - 2
         self.driver: Any = None
         self.looks = 0
 
@@ -126,19 +125,17 @@ class GpuWatch:
             failure = Report(when="call", outcome="failed", message=text)
             reports[:] = [r for r in reports if r["when"] != "call" or "subtest" in r]
             reports.insert(-1, failure)
-        if failed:
-            if _OUT_OF_MEMORY.search(errors):
-                found["oom"] = True
-            self.release_memory("gpu_used" in found or "oom" in found)
+        if failed and _OUT_OF_MEMORY.search(errors):
+            found["oom"] = True
+        # Not otherwise: a finalizer that runs earlier than in plain pytest can fail the next test.
+        if failed and ("gpu_used" in found or "oom" in found):
+            _release_memory()
 
-    def release_memory(self, urgent: bool) -> None:
-        """pytest keeps a failure's frames, and with them whatever the test had allocated."""
-        for name in ("last_type", "last_value", "last_traceback", "last_exc"):
-            vars(sys).pop(name, None)
-        began = monotonic()
-        if urgent or began > self.may_collect_at:
-            gc.collect()
-            # Many failures in a large process must not spend their time here.
-            self.may_collect_at += 10 * (monotonic() - began)
-        with contextlib.suppress(Exception):
-            _torch_cuda().empty_cache()
+
+def _release_memory() -> None:
+    """pytest keeps a failure's frames, and with them whatever the test had allocated."""
+    for name in ("last_type", "last_value", "last_traceback", "last_exc"):
+        vars(sys).pop(name, None)
+    gc.collect()
+    with contextlib.suppress(Exception):
+        _torch_cuda().empty_cache()

@@ -87,10 +87,11 @@ class Runner:
 
     def run(self, *plugins: object) -> None:
         job, last = self.job, self.finished
-        sys.argv = [os.path.join(os.path.dirname(sys.executable), "pytest"), *job["args"]]
-        # As under that script. Hypothesis, for one, draws examples from the constants in it.
-        if not job["cwd_on_path"] and os.path.isfile(sys.argv[0]):
-            sys.modules["__main__"].__file__ = sys.argv[0]
+        script = os.path.join(os.path.dirname(sys.executable), "pytest")
+        if job["cwd_on_path"] or not os.path.isfile(script):
+            script = os.path.join(pytest.__path__[0], "__main__.py")
+        # As in plain pytest. Process pools load that file, and Hypothesis draws on its constants.
+        sys.argv, sys.modules["__main__"].__file__ = [script, *job["args"]], script
         self.overrides.add_location()
         try:
             code = int(pytest.main(job["args"][:], [*self.plugins, self, *plugins]))
@@ -163,7 +164,7 @@ class Runner:
     def list_tests(self, items: list[pytest.Item], waits: bool) -> None:
         recorder, job = self.recorder, self.job
         self.items, self.shown = items[:], []
-        reports = recorder.take_reports()
+        reports = recorder.take_collect_reports()
         ids = [text_of(item.nodeid) for item in items]
         key = digest([*ids, *(report["outcome"] + report["nodeid"] for report in reports)])
         rows = None

@@ -15,7 +15,7 @@ import pytest
 from ...protocol.events import Listing, Report, Warned
 from ...protocol.spec import Job
 from . import compat
-from .serialize import final_reports, report_data, text_of, warning_data
+from .serialize import MOST_PARTS, UNREADABLE, final_reports, report_data, text_of, warning_data
 
 # Hook wrappers would otherwise show in the user's tracebacks.
 __tracebackhide__ = True
@@ -29,6 +29,7 @@ class Recorder:
         # Each with its test's id.
         self.reports: list[tuple[str, Report]] = []
         self.warnings: list[Warned] = []
+        # As far as pytest knows. If it exits with 0 all the same, a hook has decided so.
         self.has_failed = False
         # What plugins and conftests have written to the terminal at the end of the session.
         self.summary = ""
@@ -40,11 +41,25 @@ class Recorder:
         """One test's, or all."""
         taken = [report for name, report in self.reports if nodeid in (None, name)]
         self.reports = [each for each in self.reports if nodeid not in (None, each[0])]
-        if taken and taken[0]["when"] != "collect":
-            taken = final_reports(taken, self.job["passed_output"])
-        self.has_failed |= any(report["outcome"] == "failed" for report in taken)
+        return self.hand_over(final_reports(taken, self.job["passed_output"]))
+
+    def take_collect_reports(self) -> list[Report]:
+        """pytest takes any failure before the first test for an error of the collection."""
+        taken = []
+        for nodeid, report in self.reports:
+            report["when"], report["nodeid"] = "collect", text_of(nodeid)
+            if report["outcome"] in ("failed", "skipped"):
+                taken.append(report)
+        self.reports = []
+        return self.hand_over(taken)
+
+    def hand_over(self, reports: list[Report]) -> list[Report]:
+        self.has_failed |= any(
+            each["outcome"] == "failed" and not each.get("message", "").startswith(UNREADABLE)
+            for each in reports
+        )
         self.take_muted()
-        return taken
+        return reports
 
     def take_warnings(self) -> list[Warned]:
         taken, self.warnings = self.warnings, []
@@ -71,14 +86,14 @@ class Recorder:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection(self) -> Generator[None, Any, Any]:
-        lines = self.take_muted().splitlines()
+        lines = self.take_muted().splitlines()[:MOST_PARTS]
         self.listing["header"] = [line for line in lines if not line.startswith(_LOCAL_HEADER)]
         return (yield)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         self.listing["count"] += sum(isinstance(node, pytest.Item) for node in report.result)
         if not report.passed:
-            self.reports.append(("", report_data(report, self.job, None)))
+            self.reports.append((report.nodeid, report_data(report, self.job, None)))
 
     def pytest_deselected(self, items: list[pytest.Item]) -> None:
         self.listing["deselected"] += len(items)
@@ -88,6 +103,7 @@ class Recorder:
         said = yield
         for lines in said[::-1]:
             self.listing["notes"] += map(text_of, [lines] if isinstance(lines, str) else lines)
+        del self.listing["notes"][MOST_PARTS:]
         return said
 
     def pytest_warning_recorded(self, warning_message: Any, when: str, nodeid: str) -> None:

@@ -13,6 +13,7 @@ import pytest
 
 from ...protocol.events import Report, Warned
 from ...protocol.items import Extra, Row
+from ...protocol.journal import clip
 from ...protocol.spec import Job
 from . import compat
 from .markers import read_marker
@@ -20,6 +21,7 @@ from .markers import read_marker
 # These keep a record within its limit, whatever a test does.
 MOST_PARTS = 1000
 _LONGEST_ID = 100_000
+UNREADABLE = "A plugin has made a report that cannot be read"
 _USUAL_STATUS = {
     ("", "", ""),
     ("passed", ".", "PASSED"),
@@ -63,10 +65,7 @@ def report_data(report: Any, job: Job, status: Any) -> Report:
 
             add_reporter_data(data, report)
     except Exception as error:
-        message = f"A plugin has made a report that cannot be read: {error!r}"
-        data = Report(when=data["when"], outcome="failed", message=message)
-    if is_collecting:
-        data["nodeid"] = text_of(report.nodeid)
+        data = Report(when=data["when"], outcome="failed", message=f"{UNREADABLE}: {error!r}")
     return data
 
 
@@ -183,7 +182,7 @@ def item_row(item: pytest.Item, ties: list[str] | None, with_tree: bool) -> Row:
     if with_tree:
         extra["tree"] = [[text_of(node), _doc(node)] for node in item.listchain()[1:]]
     line = line if type(line) is int and -2 <= line < 1 << 31 else None
-    return [nodeid, line, extra] if extra else [nodeid, line]
+    return [nodeid, line, clip(extra, _LONGEST_ID)] if extra else [nodeid, line]
 
 
 def _doc(node: Any) -> str:

@@ -61,7 +61,7 @@ class XdistWorker:
         # Each process empties its base folder when it starts. Fixtures share files in its parent.
         base = getattr(config.option, "basetemp", None)
         if self.is_one_of_several or (base and self.order["file"]):
-            os.makedirs(base or self.order["temp"], exist_ok=True)
+            os.makedirs(base or self.order["temp"], 0o700, exist_ok=True)
             config.option.basetemp = f"{base or self.order['temp']}/{self.name}-{os.getpid()}"
         return (yield)
 
