@@ -20,6 +20,14 @@ def pytest_runtest_call(item):
     if item.name == "test_odd":
         item.ihook.pytest_collectreport(report=pytest.CollectReport("late", {!r}, "why", []))
 """
+# As pytest-forked reports a test that has crashed.
+ONLY_AN_UNKNOWN_PHASE = """
+def pytest_runtest_protocol(item):
+    if item.name == "test_odd":
+        report = pytest.TestReport(item.nodeid, item.location, {}, "failed", "CRASHED", "???")
+        item.ihook.pytest_runtest_logreport(report=report)
+        return True
+"""
 MANY_PROPERTIES = """
 @pytest.fixture(scope="session", autouse=True)
 def _(record_testsuite_property):
@@ -47,7 +55,7 @@ def case(name, conftest, outcome, is_slow=True):
         ),
         case("a duration that is text", ON_REPORT.format("report.duration = 'long'"), "failed"),
         case("an outcome of its own", ON_REPORT.format("report.outcome = 'flaked'"), "failed"),
-        case("a phase of its own", ON_REPORT.format("report.when = '???'"), "passed"),
+        case("a phase of its own", ONLY_AN_UNKNOWN_PHASE, "failed"),
         case("a skip without a reason", ON_REPORT.format("report.outcome = 'skipped'"), "skipped"),
         case("another id", ON_REPORT.format("report.nodeid = 'renamed'"), "passed"),
         case("a place without a line", ON_ITEM.format("item.location = None, 'x', 3"), "passed"),

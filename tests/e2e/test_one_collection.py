@@ -80,6 +80,35 @@ def test_as_in_plain_pytest_however_it_is_divided(project, name, mode):
     assert name != "no skips" or "error" not in result.totals
 
 
+REGISTERS = "import shared\nshared.NAMES.append('conv')\ndef test_it(): pass"
+REFUSES_TWINS = """
+    import pytest
+    def pytest_collection_modifyitems(items):
+        if len({item.name for item in items}) < len(items): raise pytest.UsageError("twins")
+    """
+# Only a process that collects the whole suite finds these faults. Each has its exit code.
+ACROSS_FILES = {
+    "a name that two imports register": (
+        {
+            "shared.py": "NAMES = []",
+            "test_a.py": REGISTERS,
+            "test_b.py": REGISTERS,
+            "test_c.py": "from shared import NAMES\ndef test(): assert len({*NAMES}) == len(NAMES)",
+        },
+        1,
+    ),
+    "a hook that refuses twins": ({**passing(2), "conftest.py": REFUSES_TWINS}, 4),
+}
+
+
+@pytest.mark.parametrize("name", ACROSS_FILES)
+def test_each_shard_sees_what_spans_files(project, name):
+    files, code = ACROSS_FILES[name]
+    project.write(files)
+    plain, result = project.pytest(), project.local(TWO)
+    assert (plain.code, result.code, result.cases) == (code, code, plain.cases), result
+
+
 def test_hooks_see_the_arguments_and_all_the_tests(project, remote):
     source, notes = tally(project)
     conftest = """

@@ -139,8 +139,9 @@ def test_a_file_that_only_one_machine_has_is_not_lost(project, remote, odd_one):
     assert "than an earlier one: test_gpu0.py::test" in result.output
 
 
-def test_a_list_of_cases_that_is_longer_on_one_machine(project):
-    cases = "range(2 + 2 * int(os.environ['REMOTE_GPU_SHARD']))"
+@pytest.mark.parametrize("shard", ["1", pytest.param("0", marks=pytest.mark.slow)])
+def test_a_list_of_cases_that_is_longer_on_one_machine(project, shard):
+    cases = f"range(2 + 2 * (os.environ['REMOTE_GPU_SHARD'] == {shard!r}))"
     test = f"@pytest.mark.parametrize('n', {cases})\ndef test_n(n): assert n < 3"
     project.write(passing(1), test_n=f"import os, pytest\n{test}")
     result = project.local(TWO_SHARDS)
