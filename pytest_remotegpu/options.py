@@ -279,6 +279,9 @@ class CommonSettings:
 
     # Switches.
     debug: bool = _setting(values.flag, "off", "log provider requests and replies, redacted")
+    detach: bool = _setting(
+        values.flag, "off", "start the run in the background, print its id, and return"
+    )
     dry_run: bool = _setting(
         values.flag, "off", "show files, shards, offers and the worst-case cost; rent nothing"
     )

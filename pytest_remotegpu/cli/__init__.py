@@ -10,7 +10,7 @@ from typing import Any
 
 from ..errors import USAGE, RemoteGpuError
 from ..providers.vast_serverless import commands as endpoint
-from . import remote, results, runs
+from . import detached, remote, results, runs
 from .commands import add_command, for_accounts, for_offers
 
 
@@ -39,6 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     command("logs", "show a machine's output").add_argument("machine", help="its id in `ps`")
     command("doctor", "check the key, credit, ssh, git and settings", *for_offers())
     runs.add_commands(commands)
+    detached.add_commands(commands)
     remote.add_commands(commands)
     results.add_commands(commands)
     endpoint.add_commands(commands)

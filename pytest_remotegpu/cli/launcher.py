@@ -31,7 +31,6 @@ _LOCAL_PLUGINS = {
     "--report-log": ("pytest_reportlog.plugin",),
 }
 _BLANKED = ("required_plugins", "filterwarnings", "minversion")
-_HIDDEN_VARIABLES = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS", "PYTEST_DISABLE_PLUGIN_AUTOLOAD")
 
 
 def _for_this_side(args: Sequence[str]) -> Iterator[str]:
@@ -56,15 +55,8 @@ def _blanked(args: Sequence[str], *more_keys: str) -> list[str]:
     return with_last_options(args, (f"--override-ini={key}=" for key in (*_BLANKED, *more_keys)))
 
 
-def _hide_variables() -> dict[str, str]:
-    """Take pytest's variables out of the environment, and return them."""
-    saved = {name: os.environ.pop(name) for name in _HIDDEN_VARIABLES if name in os.environ}
-    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-    return saved
-
-
 def _find_config(args: Sequence[str]) -> pytest.Config:
-    saved = _hide_variables()
+    saved = Launched.hide_variables()
     # In pytest 8.0 that plugin reads `pythonpath`, and fails on a blank if there is no config file.
     harmless = ["--noconftest", "-p", "no:python_path", *_blanked(args, "pythonpath")]
     try:
@@ -119,7 +111,7 @@ def run_pytest(typed: list[str], local: Sequence[str] | None = None) -> int:
         if importlib.util.find_spec(module.partition(".")[0])
     )
     plugins = [word for module in modules for word in ("-p", module)]
-    return _launch([*plugins, *local], has_config_file, Launched(typed, _hide_variables()))
+    return _launch([*plugins, *local], has_config_file, Launched(typed, Launched.hide_variables()))
 
 
 def pytest_location() -> tuple[Path, Path | None]:

@@ -56,7 +56,7 @@ def _row(run: Spending, now: float) -> dict[str, Any]:
         "cost_usd": cost and round(cost, 6),
         # Nobody saw its machines end, so they count until the time that they were paid for.
         "cost_is_upper_bound": run.result == KILLED and bool(run.billing),
-        "still_billing": any(machine.until > now for machine in run.billing),
+        "still_billing": run.is_billing(now),
     }
 
 

@@ -54,6 +54,7 @@ class Performer:
         self._instances: dict[int, model.Instance] = {}
         self._creates: list[threading.Thread] = []
         self._upload: Future[Path] | None = None
+        self._packings: list[Future[Path]] = []
         self._has_checked_fallback = False
         self._folder = Path(tempfile.mkdtemp(prefix="remotegpu-"))
         self._key = self._make_key() if spec.tree and provider.traits.needs_ssh_key else None
@@ -214,6 +215,13 @@ class Performer:
 
     # The links.
 
+    def has_packed(self) -> bool:
+        """Whether the working tree has been read for every machine. It starts what is missing."""
+        self._whole_upload()
+        warm = (each for each in self._run.fleet.machines if each.was_warm and each.is_wanted)
+        has_links = all(each.number in self._links for each in warm)
+        return has_links and all(upload.done() for upload in self._packings)
+
     def _whole_upload(self) -> Future[Path] | None:
         if self._spec.tree and not self._upload:
             self._upload = self._start_packing(self._spec.tree, "tree")
@@ -221,6 +229,7 @@ class Performer:
 
     def _start_packing(self, tree: WorkTree, name: str) -> Future[Path]:
         upload: Future[Path] = Future()
+        self._packings.append(upload)
 
         def warn(text: str) -> None:
             self._post(Notice(text, warning=True))

@@ -65,6 +65,8 @@ class Engine:
         self.progress = progress_of(self._run, self._started, self._started)
         # Set once the run is over and the provider has answered each request to destroy.
         self.destroys_answered = threading.Event()
+        # The answer to the latest `check_packing`.
+        self.has_packed = False
         if provider.settings.debug:
             provider.debug = lambda line: self._events.put(model.Notice(line))
 
@@ -90,6 +92,14 @@ class Engine:
 
     def interrupt(self, cause: str) -> None:
         self.stop(Stop(f"the run was interrupted by {cause}", exit_code=INTERRUPTED))
+
+    def check_packing(self) -> None:
+        """Ask whether the working tree may change from now on, without changing what is tested."""
+
+        def check() -> None:
+            self.has_packed = self._performer.has_packed()
+
+        self._inbox.put(check)
 
     # The rest runs on the engine's thread.
 

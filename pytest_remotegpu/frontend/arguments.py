@@ -22,6 +22,7 @@ from ..registry import all_settings, load_failures
 from ..text import suggestion
 from . import compat
 
+_HIDDEN_VARIABLES = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS", "PYTEST_DISABLE_PLUGIN_AUTOLOAD")
 _NUMPROCESSES, _DIST = r"-n|--numprocesses\b", r"--dist\b"
 _NO_TERMINAL = "the tests have no terminal there. Use --tb=long --showlocals, or run them here"
 _NEEDS_PROJECT = "it runs no tests. Leave out --remote-gpu"
@@ -47,6 +48,13 @@ class Launched:
 
     arguments: list[str]
     variables: dict[str, str]
+
+    @staticmethod
+    def hide_variables() -> dict[str, str]:
+        """Take pytest's variables out of the environment, and return them."""
+        saved = {name: os.environ.pop(name) for name in _HIDDEN_VARIABLES if name in os.environ}
+        os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+        return saved
 
 
 def started_as_module() -> bool:

@@ -85,6 +85,14 @@ def junit_plugin(config: pytest.Config) -> Any:
     return key and config.stash.get(key, None)
 
 
+def drop_junit(config: pytest.Config) -> None:
+    """Otherwise the file is written all the same."""
+    if plugin := junit_plugin(config):
+        config.option.xmlpath = None
+        config.pluginmanager.unregister(plugin)
+        del config.stash[_private("junitxml", "xml_key")]
+
+
 def set_last_failed_status(plugin: Any, status: str) -> None:
     """Without this, the line `run-last-failure` is missing."""
     plugin._report_status = status

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 from collections import defaultdict
 from pathlib import Path
@@ -17,6 +18,14 @@ def silence_local_coverage(config: pytest.Config) -> None:
     """This process runs none of the project, and should neither say so nor measure itself."""
     if plugin := compat.coverage_plugin(config):
         compat.silence_coverage(plugin.cov_controller.cov)
+
+
+def coverage_summary(config: pytest.Config) -> str:
+    """What pytest-cov has printed at the end of the session."""
+    plugin, text = compat.coverage_plugin(config), io.StringIO()
+    if plugin and (reporter := config.pluginmanager.get_plugin("terminalreporter")):
+        plugin.pytest_terminal_summary(type(reporter)(config, text))
+    return text.getvalue()
 
 
 class Coverage:

@@ -13,10 +13,16 @@ from xml.etree import ElementTree
 _NOT_IN_XML = re.compile("[^\t\n\r\x20-\x7e\x80-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
+def path_of(option: str | None) -> Path | None:
+    """The file of `--junitxml`, unless that names a device."""
+    path = os.path.abspath(os.path.expanduser(os.path.expandvars(option or "")))
+    return Path(path) if option and not path.startswith("/dev/") else None
+
+
 def written_file(option: str | None) -> Path | None:
     """The file of `--junitxml`, if there is one that can be read back."""
-    path = Path(os.path.expanduser(os.path.expandvars(option or "")))
-    return path if path.is_file() and not os.path.abspath(path).startswith("/dev/") else None
+    path = path_of(option)
+    return path if path and path.is_file() else None
 
 
 def join_split_cases(path: Path) -> None:

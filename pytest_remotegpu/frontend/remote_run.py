@@ -37,7 +37,7 @@ from .returned_files import file_notices
 from .runreport import machine_entry, report_text, write_report
 from .startup import make_job
 from .terminal import Console
-from .watcher import Watcher
+from .watcher import Feed, Watcher
 
 _WAIT_FOR_DESTROYS_S = 4.0
 
@@ -52,6 +52,8 @@ class RemoteRun:
         # Each gets the run report before it is written, or its text afterwards.
         self.amend_report: Callable[[Report], None] = lambda report: None
         self.keep_report: Callable[[str], None] = lambda text: None
+        # The id of a detached run, whose folder is made first.
+        self.detached_as: str | None = None
         self._here = Path.cwd()
         self._engine: Engine | None = None
         self._watcher: Watcher | None = None
@@ -95,14 +97,17 @@ class RemoteRun:
             job.provider.debug = lambda line: console.show(Notice(line))
         budget = preflight(job.provider, console.show)
         try:
-            engine = Engine(run_spec(job, specs, budget, console.mask))
+            engine = Engine(run_spec(job, specs, budget, console.mask), self.detached_as)
         except OSError as error:
             raise RemoteGpuError(f"the run could not be started: {error}") from None
         self.signals.on_signal = engine.interrupt
         engine.start()
-        self._meter = Meter(engine, job, detached=False)
-        self._engine, self._watcher = engine, Watcher(engine, console)
+        self._meter = Meter(engine, job, detached=bool(self.detached_as))
+        self._engine, self._watcher = engine, Watcher(self._feed(engine), console)
         return self._watcher
+
+    def _feed(self, engine: Engine) -> Feed:
+        return engine
 
     def follow(self, take: Callable[[Output], None] | None) -> Ended:
         """Returns once no more results can come. Without `take`, they are dropped."""

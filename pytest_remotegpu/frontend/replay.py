@@ -93,7 +93,7 @@ class Replay:
         # The reports that the terminal only counts.
         self._unlisted: set[int] = set()
         self._remarks: list[str] = []
-        self._advice: list[str] = []
+        self.advice: list[str] = []
         # What the JUnit file needs, once pytest has written it: errors by node id.
         self._has_split_cases = False
         self._not_in_junit: list[tuple[str, str]] = []
@@ -169,7 +169,7 @@ class Replay:
             named = report._replace(nodeid=_on(variant, Item(report.nodeid)).nodeid)
             built = rebuild.collect_report(named)
             if "import file mismatch" in str(built.longrepr):
-                self._advice += self._new([_SAME_NAMES])
+                self.advice += self._new([_SAME_NAMES])
             self._fold_if_module_is_missing(built)
             self.hook.pytest_collectreport(report=built)
 
@@ -286,13 +286,13 @@ class Replay:
         if selected and not stop and not self.config.option.collectonly:
             for problem in record.hints.problems():
                 record.add_problem(problem)
-            self._advice += () if record.is_incomplete else record.hints.warnings()
+            self.advice += () if record.is_incomplete else record.hints.warnings()
         if self._coverage and record.is_incomplete:
             self._coverage.withhold()
             record.problems.append("Coverage is not reported for an incomplete run.")
         elif self._coverage:
             self._coverage.hand_over()
-        self._advice += self._output_files.deliver(self._order)
+        self.advice += self._output_files.deliver(self._order)
         if ended.artifacts:
             files = count(ended.artifacts, "artifact")
             self._artifacts_line = f"{files} in {ended.artifacts_folder}"
@@ -373,7 +373,7 @@ class Replay:
             if self._remarks:
                 terminalreporter.write_sep("=", "tests that ran again", yellow=True, bold=True)
                 terminalreporter.write_line("\n".join(self._remarks))
-            for text in self._advice:
+            for text in self.advice:
                 self.console.show(Notice(text, warning=True))
             if self.record.problems and self.is_concluded:
                 terminalreporter.write_sep("=", "the remote run is incomplete", red=True, bold=True)

@@ -7,7 +7,7 @@ import functools
 import gc
 import os
 import sys
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any, NoReturn
 
 import pytest
@@ -19,12 +19,13 @@ from ..engine.events import Collected, Ended
 from ..errors import USAGE, RemoteGpuError
 from ..job.arguments import Arguments, with_workers
 from ..results.model import Report
-from ..settings import load_settings
+from ..settings import Settings, load_settings
 from ..text import Masker, count
 from . import compat
 from .arguments import refuse_what_cannot_work
 from .baseline import Regressions
 from .coverage import silence_local_coverage
+from .detached.submit import submit
 from .record import RunRecord
 from .remote_run import RemoteRun
 from .replay import Replay
@@ -46,6 +47,7 @@ class RemoteSession:
         self.config = config
         self.arguments = arguments
         self.mask = Masker()
+        self.make_run: Callable[[Settings, Console, RunRecord], RemoteRun] = RemoteRun
         self._collected = Collected((), None)
         self._is_closed = self._stopped_early = self._failed_otherwise = False
 
@@ -60,7 +62,8 @@ class RemoteSession:
             report = None if settings.dry_run else settings.report
             refuse_what_cannot_work(config, self.arguments)
             if not settings.dry_run:
-                return None
+                detaches = settings.detach and not config.option.collectonly
+                return submit(config, settings) if detaches else None
             compat.configure(config)
             request, plugins = make_request(config, self.arguments), self._plugins()
             dry_run(make_job(request, settings, plugins, self.mask), self.mask)
@@ -88,7 +91,7 @@ class RemoteSession:
         # Reports pile up here and are never garbage, so looking for it so often is wasted.
         config.add_cleanup(functools.partial(gc.set_threshold, *gc.get_threshold()))
         gc.set_threshold(50_000, 20, 100)
-        self.run = RemoteRun(self.settings, self.console, self.record)
+        self.run = self.make_run(self.settings, self.console, self.record)
         self.run.amend_report, self.run.keep_report = self._amend_report, self._keep_report
         config.add_cleanup(self.run.signals.restore)
         # Whatever else goes wrong in pytest or a plugin, this still runs.
@@ -105,9 +108,8 @@ class RemoteSession:
     def pytest_wait_for_collection(self) -> Generator[None, Any, Any]:
         if getattr(self.config.option, "newfirst", False):
             self.console.show(Notice(_NO_NEW_FIRST, warning=True))
-        request = make_request(self.config, self.arguments, self.console.has_colour)
         try:
-            self._collected = collected = self.run.start(request, self._plugins())
+            self._collected = collected = self._start_run()
         except RemoteGpuError as error:
             self._refuse(str(error))
         if job := self.run.job:
@@ -118,6 +120,10 @@ class RemoteSession:
         for suite in collected.suites:
             self.replay.show_header(suite)
         return (yield)
+
+    def _start_run(self) -> Collected:
+        request = make_request(self.config, self.arguments, self.console.has_colour)
+        return self.run.start(request, self._plugins())
 
     def pytest_collection(self) -> bool:
         suites, stop = self._collected.suites, self._collected.stop

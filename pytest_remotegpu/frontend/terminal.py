@@ -82,6 +82,8 @@ class Console:
         self.quiet_about_machines = False
         # What plugins on this side have said at the top, which the machines need not repeat.
         self.local_header: set[str] = set()
+        # Gets each of our own lines, with its markup.
+        self.copy_line: Callable[[str, dict[str, bool]], None] | None = None
         self._is_terminal = bool(wrapped and self.has_colour and self._screen.isatty())
         self._drawn_at = 0.0
         self._phases: dict[int, Phase] = {}
@@ -114,7 +116,9 @@ class Console:
             return [self.masked(each) for each in value]
         return self.mask(value) if isinstance(value, str) else value
 
-    def _line(self, text: str, **markup: bool) -> None:
+    def line(self, text: str, **markup: bool) -> None:
+        if self.copy_line:
+            self.copy_line(text, markup)
         self._raw_line(self.safe(text), **markup)
 
     def _raw_line(self, text: str, **markup: bool) -> None:
@@ -130,24 +134,24 @@ class Console:
 
     def header(self, text: str) -> None:
         if self.verbose:
-            self._line(text)
+            self.line(text)
 
     def show(self, notice: Notice, always: bool = False) -> None:
         if always or notice.warning or self.verbose:
-            self._line(PREFIX + notice.text, yellow=notice.warning)
+            self.line(PREFIX + notice.text, yellow=notice.warning)
 
     def plain(self, text: str) -> None:
-        self._line(text)
+        self.line(text)
 
     def alert(self, text: str) -> None:
-        self._line(PREFIX + text, red=True, bold=True)
+        self.line(PREFIX + text, red=True, bold=True)
 
     def last_line(self, text: str) -> None:
-        self._line(PREFIX + text, bold=True)
+        self.line(PREFIX + text, bold=True)
 
     def output(self, machine: str, text: str) -> None:
         if lines := [f"[{machine}] {line}" for line in text.split("\n") if line.strip()]:
-            self._line("\n".join(lines))
+            self.line("\n".join(lines))
 
     def setup_output(self, machine: str, text: str) -> None:
         if self._reporter and self._reporter.verbosity > 0:
@@ -178,4 +182,4 @@ class Console:
                 self._phases[machine.number] = machine.phase
                 self.show(Notice(describe_machine(machine)))
         if moment > self._screen.written_at + _LONGEST_SILENCE_S:
-            self._line(f"{PREFIX}{progress_line(progress)}; {phases_line(progress)}")
+            self.line(f"{PREFIX}{progress_line(progress)}; {phases_line(progress)}")

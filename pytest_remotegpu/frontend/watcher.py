@@ -4,19 +4,30 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from typing import Protocol
 
 from ..core.model import ForUser, Notice, ShowLog, ShowProgress
 from ..core.outputs import Output
-from ..engine.engine import Engine
-from ..engine.events import Collected, Ended, EngineEvent, Settled
+from ..engine.events import Collected, Ended, EngineEvent, Progress, Settled
 from .terminal import Console
 
 _FRAME_S = 0.05
 _FIRST_REMINDER_S, _LATER_REMINDERS_S = 5.0, 20.0
 
 
+class Feed(Protocol):
+    """An engine, or what stands in for one."""
+
+    @property
+    def progress(self) -> Progress: ...
+
+    def next_event(self, timeout: float) -> EngineEvent | None: ...
+
+    def interrupt(self, cause: str) -> None: ...
+
+
 class Watcher:
-    def __init__(self, engine: Engine, console: Console) -> None:
+    def __init__(self, engine: Feed, console: Console) -> None:
         self._engine, self._console = engine, console
         self._collected: Collected | None = None
         self._ended: Ended | None = None

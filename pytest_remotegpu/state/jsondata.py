@@ -2,12 +2,14 @@
 
 A field that has its default is left out, and a key that is no field is passed over. So a field with
 a default can be added to a stored class. Renaming one, or changing a default, changes the format.
+A field that may be of several types is a pair of the type's name and the value.
 """
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import enum
 import functools
 import json
 import types
@@ -30,18 +32,33 @@ def _defaults(kind: type) -> dict[str, object] | None:
     return names and {name: defaults.get(name, _NO_DEFAULT) for name in names}
 
 
+def _alternatives(hint: Any) -> list[Any]:
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    return [each for each in typing.get_args(hint) if each is not types.NoneType] * is_union
+
+
+@functools.cache
+def _of_several_types(kind: type) -> list[str]:
+    hints = typing.get_type_hints(kind)
+    return [name for name, hint in hints.items() if len(_alternatives(hint)) > 1]
+
+
 def to_data(value: object) -> Any:
     if value is None or isinstance(value, str | int | float):
         return value
-    if defaults := _defaults(typing.cast(type, type(value))):
+    if isinstance(value, enum.Enum):
+        return value.name
+    kind = typing.cast(type, type(value))
+    if (defaults := _defaults(kind)) is not None:
+        named = _of_several_types(kind)
         return {
-            name: to_data(each)
+            name: [type(each).__name__, to_data(each)] if name in named else to_data(each)
             for name, default in defaults.items()
             if (each := getattr(value, name)) != default
         }
     if isinstance(value, dict):
         # JSON's keys are text. The empty one stands for None.
-        return {key or "": to_data(each) for key, each in value.items()}
+        return {to_data(key) or "": to_data(each) for key, each in value.items()}
     return list(map(to_data, value)) if isinstance(value, tuple | list | frozenset) else str(value)
 
 
@@ -49,7 +66,7 @@ def from_data(kind: type[T], data: object) -> T:
     """Raises ValueError if `data` is not of that kind."""
     try:
         return typing.cast(T, _reader(typing.cast(Any, kind))(data))
-    except (TypeError, AttributeError, RecursionError) as error:
+    except (TypeError, AttributeError, LookupError, RecursionError) as error:
         raise ValueError(f"not a {kind.__name__}: {error}") from None
 
 
@@ -67,25 +84,31 @@ def _field_readers(kind: type) -> dict[str, _Reader]:
 @functools.cache
 def _reader(hint: Any) -> _Reader:
     origin, args = typing.get_origin(hint), typing.get_args(hint)
-    if origin in (typing.Union, types.UnionType):
-        (only,) = (_reader(each) for each in args if each is not types.NoneType)
+    if len(kinds := _alternatives(hint)) > 1:
+        by_name = {kind.__name__: _reader(kind) for kind in kinds}
+        return lambda data: by_name[data[0]](data[1])
+    if kinds:
+        only = _reader(kinds[0])
         return lambda data: None if data is None else only(data)
     if origin is typing.Literal:
         return lambda data: args[args.index(data)]
     if origin is dict:
         blank, each = None if typing.get_args(args[0]) else "", _reader(args[1])
-        return lambda data: {key or blank: each(value) for key, value in data.items()}
+        key = _reader(args[0])
+        return lambda data: {key(name or blank): each(value) for name, value in data.items()}
     if origin is tuple and ... not in args:
         parts = list(map(_reader, args))
         return lambda data: tuple(r(x) for r, x in zip(parts, _checked(data, list), strict=True))
     if origin:
         each = _reader(args[0])
         return lambda data: origin(map(each, _checked(data, list)))
-    if _defaults(hint):
+    if _defaults(hint) is not None:
         return functools.partial(_read_fields, hint)
     if hint is Path:
         return Path
-    kinds = (float, int) if hint is float else (hint,)
+    if isinstance(hint, enum.EnumMeta):
+        return hint.__getitem__
+    kinds = [float, int] if hint is float else [hint]
     return lambda data: _checked(data, *kinds)
 
 

@@ -64,6 +64,9 @@ class Spending:
             return None
         return self.cost_usd + sum(machine.cost(now) for machine in self.billing)
 
+    def is_billing(self, now: float) -> bool:
+        return any(machine.until > now for machine in self.billing)
+
 
 @dataclass
 class Month:
@@ -186,7 +189,7 @@ def _drop_old_records() -> None:
         old = [
             run
             for run in _runs(earlier)[:-_RUNS_KEPT]
-            if run.result != RUNNING and all(each.until < now for each in run.billing)
+            if run.result != RUNNING and not run.is_billing(now)
         ]
         ids = tuple(run.id for run in old)
         _write("earlier", _Earlier(_with_runs(earlier.months, old, now), ids))

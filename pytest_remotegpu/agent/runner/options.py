@@ -15,7 +15,7 @@ import pytest
 from ...protocol.spec import Job
 
 _ADDOPTS = "PYTEST_ADDOPTS"
-_FLAGS = ("--remote-gpu", "--remote-gpu-debug", "--remote-gpu-dry-run")
+_FLAGS = ("--remote-gpu", "--remote-gpu-debug", "--remote-gpu-dry-run", "--remote-gpu-detach")
 _NO_XDIST = {"numprocesses": 0, "dist": "no", "distload": False, "tx": []}
 _CONTROLLERS = {
     "newfirst": False,
