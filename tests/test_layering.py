@@ -38,7 +38,9 @@ MAY_IMPORT = {
     }
     | {*BASICS, "pytest", "rich", "coverage", "packaging"},
     "cli": {"frontend", "engine", "job", "state", "results", "github", "project", "links"}
-    | {"providers", "core", *BASICS, "pytest", "rich"},
+    | {"selftest", "providers", "core", *BASICS, "pytest", "rich"},
+    "selftest": {"frontend", "engine", "job", "project", "links", "providers", "core", "agent"}
+    | {*BASICS, "pytest"},
 }
 # The action's steps and a provider's commands are entry points, above the command line.
 MAY_IMPORT["github/action"] = (

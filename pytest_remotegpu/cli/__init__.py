@@ -10,7 +10,7 @@ from typing import Any
 
 from ..errors import USAGE, RemoteGpuError
 from ..providers.vast_serverless import commands as endpoint
-from . import detached, remote, results, runs
+from . import detached, remote, results, runs, selftest
 from .commands import add_command, for_accounts, for_offers
 
 
@@ -38,6 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     reap.add_argument("--dry-run", action="store_true", help="only show what would be destroyed")
     command("logs", "show a machine's output").add_argument("machine", help="its id in `ps`")
     command("doctor", "check the key, credit, ssh, git and settings", *for_offers())
+    selftest.add_commands(commands)
     runs.add_commands(commands)
     detached.add_commands(commands)
     remote.add_commands(commands)

@@ -146,6 +146,8 @@ class Limits:
     keep: float = 0.0
     # Whether a slow boot may be hedged with a second machine.
     hedges: bool = False
+    # How long a request to destroy may be held back on purpose, as `selftest` does.
+    destroy_delay: float = 0.0
 
 
 # Events: what the engine tells the core.

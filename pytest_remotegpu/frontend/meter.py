@@ -7,13 +7,12 @@ import dataclasses
 import threading
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from ..core.fleet.machine import State
 from ..engine.engine import Engine
 from ..engine.events import Progress
 from ..job.job import Job
-from ..results.model import Report
 from ..state.spending import Spending, SpendingFile, StillBilling, end_billing
 from . import bill
 
@@ -67,13 +66,18 @@ class Meter:
             ),
         )
 
-    def finish(self, result: str, report: Report, transfer_costs: Mapping[str, float]) -> None:
+    def finish(
+        self,
+        result: str,
+        exit_code: int | None,
+        outcomes: Iterable[str],
+        transfer_costs: Mapping[str, float],
+    ) -> None:
         self._is_over.set()
         if self._thread.is_alive():
             self._thread.join()
         record = self._record(self._engine.progress, transfer_costs)
-        tests = Counter(entry["outcome"] for entry in report["tests"])
         self._file.write(
-            dataclasses.replace(record, result=result, exit_code=report["exit_code"], tests=tests)
+            dataclasses.replace(record, result=result, exit_code=exit_code, tests=Counter(outcomes))
         )
         self._file.close()

@@ -162,7 +162,8 @@ class RemoteRun:
         if not self._write_report(report):
             code = report["exit_code"] = with_loose_ends
         if self._meter and settled:
-            self._meter.finish(self._result(code, outcome), report, settled.transfer_costs)
+            outcomes = (entry["outcome"] for entry in report["tests"])
+            self._meter.finish(self._result(code, outcome), code, outcomes, settled.transfer_costs)
         if tables := tables_of(report):
             width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
             console.plain(f"\n{as_text(tables, width)}\n")

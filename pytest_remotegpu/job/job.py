@@ -25,7 +25,13 @@ from .variables import UnsentVariables
 
 
 class Job:
-    def __init__(self, request: Request, provider: Provider, secrets: dict[str, str]) -> None:
+    def __init__(
+        self,
+        request: Request,
+        provider: Provider,
+        secrets: dict[str, str],
+        source: type[Source] = Source,
+    ) -> None:
         self.request = request
         self.provider = provider
         self.settings = settings = provider.settings
@@ -48,7 +54,7 @@ class Job:
             arguments.output_files, settings.artifacts, layout.here, request.cache
         )
         layout.outputs.update(outputs.leftovers)
-        self.source = Source(provider, layout)
+        self.source = source(provider, layout)
         if what := self._what_needs_a_live_link():
             self.source.insist_on_live_link(what)
         self.snapshots = SnapshotPlan(request, settings)

@@ -87,6 +87,8 @@ class Route:
     # The agent's folder there.
     home: str
     environment: Mapping[str, str] | None = None
+    # Tells it from the machine's other routes, such as `direct` or `proxy`.
+    name: str = ""
 
 
 @dataclass(frozen=True)
@@ -244,6 +246,10 @@ class Provider(abc.ABC):
     def transfer_costs(self, since: float) -> dict[str, float]:
         """Dollars billed for traffic, by machine, as far as the provider knows them yet."""
         return {}
+
+    def charges(self, since: float) -> dict[str, float] | None:
+        """All dollars billed, by machine, for `selftest`. None if the provider does not tell."""
+        return None
 
 
 compat.add_old_members(Provider)

@@ -119,9 +119,7 @@ class Watchdog:
         return "" if status == 200 else f"the provider's API answers it with HTTP {status}"
 
     def tend(self) -> None:
-        """Answer the agent's question, and on the logs link keep the agent running."""
-        if read(self.home + "/obstacle") == "?":
-            write(self.home + "/obstacle", self.obstacle())
+        """On the logs link, keep the agent running."""
         if self.orders.get("loader") and (not self.agent or self.agent.poll() is not None):
             command = [sys.executable, "-I", "-c", self.orders["loader"]]
             self.agent = subprocess.Popen(command, env=self.environment, stdin=subprocess.DEVNULL)
@@ -137,5 +135,7 @@ class Watchdog:
                 print("remotegpu: time is up; " + self.end(), flush=True)
                 self.next_call = time.monotonic() + 3
             with contextlib.suppress(OSError):
+                if read(self.home + "/obstacle") == "?":  # The agent's question.
+                    write(self.home + "/obstacle", self.obstacle())
                 self.tend()
             time.sleep(0.5)

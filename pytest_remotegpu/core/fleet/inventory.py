@@ -223,4 +223,5 @@ class Inventory:
             return True
         latest = max([self._closed_at, *(machine.answered_at or 0 for machine in present)])
         unclear = any(machine.state is State.UNCLEAR for machine in present)
-        return now > latest + DESTROY_PATIENCE_S + (15 if unclear else 0)
+        patience = self.limits.destroy_delay + DESTROY_PATIENCE_S + (15 if unclear else 0)
+        return now > latest + patience

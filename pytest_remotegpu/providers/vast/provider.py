@@ -58,16 +58,20 @@ def _status(row: Row, is_public: bool) -> tuple[Status, str]:
     return Status.STARTING, message or actual
 
 
+def _address(host: str, port: object) -> tuple[str, int] | None:
+    is_usable = re.fullmatch(r"\w[\w.:-]*", host) and str(port).strip().isdecimal()
+    return (host, int(str(port))) if is_usable else None
+
+
+def _proxy(row: Row) -> tuple[str, int] | None:
+    return _address(_text(row, "ssh_host"), row.get("ssh_port"))
+
+
 def _addresses(row: Row) -> tuple[tuple[str, int], ...]:
     direct = None
     with contextlib.suppress(LookupError, TypeError):
-        direct = row["ports"]["22/tcp"][0]["HostPort"]
-    pairs = [(_text(row, "public_ipaddr"), direct), (_text(row, "ssh_host"), row.get("ssh_port"))]
-    return tuple(
-        (host, int(str(port)))
-        for host, port in pairs
-        if re.fullmatch(r"\w[\w.:-]*", host) and str(port).strip().isdecimal()
-    )
+        direct = _address(_text(row, "public_ipaddr"), row["ports"]["22/tcp"][0]["HostPort"])
+    return tuple(filter(None, (direct, _proxy(row))))
 
 
 def _instance(row: Row, is_public: bool) -> Instance:
@@ -123,6 +127,8 @@ class VastProvider(ApiProvider):
         self.prepare(Workload())
         self._shows_no_credit = False
         self._attached: set[str] = set()
+        # The addresses that belong to Vast's SSH proxy, and not to a host.
+        self._proxies: set[tuple[str, int] | None] = set()
 
     @property
     def secrets(self) -> tuple[str, ...]:
@@ -204,7 +210,9 @@ class VastProvider(ApiProvider):
         return self.api.create(offer.id, request, self.renting_stopped)
 
     def instances(self, labels: Collection[str] | None = None) -> list[Instance]:
-        return [_instance(row, not self.settings.image) for row in self.api.instances(labels)]
+        rows = self.api.instances(labels)
+        self._proxies.update(_proxy(row) for row in rows)
+        return [_instance(row, not self.settings.image) for row in rows]
 
     def destroy(self, ids: Sequence[str]) -> None:
         self.api.destroy(ids)
@@ -230,8 +238,14 @@ class VastProvider(ApiProvider):
         # The watchdog writes this script, once the deadline is armed.
         remote = f'exec "$HOME/remotegpu/python" -I -c {shlex.quote(source)}'
         return [
-            Route([*ssh, "-p", str(port), f"root@{host}", remote], MACHINE_HOME, ssh_environment())
+            Route(
+                [*ssh, "-p", str(port), f"root@{host}", remote],
+                MACHINE_HOME,
+                ssh_environment(),
+                name,
+            )
             for host, port in instance.addresses
+            for name in ["proxy" if (host, port) in self._proxies else "direct"]
         ]
 
     def read_log(self, instance_id: str) -> str:
@@ -245,3 +259,10 @@ class VastProvider(ApiProvider):
                     name = _text(row, "source").removeprefix("instance-")
                     costs[name] = costs.get(name, 0.0) + (number(item, "amount") or 0.0)
         return costs
+
+    def charges(self, since: float) -> dict[str, float]:
+        totals: dict[str, float] = {}
+        for row in self.api.charges(since, self.now()):
+            name = _text(row, "source").removeprefix("instance-")
+            totals[name] = totals.get(name, 0.0) + (number(row, "amount") or 0.0)
+        return totals
