@@ -165,13 +165,14 @@ class PluginComparison(Comparison):
         try:
             return self.plugin.output(self.project.path, result.output)
         except (OSError, ValueError) as error:
-            return repr(error)
+            return error
 
     def run(self, providers):
         self.install("wheel", self.name, *self.plugin.needs)
         self.project.write(self.plugin.files)
         self.project.commit()
         self.expect()
+        assert self.output is None or (self.output and not isinstance(self.output, Exception))
         self.through_local()
 
 

@@ -204,7 +204,9 @@ PLUGINS = {
             django_user_model.objects.create(username="one")
             assert django_user_model.objects.count() == 1
         """,
+        "--nomigrations",
         files=DJANGO,
+        needs=("django",),
     ),
     "pytest-env": plugin(
         "def test_it(): assert os.environ['COLOUR'] == 'red'",

@@ -239,4 +239,5 @@ class Fields:
             status,
             each(data.get("extras", []), self.data),
             self.data(data["details"]) if "details" in data else "",
+            "no_phase" in data and (when, outcome) == ("call", "failed"),
         )

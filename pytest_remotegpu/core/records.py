@@ -34,6 +34,7 @@ class Report(NamedTuple):
     # As JSON. `null` stands for one that could not be read.
     extras: tuple[str, ...] = ()
     details: str = ""
+    no_phase: bool = False
 
 
 class Warned(NamedTuple):

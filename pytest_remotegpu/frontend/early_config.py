@@ -19,6 +19,15 @@ def hide_project(config: pytest.Config) -> None:
     sys.path[:] = [entry for entry in sys.path if entry not in shadows]
 
 
+def _switch_off_django(config: pytest.Config) -> None:
+    """pytest-django would import the project's settings and apps. Its options stay known."""
+    for hook in config.hook.pytest_load_initial_conftests.get_hookimpls():
+        # That hook is being called already, so blocking the plugin comes too late for it.
+        if hook.plugin_name == "django":
+            hook.function = lambda *_: None  # type: ignore[misc]
+    config.pluginmanager.set_blocked("django")
+
+
 def take_over(config: pytest.Config, parser: pytest.Parser, args: list[str]) -> None:
     early = config.known_args_namespace
     early.noconftest = True
@@ -28,6 +37,7 @@ def take_over(config: pytest.Config, parser: pytest.Parser, args: list[str]) -> 
     compat.accept_unknown_config_keys(config)
     config.getini("filterwarnings").clear()
     early.pythonwarnings = []
+    _switch_off_django(config)
     if hasattr(early, "numprocesses"):
         early.numprocesses, early.dist, early.distload = 0, "no", False
         args.insert(args.index("--") if "--" in args else len(args), "-n0")

@@ -112,7 +112,8 @@ def phase_report(
     if report.crash and not report.crash[0]:
         # The daemon does not know where the test is that has killed its process.
         report = report._replace(crash=(test.path, (test.line or 0) + 1, report.crash[2]))
-    extra: dict[str, Any] = {"when": report.when, "outcome": report.outcome}
+    when = "???" if report.no_phase else report.when
+    extra: dict[str, Any] = {"when": when, "outcome": report.outcome}
     extra.update(reporter_attributes(report))
     for name in ("wasxfail", "subtest"):
         if getattr(report, name) is not None:

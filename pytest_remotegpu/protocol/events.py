@@ -24,6 +24,8 @@ class Report(TypedDict, total=False):
     """A test report or collect report of pytest's. Tracebacks travel as rendered text."""
 
     when: str
+    # pytest-forked's report of a crash names none. It counts as the call, but JUnit has an error.
+    no_phase: bool
     outcome: str
     ms: int
     # Only for a collect report.

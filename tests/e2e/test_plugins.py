@@ -265,6 +265,7 @@ def test_a_crash_under_pytest_forked_costs_no_machine(project):
     plain = project.pytest(*load("pytest-forked"), "--forked")
     assert (result.code, result.text.splitlines()[-1]) == (1, plain.text.splitlines()[-1]), result
     assert (len(result.outcomes), len(result.report["machines"])) == (3, 1)
+    assert outcomes(result) == outcomes(plain)
     assert "CRASHED with signal 11" in result.output
 
 
@@ -294,6 +295,20 @@ def test_the_ids_of_a_module_outside_the_rootdir_are_unchanged(project):
     listed = project.pytest(*args, "--collect-only", "-q", env=env).output.splitlines()[:2]
     assert list(result.outcomes) == listed, result
     assert result.cases == project.pytest(*args, env=env).cases
+
+
+def test_pytest_django_imports_the_settings_only_on_the_machine(project):
+    source, notes = tally(project)
+    stand_in = """
+    def pytest_addoption(parser): parser.addoption("--ds")
+    def pytest_load_initial_conftests(): __import__("settings")
+    def pytest_configure(config): __import__(config.option.ds)
+    """
+    settings = f"import os\n{source}note('REMOTE_GPU_SHARD' in os.environ)"
+    project.write({"../site/django.py": stand_in, "../site/settings.py": settings, **passing(1)})
+    env = {"PYTHONPATH": str(project.base / "site")}
+    result = project.local("-pdjango", "--ds", "settings", env=env)
+    assert (result.code, set(notes())) == (0, {"True"}), result
 
 
 def test_each_annotation_comes_once(project):

@@ -54,12 +54,13 @@ def _integer(value: object) -> int:
 
 def report_data(report: Any, job: Job, status: Any) -> Report:
     """A test or collect report. One that a plugin has made unreadable becomes a failure."""
-    # pytest-forked has "???" for a test that crashed.
     is_collecting = isinstance(report, pytest.CollectReport)
     when = report.when if report.when in ("setup", "teardown") else "call"
     data = Report(when="collect" if is_collecting else when)
     try:
         _fill(data, report, job["colour"], status)
+        if report.when == "???":
+            data["no_phase"] = True
         if job["reporters"]:
             from .reporters import add_reporter_data
 
