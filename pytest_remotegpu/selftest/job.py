@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import contextlib
 import os
 import shlex
 from collections.abc import Sequence
@@ -105,14 +104,16 @@ class FullSizeSpecs(Specs):
 
     def for_logs_link(self, shard: Shard, gpus: int) -> tuple[str, dict[str, str]]:
         traits = self._job.provider.traits
-        self._variables[_NOISE] = fitting = ""
-        loader, variables = super().for_logs_link(shard, gpus)
-        # How well the noise compresses is not known exactly, so it is added in shrinking steps.
-        for _ in range(4):
-            used = len(loader) + sum(map(len, variables.values()))
-            room = traits.variables_room + traits.loader_room - used
-            self._variables[_NOISE] = fitting + base64.b64encode(os.urandom(room // 2)).decode()
-            with contextlib.suppress(UsageError):
-                loader, variables = super().for_logs_link(shard, gpus)
-                fitting = self._variables[_NOISE]
-        return loader, variables
+        noise = base64.b64encode(os.urandom(traits.variables_room + traits.loader_room)).decode()
+        self._variables[_NOISE] = ""
+        request = super().for_logs_link(shard, gpus)
+        # How well the noise compresses is not known, so its length is found by bisection.
+        fits, too_long = 0, len(noise)
+        while too_long - fits > 1:
+            length = (fits + too_long) // 2
+            self._variables[_NOISE] = noise[:length]
+            try:
+                request, fits = super().for_logs_link(shard, gpus), length
+            except UsageError:
+                too_long = length
+        return request
