@@ -217,6 +217,16 @@ runs:
           ${{ steps.prepare.outputs.history-own }}
           ${{ steps.prepare.outputs.history-shared }}
 
+    - name: Restore what the machines have compiled
+      if: steps.prepare.outputs.cache != ''
+      uses: actions/cache/restore@55cc8345863c7cc4c66a329aec7e433d2d1c52a9 # v6.1.0
+      with:
+        path: ${{ steps.prepare.outputs.cache }}
+        key: ${{ steps.prepare.outputs.cache-own }}${{ steps.check.outputs.label }}
+        restore-keys: |
+          ${{ steps.prepare.outputs.cache-own }}
+          ${{ steps.prepare.outputs.cache-shared }}
+
     - name: Restore the baseline
       if: steps.prepare.outputs.baseline != ''
       uses: actions/cache/restore@55cc8345863c7cc4c66a329aec7e433d2d1c52a9 # v6.1.0
@@ -297,3 +307,11 @@ runs:
         ACTION_LABEL: ${{ steps.check.outputs.label }}
         INPUT_API_KEY: ${{ inputs.api-key }}
       run: exec "$ACTION_PYTHON" -Ium pytest_remotegpu.github.action sweep
+
+    # Last, since it may take minutes, and no machine should wait for that.
+    - name: Save what the machines have compiled
+      if: always() && steps.finish.outputs.save-cache == 'true'
+      uses: actions/cache/save@55cc8345863c7cc4c66a329aec7e433d2d1c52a9 # v6.1.0
+      with:
+        path: ${{ steps.prepare.outputs.cache }}
+        key: ${{ steps.prepare.outputs.cache-own }}${{ steps.check.outputs.label }}

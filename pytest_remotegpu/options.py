@@ -188,6 +188,12 @@ class CommonSettings:
     build: str | None = _setting(
         values.text, None, "shell command run once per machine after the install"
     )
+    cache: tuple[str, ...] = _setting(
+        values.caches,
+        "",
+        "what to carry from run to run: compile, build, or a folder on the machine",
+        repeatable=True,
+    )
     check: str | None = _setting(
         values.text,
         None,

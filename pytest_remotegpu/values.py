@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import posixpath
 import re
 from collections.abc import Callable
 
@@ -130,6 +131,23 @@ def lines(value: object) -> tuple[str, ...]:
 
 def names(value: object) -> tuple[str, ...]:
     return tuple(name.strip() for line in lines(value) for name in line.split(",") if name.strip())
+
+
+def caches(value: object) -> tuple[str, ...]:
+    found = []
+    for name in names(value):
+        folder = posixpath.normpath(name)
+        if name.lower() in ("compile", "build"):
+            found.append(name.lower())
+        elif name.lower() in ("none", "off"):
+            continue
+        elif "/" not in name or "$" in name:
+            raise ValueError("expected compile, build, or a folder such as ~/weights or ./data")
+        elif not folder.strip("~./") or folder in ("/root", "/home", "/tmp", "/usr"):
+            raise ValueError("expected a folder of its own, such as ~/weights or ./data")
+        else:
+            found.append(folder if folder.startswith(("~/", "/", "../")) else f"./{folder}")
+    return tuple(dict.fromkeys(found))
 
 
 def packages(value: object) -> tuple[str, ...]:

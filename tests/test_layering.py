@@ -22,9 +22,20 @@ MAY_IMPORT = {
     "github": {"results", "core", *BASICS, "requests", "tenacity"},
     "testing": {"cli", "engine", "state", "providers", "links", "core", *BASICS}
     | {"pytest", "junitparser"},
+    "cache": {"core", *BASICS},
     "state": {"providers", "results", "core", *BASICS, "filelock"},
-    "job": {"state", "engine", "results", "project", "links", "providers", "core", *BASICS},
-    "engine": {"state", "project", "links", "providers", "core", *BASICS},
+    "job": {
+        "cache",
+        "state",
+        "engine",
+        "results",
+        "project",
+        "links",
+        "providers",
+        "core",
+        *BASICS,
+    },
+    "engine": {"cache", "state", "project", "links", "providers", "core", *BASICS},
     "frontend": {
         "engine",
         "job",
@@ -44,7 +55,7 @@ MAY_IMPORT = {
 }
 # The action's steps and a provider's commands are entry points, above the command line.
 MAY_IMPORT["github/action"] = (
-    MAY_IMPORT["cli"] | MAY_IMPORT["github"] | {"cli", "coverage", "filelock"}
+    MAY_IMPORT["cli"] | MAY_IMPORT["github"] | {"cache", "cli", "coverage", "filelock"}
 )
 MAY_IMPORT["providers/vast_serverless/commands"] = MAY_IMPORT["cli"] | {"cli"}
 NOT_IN_THE_CORE = {"os", "io", "time", "datetime", "random", "socket", "subprocess", "threading"}

@@ -45,6 +45,8 @@ class Offer:
     cpu_speed: float = 0.0
     # The name of the provider that has made the offer. The engine fills it in.
     provider: str = ""
+    # For traffic in either direction. The cache adds what it moves to `transfer_usd`.
+    usd_per_gb: float = 0.0
 
     @property
     def flavor(self) -> str:

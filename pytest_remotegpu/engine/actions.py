@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import shutil
 import subprocess
 import tempfile
@@ -27,6 +28,7 @@ from ..project.worktree import WorkTree, pack
 from ..protocol.commands import Start
 from ..providers.base import Launch
 from ..state.ledger import Ledger
+from .caching import Caching
 from .reap import destroy_confirmed
 from .spec import RunSpec
 from .warm_pool import WarmPool
@@ -56,6 +58,7 @@ class Performer:
         self._upload: Future[Path] | None = None
         self._packings: list[Future[Path]] = []
         self._has_checked_fallback = False
+        self.caching = Caching(spec.cache_folder, run.fleet, provider.now, post)
         self._folder = Path(tempfile.mkdtemp(prefix="remotegpu-"))
         self._key = self._make_key() if spec.tree and provider.traits.needs_ssh_key else None
         expires = run.fleet.latest + 3600
@@ -262,14 +265,15 @@ class Performer:
             return LogsLink(*common)
         job_specs = spec.profile_of(machine.kind).job_specs
         job = job_specs.for_machine(self._run.place_of(machine), machine.offer.count, True)
+        ask_cache = functools.partial(self.caching.ask, machine)
         if machine.was_warm and spec.tree:
             changes = self._pool.changes(machine)
             job["source"].update({"deleted": changes.to_delete, "partial": changes.is_partial})
             changed = dataclasses.replace(spec.tree, files=changes.to_send)
             upload = self._start_packing(changed, machine.name)
-            link = StreamLink(*common, self._pool.key_of(machine), upload)
+            link = StreamLink(*common, self._pool.key_of(machine), upload, ask_cache)
         else:
-            link = StreamLink(*common, self._key, self._whole_upload())
+            link = StreamLink(*common, self._key, self._whole_upload(), ask_cache)
         link.send(Start(do="start", job=job))
         return link
 

@@ -222,6 +222,8 @@ class Engine:
             self._performer.close(all_gone=not survivors)
             if self._sync:
                 self._sync.close()
+            for notice in self._performer.caching.close():
+                self._events.put(notice)
             remember_hosts(self._run.fleet.machines, self._provider)
             self.progress = progress_of(self._run, self._started, self._provider.now())
             transfer_costs = self._fetch_transfer_costs()

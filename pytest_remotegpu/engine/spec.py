@@ -63,6 +63,8 @@ class RunSpec:
     live: bool
     # The GPU model on which the plans' durations were measured.
     last_gpu: str | None
+    # The project's part of the store, with the `cache` setting.
+    cache_folder: Path | None = None
 
     def profile_of(self, kind: MachineSpec) -> ProfileSpec:
         return self.profiles[kind.variant.profile]

@@ -103,6 +103,7 @@ class Job:
             "`keep`": self.settings.keep,
             "`remotegpu exec`": self.arguments.command,
             "`sync-back`": self.settings.sync_back,
+            "`cache`": self.settings.cache,
         }
         return next((name for name, is_used in features.items() if is_used), None)
 

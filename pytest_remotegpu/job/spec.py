@@ -9,6 +9,7 @@ import shutil
 import uuid
 from collections.abc import Callable
 
+from ..cache.store import scope_folder
 from ..core import decode
 from ..core.shards.plan import pin_files
 from ..engine.spec import ProfileSpec, RunSpec
@@ -53,6 +54,7 @@ def _for_setting_up(job: Job, profile: Profile) -> SetupSpec:
         "adopt_orphans": bool(settings.keep) or not traits.fresh,
         "check": profile.check,
         "keep": bool(settings.keep),
+        "caches": None,
         "secrets": [entry.partition("=")[0] for entry in settings.secret],
         "worker_per_gpu": traits.worker_per_gpu or settings.count > 1,
     }
@@ -144,6 +146,10 @@ class Specs:
         }
         spec["shard"], spec["shards"] = place
         spec["watch_files"] = live and not job.source.in_place
+        # Without the setting, a machine that starts cold only says how long it has compiled.
+        if live and (job.settings.cache or job.provider.traits.fresh):
+            image = self._profile.provider.image or ""
+            spec["caches"] = {"parts": list(job.settings.cache), "image": image}
         spec["worker_per_gpu"] |= gpus > 1
         if job.has_one_worker:
             spec["workers"], spec["worker_per_gpu"] = 1, False
@@ -216,4 +222,7 @@ def run_spec(
         is_output=job.layout.is_output,
         live=job.source.live,
         last_gpu=job.last_gpu,
+        cache_folder=scope_folder(job.provider.name, job.request.rootdir)
+        if job.settings.cache
+        else None,
     )

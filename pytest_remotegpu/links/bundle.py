@@ -69,8 +69,8 @@ def _quoted(text: str) -> str:
 
 @functools.cache
 def _live_program() -> str:
-    patterns = ("protocol/*.py", "agent/daemon/*.py", "agent/setup/*.py", "agent/runner/*.py")
-    paths = sorted(path for pattern in patterns for path in _PACKAGE.glob(pattern))
+    folders = ("protocol", "agent/daemon", "agent/setup", "agent/runner", "agent/cache")
+    paths = sorted(path for folder in folders for path in _PACKAGE.glob(f"{folder}/*.py"))
     modules = {path.relative_to(_PACKAGE).as_posix(): path.read_text() for path in paths}
     return _program(_LIVE_ENTRY, modules)
 

@@ -8,14 +8,14 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
 from ..core.decode import Validator
 from ..core.model import Event, Status
-from ..errors import MachineGone, ProviderError
-from ..protocol import commands
+from ..errors import MachineGone, ProtocolError, ProviderError
+from ..protocol import cache, commands
 from ..protocol.journal import GONE, HEARTBEAT, READY, dump
 from ..providers.base import Provider, Route, Tunnel
 from ..text import format_duration
@@ -26,6 +26,7 @@ from .decoding import FrameDecoder, LineSplitter, StreamDecoder
 from .tunnel import TunnelConnection
 
 _READY = re.compile(READY + rb" ([0-9]{1,9}) ([0-9]{1,15})\n")
+_CACHE_REQUEST = re.compile(cache.REQUEST_TAG + rb"([0-9]{1,9}) (.*)\n")
 _CHUNK_BYTES = 1 << 17
 _LOGIN_S = 30.0
 QUIT_S = 10.0
@@ -44,6 +45,7 @@ class StreamLink(Link):
         provider: Provider,
         key: Path | None,
         upload: Future[Path] | None,
+        ask_cache: Callable[[bytes], Future[tuple[cache.Answer, bytes]]] | None = None,
     ) -> None:
         super().__init__(machine, validator, post)
         self._provider = provider
@@ -56,6 +58,9 @@ class StreamLink(Link):
         # Every command so far. On each connection the agent says how many it has received.
         self._outbox: list[bytes] = []
         self._until: float | None = None
+        self._ask_cache = ask_cache
+        # The number of the machine's latest request for the cache, and the reply to it.
+        self._cache_number, self._cache_reply = 0, b""
         self._changed = threading.Condition()
         self._was_ready = False
         # Why there is no point in connecting again, once that is known.
@@ -187,7 +192,9 @@ class StreamLink(Link):
         def bodies(lines: list[bytes]) -> Iterator[bytes]:
             for line in lines:
                 if greeting.done():
-                    if line != HEARTBEAT and (body := self._decoder.body_of(line)) is not None:
+                    if line.startswith(cache.REQUEST_TAG):
+                        self._answer_cache_request(line)
+                    elif line != HEARTBEAT and (body := self._decoder.body_of(line)) is not None:
                         yield body
                 # Before the greeting there may be a banner, or a start-up file's output.
                 elif found := _READY.fullmatch(line):
@@ -200,6 +207,23 @@ class StreamLink(Link):
             login_by, self._expect_by = self._expect_by, None
             self._deliver(bodies(splitter.feed(data)))
             self._expect_by = time.monotonic() + self._silence if greeting.done() else login_by
+
+    def _answer_cache_request(self, line: bytes) -> None:
+        found = _CACHE_REQUEST.fullmatch(line)
+        if not (found and self._ask_cache):
+            raise ProtocolError("a malformed request for the cache")
+        number = int(found[1])
+        if number == self._cache_number:
+            return
+        asked = self._ask_cache(found[2])
+        while not wait([asked], 0.1).done:
+            if self._closed.is_set():
+                return
+        answer, data = asked.result()
+        reply = cache.Reply(do="cache", number=number, answer=answer, size=len(data))
+        with self._changed:
+            self._cache_number, self._cache_reply = number, _line(reply) + data
+            self._changed.notify_all()
 
     def _write(
         self,
@@ -223,7 +247,7 @@ class StreamLink(Link):
     def _outgoing(self, sent: int, uploaded: int, ended: threading.Event) -> Iterator[bytes]:
         """What to write: the upload, then the commands. A lease renewal goes ahead of both."""
         yield _line(commands.Follow(do="follow", after=self._decoder.count))
-        until, upload = None, self._upload
+        until, upload, replied = None, self._upload, b""
         while not ended.is_set():
             if self._closed.is_set():
                 if self._stays:
@@ -234,6 +258,8 @@ class StreamLink(Link):
                 yield _line(
                     commands.Lease(do="lease", until=until, seconds=until - self._provider.now())
                 )
+            elif self._cache_reply != replied:
+                yield (replied := self._cache_reply)
             elif upload and upload.done() and not upload.exception():
                 with upload.result().open("rb") as archive:
                     archive.seek(uploaded)
@@ -249,7 +275,8 @@ class StreamLink(Link):
             else:
                 with self._changed:
                     idle = upload or sent >= len(self._outbox)
-                    if idle and self._until == until and not self._closed.is_set():
+                    is_current = self._until == until and self._cache_reply == replied
+                    if idle and is_current and not self._closed.is_set():
                         self._changed.wait(0.05 if upload else 1)
 
 

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 from typing import Literal, TypedDict, Union
 
+from .cache import Reply
 from .spec import JobSpec
 
 # Half-open ranges of indices, in the order in which to run them.
@@ -120,4 +121,4 @@ class Quit(TypedDict):
 
 
 WorkerCommand = Union[Collect, Run, Steal]
-Command = Union[WorkerCommand, Start, Stop, Finish, Keep, Follow, Lease, Chunk, Quit]
+Command = Union[WorkerCommand, Start, Stop, Finish, Keep, Follow, Lease, Chunk, Reply, Quit]

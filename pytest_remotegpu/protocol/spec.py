@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, TypedDict
 if TYPE_CHECKING:
     from typing_extensions import NotRequired
 
+    from .cache import CacheSpec
     from .files import Rule
 
 # Under `remotegpu exec`: the id of the one test, and the name of the number that holds its code.
@@ -67,6 +68,8 @@ class SetupSpec(TypedDict):
     adopt_orphans: bool
     # Whether a later run may use this machine.
     keep: bool
+    # What to carry from run to run. Only on a live link.
+    caches: CacheSpec | None
     # The names in `env` whose values must not be written to disk.
     secrets: list[str]
     # Test processes per GPU, or 0 to choose by memory and cores.

@@ -1,7 +1,10 @@
 """Which checkouts are trusted, and what the others' runs get. The steps run in this process."""
 
+import shutil
+
 import pytest
 
+from pytest_remotegpu.cache.store import Store, scope_folder
 from pytest_remotegpu.github.action import check
 from tests.github.reports import RED, run_report
 from tests.simulators.github.api import FORK, REPOSITORY, pull_request_data
@@ -197,6 +200,7 @@ def test_no_secret_and_nothing_that_lasts(act, project, branches):
         "keep = '5m'",
         "ref = 'main'",
         "sync-back = ['*']",
+        "cache = ['compile']",
     )
     env = {"REMOTE_GPU_ENV": "D=private", "B": "private", "C": "private", "HF_PROXY_TOKEN": "t"}
     inputs = {**UNTRUSTED, "args": "--remote-gpu-secret C", "baseline": "auto"}
@@ -205,11 +209,38 @@ def test_no_secret_and_nothing_that_lasts(act, project, branches):
     assert (settings.env, settings.secret) == (("A=public",), ())
     assert (settings.keep, settings.ref, "HF_PROXY_TOKEN" in variables) == (None, None, False)
     assert not settings.sync_back
+    assert not settings.cache
     assert "does not get D, C" in job.messages("warning")[0]
     for name in ("XDG_STATE_HOME", "XDG_CACHE_HOME"):
         assert variables[name].startswith(str(act.repository.temp))
     assert act.repository.caches == []
     assert not [each for each in act.repository.server.artifacts if "baseline" in each["name"]]
+
+
+def test_the_cache_is_restored_and_saved_only_with_news_of_our_own(act, api, project, branches):
+    sha = branches()
+    api.pull_requests = {7: pull_request_data(REPOSITORY, sha)}
+    found = []
+
+    def run(adds, event, **inputs):
+        def meanwhile():
+            store = Store(scope_folder("vast", project.path))
+            found.append(len((store.find("entry") or ("", {}))[1]))
+            if adds:
+                (draft := store.new_draft()).touch()
+                store.add("entry", draft, False, ())
+
+        inputs["args"] = "--remote-gpu-cache=compile"
+        act(inputs, event, meanwhile=meanwhile, env={"GITHUB_SHA": sha})
+        shutil.rmtree(project.base / "home/.cache", ignore_errors=True)
+        return sum("remotegpu-cache" in key for _, key, _, _ in act.repository.caches)
+
+    assert run(True, on_branch("push")) == 1
+    assert run(False, on_branch("push")) == 1
+    assert run(True, DISPATCH, **{"pull-request": "7", "trusted": "true"}) == 1
+    assert run(True, DISPATCH, **UNTRUSTED) == 1
+    assert run(True, pull_request()) == 2
+    assert found == [0, 1, 1, 0, 1]
 
 
 def test_a_working_directory_that_links_out_is_not_entered(act, project, branches):

@@ -18,6 +18,7 @@ from typing import IO
 from ...protocol.commands import Attach, Command, Stop
 from ...protocol.events import Hello, Kept, Phase
 from ...protocol.journal import GONE, HEARTBEAT, READY, Journal
+from ..cache.channel import Channel
 from ..setup.upload import archive_path
 from ..setup.venv import remove_home
 from .lease import ask_watchdog, set_deadline
@@ -35,6 +36,7 @@ class Agent:
         os.environ[_OWNER_VARIABLE] = home
         self.journal = Journal(os.path.join(home, "journal"))
         self.supervisor = Supervisor(home, self.journal)
+        self.cache_channel = self.supervisor.cache_channel = Channel(self.journal.changed)
         self.obeyed = 0
         self.uploaded = 0
         self.expires = float("inf")
@@ -67,6 +69,8 @@ class Agent:
                 self.journal.append(Phase(t="phase", name="uploading"))
             with open(archive_path(self.home), "ab") as archive:
                 self.uploaded += archive.write(reader.read(command["size"]))
+        elif command["do"] == "cache":
+            self.cache_channel.receive(command, reader.read(command["size"]))
         elif command["do"] == "keep":
             self.keep(command["until"])
         elif command["do"] == "quit":
@@ -76,15 +80,22 @@ class Agent:
             self.supervisor.obey(command)
 
     def send_journal(self, after: int, writer: IO[bytes]) -> None:
-        journal = self.journal
+        journal, asked = self.journal, b""
+
+        def has_news() -> bool:
+            return journal.size > file.tell() or self.cache_channel.request not in (b"", asked)
+
         with contextlib.suppress(OSError, ValueError), open(journal.path, "rb") as file:
             for _ in range(after):
                 file.readline()
             while True:
                 with journal.changed:
-                    journal.changed.wait_for(lambda: journal.size > file.tell(), HEARTBEAT_S)
-                    waiting = journal.size - file.tell()
+                    journal.changed.wait_for(has_news, HEARTBEAT_S)
+                    waiting, request = journal.size - file.tell(), self.cache_channel.request
                 writer.write(file.read(min(waiting, 1 << 20)) or HEARTBEAT)
+                # Only between two records.
+                if waiting <= 1 << 20 and request != asked:
+                    writer.write(asked := request)
                 writer.flush()
                 # Quick tests travel in batches, so that the controller need not wake for each.
                 if self.supervisor.has_quick_tests():

@@ -26,6 +26,7 @@ from .process import ForkServer
 from .worker import Worker
 
 if TYPE_CHECKING:
+    from ..cache.channel import Channel
     from .isolation import FileIsolation
     from .session import Session
 
@@ -37,6 +38,7 @@ class Supervisor:
     job: Job
     machine: Machine
     server: ForkServer
+    cache_channel: Channel
 
     def __init__(self, home: str, journal: Journal) -> None:
         self.home = home
@@ -107,7 +109,12 @@ class Supervisor:
         self.job = job = cast(Job, {**spec, "home": self.home, "root": os.path.realpath(root)})
         self.journal.output_left = job["output_limit"]
         self.machine = machine = Machine(job, self.journal)
-        machine.prepare()
+        if job["caches"]:
+            from ..cache.caches import Caches
+
+            Caches(self, job["caches"]).prepare_machine()
+        else:
+            machine.prepare()
         # No longer than plain pytest's folder, since a socket's path has only 108 bytes.
         variables = machine.environment
         temp_root = variables.get("PYTEST_DEBUG_TEMPROOT") or variables.get("TMPDIR")

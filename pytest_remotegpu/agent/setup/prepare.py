@@ -9,6 +9,7 @@ import re
 import shlex
 import shutil
 import sys
+from collections.abc import Callable
 
 from ...protocol.events import MachineInfo, Phase
 from ...protocol.journal import Journal
@@ -30,6 +31,10 @@ _MOST_AUTO_WORKERS = 4
 
 
 class Machine:
+    # The `cache` setting supplies these.
+    before_install: Callable[[], None]
+    before_build: Callable[[], None]
+
     def __init__(self, job: Job, journal: Journal) -> None:
         self.job = job
         self.journal = journal
@@ -97,6 +102,8 @@ class Machine:
         shell.folder = self.project if os.path.isdir(self.project) else self.root
         if job["version_env"] and not self.ask("git", "-C", shell.folder, "describe", "--tags"):
             self.install_env.update(job["version_env"])
+        if job["caches"]:
+            self.before_install()
         if self.newly_installed:
             if uploaded and kept:
                 kept.install(self)
@@ -106,6 +113,8 @@ class Machine:
             with open(saved) as file:
                 self.use_python(file.read())
             self.activate()
+        if job["caches"]:
+            self.before_build()
         if job["build"] and (self.newly_installed or "clone" not in self.source):
             self.journal.append(Phase(t="phase", name="building"))
             if uploaded and kept:

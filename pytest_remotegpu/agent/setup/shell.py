@@ -39,6 +39,8 @@ class Shell:
         self.home = self.folder = job["home"]
         self.journal = journal
         self.environment = dict(os.environ)
+        # The command waits for another machine, so it has not stalled.
+        self.is_waiting = False
 
     def run(
         self,
@@ -91,6 +93,8 @@ class Shell:
                     if job["setup_output"] and self.journal.output_left > 0:
                         text = self.journal.fit(lines)
                     self.journal.append(SetupProgress(t="progress", text=text))
+                elif self.is_waiting:
+                    since = time.monotonic()
                 elif job["stall_timeout"] and time.monotonic() > since + job["stall_timeout"]:
                     before, work, since = work, _work_done(process.pid), time.monotonic()
                     if abs(work - before) < job["stall_timeout"]:

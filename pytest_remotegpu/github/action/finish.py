@@ -7,6 +7,7 @@ import shutil
 from collections import Counter
 from pathlib import Path
 
+from ...cache.store import has_packs_since
 from ...errors import INCOMPLETE
 from ...frontend.runreport import refusal_report
 from ...results.model import OUTCOMES, Report
@@ -143,6 +144,9 @@ def finish() -> int:
     if not (plan.refusal or plan.untrusted_tree):
         with contextlib.suppress(OSError):
             set_outputs({"save-history": caches.pack_history(plan.history, plan.pytest_cache)})
+    # A pull request's code that runs under another ref would write that ref's cache.
+    if plan.store and not (plan.status_on or event.from_fork):
+        set_outputs({"save-cache": has_packs_since(Path(plan.store), plan.prepared_at)})
     if plan.status_on:
         set_status(plan, github, _STATES[result.tone], result.sentence)
     if plan.comment_on:

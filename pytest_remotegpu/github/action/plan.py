@@ -50,6 +50,9 @@ class Plan:
     rootdir: str = ""
     key_variable: str = ""
     pytest_cache: str = ""
+    # With the `cache` setting: the project's part of the store, and when the step began.
+    store: str = ""
+    prepared_at: float = 0.0
     # Where the user wants copies.
     junit_copy: str = ""
     report_copy: str = ""

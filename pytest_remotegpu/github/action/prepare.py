@@ -8,12 +8,14 @@ import dataclasses
 import math
 import os
 import shlex
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NoReturn
 
 from ... import registry
 from ...accounts import account_options
+from ...cache.store import scope_folder
 from ...cli.launcher import LocalArguments, local_arguments, with_last_options
 from ...errors import RemoteGpuError, UsageError
 from ...job.arguments import expand_files
@@ -184,6 +186,12 @@ def _name_caches(plan: Plan, settings: Settings) -> None:
     shared = f"remotegpu-history-v1-{digest(settings.provider, inputs.given('working-directory'))}-"
     own = f"{shared}{plan.identity}-"
     set_outputs({"history": plan.history, "history-shared": shared, "history-own": own})
+    if settings.cache and not plan.untrusted_tree:
+        plan.store = str(scope_folder(settings.provider, Path(plan.rootdir)))
+        plan.prepared_at = time.time()
+        shared = f"remotegpu-cache-v1-{Path(plan.store).name}-"
+        own = f"{shared}{plan.identity}-"
+        set_outputs({"cache": plan.store, "cache-shared": shared, "cache-own": own})
     if settings.baseline == str(plan.baseline):
         prefix = f"remotegpu-baseline-v1-{plan.identity}-"
         set_outputs({"baseline": plan.baseline, "baseline-own": prefix})

@@ -25,8 +25,20 @@ from .checkouts import checkout_of, head_of
 from .plan import Plan
 
 # Settings that the run does not get from its file. `repo` and `ref` would test other code, and
-# `sync-back` would let its tests change the checkout that later steps use.
-_LEFT_OUT = ("config", "profile", "label", "report", "keep", "secret", "repo", "ref", "sync-back")
+# `sync-back` would let its tests change the checkout that later steps use. With `cache`, their
+# output would run on the machines of later runs.
+_LEFT_OUT = (
+    "cache",
+    "config",
+    "profile",
+    "label",
+    "report",
+    "keep",
+    "secret",
+    "repo",
+    "ref",
+    "sync-back",
+)
 
 
 def is_in_tree(plan: Plan, path: Path) -> bool:

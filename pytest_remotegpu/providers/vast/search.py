@@ -41,7 +41,9 @@ def _offer(row: Row, platform: Platform) -> Offer | None:
     price, base = number(row, "dph_total"), number(row, "dph_base")
     if not isinstance(row.get("id"), int) or price is None:
         return None
-    per_gb = number(row, "inet_down_cost")
+    costs = (number(row, "inet_down_cost"), number(row, "inet_up_cost"))
+    # Where a price is not listed, assume the 90th percentile of all hosts.
+    per_gb_down, per_gb_up = (0.039 if cost is None else cost for cost in costs)
     listed, ports = number(row, "inet_down") or _POOR_BANDWIDTH, number(row, "direct_port_count")
     if ports is not None and ports < _FEW_PORTS:
         listed = min(listed, _POOR_BANDWIDTH)
@@ -53,8 +55,8 @@ def _offer(row: Row, platform: Platform) -> Offer | None:
         gpu=str(row.get("gpu_name") or "unknown GPU").strip(),
         price_per_hour=price,
         boot_price_per_hour=max(0.0, price - (base or price)),
-        # Where the price is not listed, assume the 90th percentile of all hosts.
-        transfer_usd=platform.download_gb * (0.039 if per_gb is None else per_gb),
+        transfer_usd=platform.download_gb * per_gb_down,
+        usd_per_gb=max(per_gb_down, per_gb_up),
         vram_gb=(number(row, "gpu_ram") or 0) / 1024,
         capability=(number(row, "compute_cap") or 0) / 100,
         count=count,
