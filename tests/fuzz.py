@@ -64,6 +64,7 @@ JOURNAL = [
     {"t": "written", "w": 0, "n": 0, "idle": False, "crashed": False},
     {"t": "file_part", "path": "a/b", "offset": 0, "data": "AAAA"},
     {"t": "changes", "files": [["a/b", "sent", ""], ["c", "written", "0" * 64]]},
+    {"t": "debugger", "n": 0, "state": "asks", "text": "(Pdb) "},
     {"t": "bad_exit", "file": "a.py", "text": "t", "code": 1},
     {"t": "ended", "w": 0, "status": STATUS, "left_out": [[0, 1]]},
     {"t": "failed", "step": "install", "text": "t", "host": False},

@@ -104,6 +104,7 @@ class Validator:
             "ended": self._ended,
             "output": self._text,
             "note": self._text,
+            "debugger": self._debugger,
             "summary": self._summary,
             "bad_exit": self._bad_exit,
             "coverage": self._coverage,
@@ -303,6 +304,10 @@ class Validator:
     def _text(self, event: events.Text) -> Record:
         kind = records.Output if event["t"] == "output" else records.Note
         return kind(self._fields.text(event["text"]))
+
+    def _debugger(self, event: events.Debugger) -> Record:
+        state = one_of(event["state"], get_args(events.DebuggerState))
+        return records.Debugger(whole(event["n"], 1 << 40), state, self._fields.text(event["text"]))
 
     def _summary(self, event: events.Summary) -> Record:
         worker, text = _worker(event["w"]), self._fields.text(event["text"])

@@ -301,6 +301,16 @@ class ShowProgress:
 
 
 @dataclass(frozen=True)
+class Debugging:
+    """Show what a machine's debugger has sent: the fields of `protocol.events.Debugger`."""
+
+    machine: int
+    number: int
+    state: str
+    text: str
+
+
+@dataclass(frozen=True)
 class Notice:
     """Show a line to the user."""
 
@@ -310,5 +320,5 @@ class Notice:
 
 _ForProvider = Search | Create | List | Destroy
 _ForLink = Connect | Disconnect | Send | Lease
-ForUser = Notice | ShowLog | ShowProgress
+ForUser = Notice | ShowLog | ShowProgress | Debugging
 Action = _ForProvider | _ForLink | TakeWarm | LeaveWarm | ForUser

@@ -250,8 +250,15 @@ class Changes:
     files: tuple[Change, ...]
 
 
+@dataclass(frozen=True)
+class Debugger:
+    number: int
+    state: str
+    text: str
+
+
 # These decide nothing; the core only passes them on.
 _Files = Artifact | FilePart | Changes | Began | Written
 Extra = Output | Note | GpuUsed | Summary | BadExit | Covered | _Files
-Work = Ready | Collected | Result | Released | Ended | End
+Work = Debugger | Ready | Collected | Result | Released | Ended | End
 Record = Hello | Phase | MachineInfo | SetupLog | SetupProgress | Failed | Kept | Work | Extra

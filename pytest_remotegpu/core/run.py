@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 
 from ..errors import INCOMPLETE
+from ..protocol.commands import Typed
 from ..protocol.events import Status, stops_the_run
 from ..scheduling.suite import Unexpected
 from ..text import count, dollars, format_duration, one_line
@@ -19,6 +20,7 @@ from .matrix import MatrixEntry, Stop
 from .model import (
     Action,
     Created,
+    Debugging,
     DestroyAnswered,
     Event,
     KeepFailed,
@@ -29,6 +31,7 @@ from .model import (
     Notice,
     Received,
     Searched,
+    Send,
     ShowLog,
     ShowProgress,
     Variant,
@@ -167,6 +170,11 @@ class Run:
         self._end(EndReason.STOPPED, now)
         self.fleet.inventory.step(now)
 
+    def type_into(self, debugger: Debugging, line: str | None) -> None:
+        if self.fleet.machines[debugger.machine].is_wanted:
+            command = Typed(do="typed", n=debugger.number, line=line)
+            self.actions.append(Send(debugger.machine, command))
+
     def settled(self, now: float) -> bool:
         return self.over and self.fleet.inventory.settled(now)
 
@@ -277,6 +285,12 @@ class Run:
                     shards.collected(machine, record.collected, now)
                 shards.ended(machine, record, now)
                 self._session_ended(entry, machine, record.worker, record.status, now)
+            case records.Debugger(number, state, text):
+                if not (self.policy.debugger and isinstance(shards, LiveShards)):
+                    raise Unexpected("a debugger, which this run does not have")
+                # The time that a person takes says nothing of how long the suite is.
+                shards.stop_growing()
+                self.actions.append(Debugging(machine.number, number, state, text))
             case records.End():
                 shards.end(machine, record, now)
             case _ if isinstance(record, records.Extra):

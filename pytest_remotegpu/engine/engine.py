@@ -101,6 +101,10 @@ class Engine:
 
         self._inbox.put(check)
 
+    def type_into(self, debugger: model.Debugging, line: str | None) -> None:
+        """`line` is as in `protocol.commands.Typed`."""
+        self._inbox.put(lambda: self._run.type_into(debugger, line))
+
     # The rest runs on the engine's thread.
 
     def _main(self) -> None:
@@ -138,9 +142,7 @@ class Engine:
             run.handle(posted, now)
         if isinstance(posted, model.Received):
             self._held.append(posted.machine)
-        for shown in self._performer.perform_all():
-            self._events.put(shown)
-        self._post_results()
+        self._post_in_order(self._performer.perform_all())
         if not self._is_ahead_of_reader():
             while self._held:
                 self._performer.resume_reading(self._held.pop())
@@ -153,6 +155,16 @@ class Engine:
         """A short backlog is soon shown after a signal, and takes little memory."""
         is_reading = time.monotonic() < self._read_at + _STALLED_AFTER_S
         return is_reading and self._events.qsize() > _LONG_BACKLOG and not self._run.over
+
+    def _post_in_order(self, shown: list[model.ForUser]) -> None:
+        """A debugger holds back what comes after it, so the earlier tests' results go first."""
+        for each in shown:
+            if not isinstance(each, model.Debugging):
+                self._events.put(each)
+        self._post_results()
+        for each in shown:
+            if isinstance(each, model.Debugging):
+                self._events.put(each)
 
     def _post_results(self) -> None:
         run = self._run

@@ -21,15 +21,13 @@ from ..options import PREFIX, takes_value
 from ..registry import all_settings, load_failures
 from ..text import suggestion
 from . import compat
+from .keyboard import has_input
 
 _HIDDEN_VARIABLES = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS", "PYTEST_DISABLE_PLUGIN_AUTOLOAD")
 _NUMPROCESSES, _DIST = r"-n|--numprocesses\b", r"--dist\b"
-_NO_TERMINAL = "the tests have no terminal there. Use --tb=long --showlocals, or run them here"
 _NEEDS_PROJECT = "it runs no tests. Leave out --remote-gpu"
 _IN_ORDER = "it needs the tests to run one after another. Use -x, then --lf or --ff"
 _REFUSED = {
-    "usepdb": ("--pdb", _NO_TERMINAL),
-    "trace": ("--trace", _NO_TERMINAL),
     "looponfail": ("--looponfail", "it would rent machines again and again. Use --lf"),
     "showfixtures": ("--fixtures", _NEEDS_PROJECT),
     "show_fixtures_per_test": ("--fixtures-per-test", _NEEDS_PROJECT),
@@ -137,10 +135,22 @@ def sort_arguments(config: pytest.Config, parser: pytest.Parser, args: list[str]
     )
 
 
+def debugger_option(config: pytest.Config) -> str:
+    given = {"--pdb": "usepdb", "--trace": "trace"}
+    return next((option for option in given if config.getoption(given[option], False)), "")
+
+
 def refuse_what_cannot_work(config: pytest.Config, arguments: Arguments) -> None:
     for destination, (option, reason) in _REFUSED.items():
         if config.getoption(destination, False):
             raise UsageError(f"{option} cannot work with --remote-gpu: {reason}.")
+    if option := debugger_option(config):
+        compat.release_stdin(config)
+        if not has_input():
+            raise UsageError(
+                f"{option} needs a terminal, and this run has no input. Run it in one, pipe the "
+                "debugger's commands in, or use --tb=long --showlocals."
+            )
     names = [arg.partition("=")[0] for arg in arguments.unknown]
     for name in names:
         if name.startswith("--remote-gpu"):

@@ -120,3 +120,10 @@ def silence_coverage(measurer: Any) -> None:
     measurer.stop()
     with contextlib.suppress(AttributeError):
         measurer._collector.reset()
+
+
+def release_stdin(config: pytest.Config) -> None:
+    """pytest has put the null device in its place. Without this, a debugger needs `-s`."""
+    with contextlib.suppress(AttributeError, TypeError):
+        manager: Any = config.pluginmanager.get_plugin("capturemanager")
+        manager.suspend_global_capture(in_=True)

@@ -31,6 +31,7 @@ from ..results.terminal import as_text
 from ..settings import Settings
 from ..state.durations import save_history
 from . import bill
+from .debugger import Debugger
 from .meter import Meter
 from .record import RunRecord
 from .returned_files import file_notices
@@ -57,6 +58,7 @@ class RemoteRun:
         self._here = Path.cwd()
         self._engine: Engine | None = None
         self._watcher: Watcher | None = None
+        self._debugger: Debugger | None = None
         self._meter: Meter | None = None
         self._described: dict[str, Any] = {"settings": settings.for_report()}
         self._began = time.monotonic()
@@ -107,7 +109,9 @@ class RemoteRun:
         return self._watcher
 
     def _feed(self, engine: Engine) -> Feed:
-        return engine
+        assert self.job
+        self._debugger = Debugger(engine, self.console, self.job.provider)
+        return self._debugger
 
     def follow(self, take: Callable[[Output], None] | None) -> Ended:
         """Returns once no more results can come. Without `take`, they are dropped."""
@@ -155,7 +159,8 @@ class RemoteRun:
         if settled and job and settled.survivors:
             console.alert(bill.survivors_alert(settled, job.provider))
         code = with_loose_ends if settled and settled.survivors else exit_code(outcome)
-        if job and job.request.cache:
+        # Time at a prompt would pass for the tests' own, and the next run would rent for it.
+        if job and job.request.cache and not (self._debugger and self._debugger.was_used):
             entries = self.record.entries
             save_history(job.request.cache, job.provider.name, entries, self.whole_files())
         report = self._report(code, settled)

@@ -33,6 +33,10 @@ T = TypeVar("T", bound=Hashable)
 _MOST_SHOWN_NOT_RUN = 20
 # After a signal, only so many tests that did not run go through pytest's hooks, or for so long.
 _ALWAYS_THROUGH_HOOKS, _HOOKS_AFTER_SIGNAL_S = 1000, 0.5
+_NO_DEBUGGER = (
+    "A test has met a breakpoint, and this run cannot take what you type. To get a prompt, use a "
+    "live link, without `detach`. To pass over it, add --remote-gpu-env=PYTHONBREAKPOINT=0."
+)
 _SAME_NAMES = (
     "Two test files have one module name, which plain pytest refuses too. To give each file a "
     "process of its own, set isolate=file."
@@ -86,6 +90,7 @@ class Replay:
         self._seen: Counter[Hashable] = Counter()
         self._order: dict[str, int] = {}
         self._several_at_once = self._any_deselected = self._has_one_session = False
+        self._has_debugger = False
         self._notes: list[str] = []
         # By its text: the machine of each process that has printed it.
         self._summaries: dict[str, list[str]] = {}
@@ -101,6 +106,7 @@ class Replay:
     def prepare(self, job: Job) -> None:
         self._output_files.expect(job.outputs.files, job.layout.root)
         self._coverage = Coverage(self.config, job.layout.root) if job.policy.coverage else None
+        self._has_debugger = job.policy.debugger and job.source.commit is None
         self.missing = None if job.source.in_place else Missing(job)
 
     def _new(self, values: Iterable[T]) -> list[T]:
@@ -233,6 +239,9 @@ class Replay:
             self._remarks.append(f"ALONE {item.nodeid} - ran out of memory on a shared GPU")
         self._log(item, _with_earlier_attempts(done) if done.earlier else reports, properties)
         self._warn(done.result.warnings)
+        has_quit = any("BdbQuit" in each.crash[2] for each in reports if each.crash)
+        if has_quit and not self._has_debugger:
+            self.advice += self._new([_NO_DEBUGGER])
         self._has_split_cases |= outcome == "failed" and reports[-1].outcome == "failed"
 
     def _log(

@@ -6,7 +6,7 @@ import pytest
 
 from ..job.arguments import Arguments
 from ..job.request import PytestOptions, Request
-from .arguments import started_as_module
+from .arguments import debugger_option, started_as_module
 from .files import list_test_files
 from .reporters import overrides_for_reporters
 from .snapshots import inline_snapshot_flags, updates_snapshots
@@ -52,6 +52,7 @@ def _options(config: pytest.Config, arguments: Arguments, colour: bool) -> Pytes
         streams_output=_streams_output(config),
         passed_output=_shows_passed_output(config),
         reporters=overrides_for_reporters(option),
+        debugger=debugger_option(config),
         updates_snapshots=updates_snapshots(config, arguments),
         inline_snapshot=inline_snapshot_flags(config, arguments),
         test_patterns=tuple(config.getini("python_files")),

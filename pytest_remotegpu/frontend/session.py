@@ -86,6 +86,8 @@ class RemoteSession:
         self.record = RunRecord(config.rootpath, self.console.safe)
         self.replay = Replay(session, self.console, self.record)
         self.regressions = Regressions(config, self.record)
+        # It would debug an internal error on this side, while the machines go on billing.
+        config.pluginmanager.set_blocked("pdbinvoke")
         config.pluginmanager.register(self.replay, "remotegpu-replay")
         config.pluginmanager.register(self.regressions, "remotegpu-regressions")
         # Reports pile up here and are never garbage, so looking for it so often is wasted.

@@ -165,6 +165,25 @@ class Console:
     def hide_fleet(self) -> None:
         self._screen.erase()
 
+    def step_aside(self) -> None:
+        """Ahead of a prompt: the fleet view goes, and the rest of this batch is written at once."""
+        self.hide_fleet()
+        self._screen.batching = False
+        if self._reporter and self._writer.width_of_current_line:
+            self._writer.line()
+            self._reporter.currentfspath = None
+        self._screen.flush()
+
+    def release_stdin(self) -> None:
+        if self._reporter:
+            compat.release_stdin(self._reporter.config)
+
+    def reset_colours(self) -> None:
+        """A machine's text may have left one on."""
+        if self._is_terminal:
+            self._screen.write("\x1b[0m")
+            self._screen.flush()
+
     def update(self, progress: Progress) -> None:
         moment = time.monotonic()
         if moment < self._drawn_at + _REDRAW_S or progress.is_over:

@@ -94,6 +94,7 @@ class Job:
             despite_collection_errors=options.despite_collection_errors,
             artifacts=bool(settings.artifacts),
             sync_back=bool(settings.sync_back) and not in_place,
+            debugger=self.source.live and not (arguments.command or options.is_detached),
             coverage=options.coverage,
             reruns=settings.reruns,
         )
@@ -104,6 +105,7 @@ class Job:
             "`remotegpu exec`": self.arguments.command,
             "`sync-back`": self.settings.sync_back,
             "`cache`": self.settings.cache,
+            self.request.options.debugger: self.request.options.debugger,
         }
         return next((name for name, is_used in features.items() if is_used), None)
 

@@ -143,6 +143,8 @@ class Profile:
             **load_history(job.request.cache, provider.name, gpu).durations,
         }
         shards = 1 if options.collect_only or job.has_one_worker else settings.shards
+        if options.debugger:
+            shards = shards or 1  # Any other would bill while it waits for its turn at the prompt.
         picks_tests = any("::" in argument for argument in job.layout.args)
         return make_plan(
             files,

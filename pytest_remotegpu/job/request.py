@@ -38,6 +38,9 @@ class PytestOptions:
     passed_output: bool = False
     # Options to override on the machines, for the reporters that run here.
     reporters: Mapping[str, object] = field(default_factory=dict)
+    # `--pdb` or `--trace`, if one is given.
+    debugger: str = ""
+    is_detached: bool = False
     # `--snapshot-update`, and the flags of `--inline-snapshot`.
     updates_snapshots: bool = False
     inline_snapshot: tuple[str, ...] = ()

@@ -84,6 +84,7 @@ def _for_pytest(job: Job, profile: Profile) -> SessionSpec:
         "output_files": job.outputs.for_machines(layout.root, layout.here),
         "reporters": {**options.reporters, **job.outputs.overrides},
         "watch_files": False,
+        "debugger": False,
         "sync_back": rules_of(job.settings.sync_back, "`sync-back`"),
         "preload": [],
         "command": list(job.arguments.command),
@@ -145,6 +146,7 @@ class Specs:
             "artifact_limit": decode.artifact_limit(live),
         }
         spec["shard"], spec["shards"] = place
+        spec["debugger"] = live and job.policy.debugger
         spec["watch_files"] = live and not job.source.in_place
         # Without the setting, a machine that starts cold only says how long it has compiled.
         if live and (job.settings.cache or job.provider.traits.fresh):

@@ -84,6 +84,15 @@ class Finish(TypedDict):
     do: Literal["finish"]
 
 
+class Typed(TypedDict):
+    """The user's input for the debugger of `events.Debugger` with this `n`."""
+
+    do: Literal["typed"]
+    n: int
+    # A line with its end, or "" for the end of the input, or None for Ctrl-C.
+    line: str | None
+
+
 class Keep(TypedDict):
     """Stay up for a later run, until this time on the provider's clock."""
 
@@ -121,4 +130,4 @@ class Quit(TypedDict):
 
 
 WorkerCommand = Union[Collect, Run, Steal]
-Command = Union[WorkerCommand, Start, Stop, Finish, Keep, Follow, Lease, Chunk, Reply, Quit]
+Command = Union[WorkerCommand, Start, Stop, Finish, Typed, Keep, Follow, Lease, Chunk, Reply, Quit]

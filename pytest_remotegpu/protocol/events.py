@@ -324,6 +324,20 @@ class Changes(TypedDict):
     files: list[Change]
 
 
+# It has output, or has just begun; it waits for a line; or it has let the test go on.
+DebuggerState = Literal["prints", "asks", "left"]
+
+
+class Debugger(TypedDict):
+    """A process is in the debugger. `n` counts the machine's stays in one."""
+
+    t: Literal["debugger"]
+    n: int
+    state: DebuggerState
+    # Whole lines of output, or the prompt.
+    text: str
+
+
 Event = Union[
     Hello,
     Phase,
@@ -348,4 +362,5 @@ Event = Union[
     Written,
     FilePart,
     Changes,
+    Debugger,
 ]

@@ -20,7 +20,7 @@ import signal
 from typing import TYPE_CHECKING, Any, Literal, Optional, TypedDict, Union
 
 from .commands import Ranges
-from .events import EarlyStop, Listing, Measures, Report, Warned
+from .events import DebuggerState, EarlyStop, Listing, Measures, Report, Warned
 from .items import Row
 
 if TYPE_CHECKING:
@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 PROCESS_VARIABLE = "REMOTE_GPU_PROCESS"
 # A file in that folder: the process has asked for everything that was preloaded.
 ALL_TAKEN = "preloaded"
+# A named pipe in that folder, for the replies to `Debugger`.
+REPLIES = "/replies"
 # Follows that folder's path, and is followed by an index in the job's `output_files`.
 OUTPUT_FILE = "/remotegpu-output-"
 
@@ -162,4 +164,12 @@ class Finished(TypedDict):
     coverage: NotRequired[dict[str, list[Any]]]
 
 
-Message = Union[Collecting, Collected, Next, Started, Result, Ending, Finished]
+class Debugger(TypedDict):
+    """At any time. It waits for a reply: its serial, and the `line` of `commands.Typed`."""
+
+    t: Literal["debugger"]
+    state: DebuggerState
+    serial: int
+
+
+Message = Union[Debugger, Collecting, Collected, Next, Started, Result, Ending, Finished]

@@ -130,6 +130,8 @@ class SessionSpec(TypedDict):
     # Whether to name the project's files that change, and which of them to send back.
     watch_files: bool
     sync_back: list[Rule]
+    # Whether a debugger can read what the user types.
+    debugger: bool
     # For `remotegpu exec`: what to run in place of pytest.
     command: list[str]
 

@@ -209,7 +209,6 @@ def test_a_dry_run_needs_no_key_and_rents_nothing(project, sim):
 @pytest.mark.parametrize(
     ("args", "environment", "words"),
     [
-        (["--pdb"], {}, "--pdb cannot work"),
         (["--fixtures"], {}, "--fixtures cannot work"),
         (["--remote-gpu-shard=2"], {}, "Did you mean --remote-gpu-shards?"),
         (["--remote-gpu-budget=lots"], {}, "Bad value 'lots' for --remote-gpu-budget"),

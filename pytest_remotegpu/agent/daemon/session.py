@@ -8,6 +8,7 @@ import shutil
 import signal
 import time
 from collections import OrderedDict, deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
 from ...protocol import events, runner
@@ -17,6 +18,7 @@ from ...protocol.runner import describe_exit
 from .process import ForkServer, TestProcess
 
 if TYPE_CHECKING:
+    from .timeouts import ImportWatch
     from .worker import Worker
 
 # How long a process gets to exit once pytest has returned, or once it is interrupted.
@@ -58,6 +60,13 @@ class Session:
         is_search = order["file"] and not name
         show = supervisor.show_output if supervisor.job["stream"] and not is_search else None
         self.process = TestProcess(server, order, show)
+        self.watch: ImportWatch | None = None
+        self.receive: Callable[..., runner.Message | None] = self.process.receive
+        if supervisor.job["debugger"]:
+            from .debugger import DebuggerRelay
+
+            self.relay = DebuggerRelay(self)
+            self.receive = self.relay.receive
         self.collected = self._collect()
 
     # Collecting.
@@ -68,11 +77,11 @@ class Session:
         if job["test_timeout"]:
             from .timeouts import ImportWatch
 
-            watch = ImportWatch(process, job["test_timeout"])
+            self.watch = watch = ImportWatch(process, job["test_timeout"])
         name = ""
         hang = None
         while not (self.supervisor.stopped or hang):
-            message = process.receive(0.2)
+            message = self.receive(0.2)
             if not message:
                 if process.code is not None:
                     break
@@ -133,14 +142,13 @@ class Session:
         self._feed()
         if self.is_over:
             return
-        process, limit = self.process, self.supervisor.job["test_timeout"]
-        deadline = self.since + limit if self.since and limit else time.monotonic() + _FOR_EVER
+        process = self.process
         if len(self.batch) > 10 and not process.received:
             # Results are cheaper in batches, but the process must not run dry meanwhile.
             time.sleep(min(len(self.batch), 100) / 1e4)
-        message = process.receive(deadline - time.monotonic(), wake)
+        message = self.receive(self._time_left(), wake)
         if not message:
-            if process.code is not None or time.monotonic() >= deadline:
+            if process.code is not None or self._time_left() <= 0:
                 self._died()
         elif message["t"] == "result":
             self._result(message)
@@ -152,6 +160,10 @@ class Session:
             self.close()
         else:
             raise RuntimeError(f"unexpected message {message['t']}")
+
+    def _time_left(self) -> float:
+        limit = self.supervisor.job["test_timeout"]
+        return self.since + limit - time.monotonic() if self.since and limit else _FOR_EVER
 
     def _feed(self) -> None:
         count = len(self.pending)
@@ -278,7 +290,7 @@ class Session:
         # The project's hooks may take long at the end of a session, and may yet fail it.
         is_idle = self.assigned is None and self.collected["waits"]
         patience = _GRACE_S if is_cut_short or is_idle else 6 * _GRACE_S + (limit or _FOR_EVER)
-        while not self.finished and (message := process.receive(patience)):
+        while not self.finished and (message := self.receive(patience)):
             if message["t"] == "finished":
                 self.finished = message
         # Nothing is lost by not waiting for the threads of a process that ran no test.
@@ -290,6 +302,8 @@ class Session:
     def _release(self) -> None:
         self.is_over = True
         self.process.release()
+        if self.supervisor.job["debugger"]:
+            self.relay.leave()
         for action in self.supervisor.after_process:
             action(self)
         shutil.rmtree(self.process.scratch, ignore_errors=True)

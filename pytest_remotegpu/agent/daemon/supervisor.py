@@ -27,6 +27,7 @@ from .worker import Worker
 
 if TYPE_CHECKING:
     from ..cache.channel import Channel
+    from .debugger import DebuggerRelay
     from .isolation import FileIsolation
     from .session import Session
 
@@ -45,6 +46,8 @@ class Supervisor:
         self.journal = journal
         self.workers: list[Worker] = []
         self.isolation: FileIsolation | None = None
+        # One for each stay of a process in the debugger.
+        self.debuggers: list[DebuggerRelay] = []
         self.stopped = self.gpu_used = False
         # Set when the journal has an event that the controller must answer.
         self.needs_answer = threading.Event()
@@ -100,6 +103,8 @@ class Supervisor:
             self._chores.put(self.finish)
         elif command["do"] == "collect" or command["do"] == "run" or command["do"] == "steal":
             self.workers[command["w"]].post(command)
+        elif command["do"] == "typed" and self.job["debugger"]:
+            self.debuggers[command["n"]].typed(command["n"], command["line"])
         else:
             self.fail("agent", f"unknown command {command['do']}", True)
 

@@ -75,6 +75,10 @@ def _features(runner: Runner) -> list[object]:
             from .shortcuts import Shortcuts
 
             plugins.append(Shortcuts(files))
+    if job["debugger"]:
+        from .debugger import DebuggerInput
+
+        plugins.append(DebuggerInput(runner))
     if job["coverage"]:
         from .coverage import CoverageReader
 

@@ -49,6 +49,16 @@ def reserved(machines: Iterable[Machine], now: float) -> float:
     return total
 
 
+def runs_out_at(machines: Sequence[Machine], dollars: float, now: float) -> float:
+    """When a budget of `dollars` is used up, if all the wanted machines stay."""
+    wanted = [machine for machine in machines if machine.is_wanted]
+    hourly = sum(machine.offer.price_per_hour for machine in wanted)
+    if not hourly:
+        return math.inf
+    paid_until = max(now, min(machine.paid_until for machine in wanted))
+    return paid_until + max(0.0, dollars - reserved(machines, now)) / hourly * 3600
+
+
 def likely_cost(machine: Machine, now: float, transfer_usd: float | None = None) -> float:
     """Our estimate of the bill. `transfer_usd` is the provider's own figure, if it has one."""
     if machine.id is None:

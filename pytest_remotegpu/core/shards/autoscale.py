@@ -60,6 +60,7 @@ class Autoscaler:
         self._fleet, self._kind, self._plan, self._actions = fleet, kind, plan, actions
         # How long a new machine takes until its first test.
         self._boot = fleet.limits.typical_boot
+        self.may_grow = bool(plan.grows_to)
         self._searched = False
         self._nearly_done_since: float | None = None
 
@@ -83,7 +84,7 @@ class Autoscaler:
         for shard in shards:
             has_tried = bool(shard.failures or shard.machine)
             shard.too_late = is_late and has_tried and estimator.measured_s >= enough
-        if not self._plan.grows_to:
+        if not self.may_grow:
             return 0
         if estimator.has_guesses and estimator.measured_s + sum(first_tests) < enough:
             return 0

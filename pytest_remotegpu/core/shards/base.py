@@ -27,6 +27,7 @@ class Policy:
     despite_collection_errors: bool = False
     artifacts: bool = False
     sync_back: bool = False
+    debugger: bool = False
     coverage: bool = False
     reruns: int = 0
 

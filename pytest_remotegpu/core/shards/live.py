@@ -221,6 +221,9 @@ class LiveShards(Shards):
                     if not any(worker.knows(test) for worker in workers for test in unit.tests):
                         queue.remove(unit)
 
+    def stop_growing(self) -> None:
+        self._autoscaler.may_grow = False
+
     def _resize(self, now: float) -> None:
         self._resized_at, scheduler = now, self.scheduler
         slots = [slot for slot in self.slots if slot.kind.needs == NO_REQUIREMENTS]

@@ -88,7 +88,7 @@ class BackgroundRun(RemoteRun):
 
     def start(self, request: Request, plugins: Iterable[object] = ()) -> Collected:
         # Whoever attaches may have a terminal.
-        options = dataclasses.replace(request.options, colour=True)
+        options = dataclasses.replace(request.options, colour=True, is_detached=True)
         return super().start(dataclasses.replace(request, options=options), plugins)
 
     def _feed(self, engine: Engine) -> Feed:
