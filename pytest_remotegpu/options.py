@@ -298,3 +298,8 @@ SETTINGS: dict[str, Setting[object]] = {
     for each in fields(CommonSettings)
     for name in [each.name.rstrip("_").replace("_", "-")]
 }
+# These belong to one run, or would make a step more than the tests of one commit on one machine.
+NOT_FOR_BISECTING = (
+    *("matrix", "matrix-profiles", "shards", "keep", "baseline", "report", "artifacts"),
+    *("sync-back", "cache", "dry-run", "detach", "repo", "ref"),
+)

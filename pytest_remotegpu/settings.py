@@ -82,11 +82,15 @@ class Settings(CommonSettings):
         table, names = self.under(profile).for_report(), self.profiles[profile].values
         return {name: table[name] for name in names if not self.is_outside_config(name)}
 
-    def of_config(self) -> dict[str, object]:
-        """What the config file has given, with its `profile`, as plain data. Secrets are in it."""
+    def given(self) -> dict[str, object]:
+        """Those that are not defaults, by name, as plain data. Secrets are in it."""
         known = registry.all_settings(self.provider)
-        given = (name for name in self.origins if not self.is_outside_config(name))
-        return {name: _plain(self[known[name]]) for name in given if name != "profile"}
+        return {name: _plain(self[known[name]]) for name in self.origins}
+
+    def of_config(self) -> dict[str, object]:
+        """What of `given` comes from the config file, with its `profile` laid over the rest."""
+        given = ((name, value) for name, value in self.given().items() if name != "profile")
+        return {name: value for name, value in given if not self.is_outside_config(name)}
 
     def for_report(self) -> dict[str, object]:
         """By name, as plain data and without secrets."""

@@ -177,10 +177,10 @@ class Project:
         assert done.returncode == 0, done.stderr
         return done.stdout.strip()
 
-    def commit(self):
+    def commit(self, subject="Work"):
         self.git("init", "-q", "-b", "main")
         self.git("add", "-A")
-        self.git("commit", "-q", "--allow-empty", "-m", "Work")
+        self.git("commit", "-q", "--allow-empty", "-m", subject)
         return self.git("rev-parse", "HEAD")
 
     def push(self):

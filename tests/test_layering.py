@@ -53,6 +53,8 @@ MAY_IMPORT = {
     "selftest": {"frontend", "engine", "job", "project", "links", "providers", "core", "agent"}
     | {*BASICS, "pytest"},
 }
+MAY_IMPORT["bisection"] = MAY_IMPORT["cli"] | {"cli"}
+MAY_IMPORT["cli"] |= {"bisection"}
 # The action's steps and a provider's commands are entry points, above the command line.
 MAY_IMPORT["github/action"] = (
     MAY_IMPORT["cli"] | MAY_IMPORT["github"] | {"cache", "cli", "coverage", "filelock"}

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..errors import USAGE, RemoteGpuError
 from ..providers.vast_serverless import commands as endpoint
-from . import detached, remote, results, runs, selftest
+from . import bisect, detached, remote, results, runs, selftest
 from .commands import add_command, for_accounts, for_offers
 
 
@@ -42,6 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     runs.add_commands(commands)
     detached.add_commands(commands)
     remote.add_commands(commands)
+    bisect.add_commands(commands)
     results.add_commands(commands)
     endpoint.add_commands(commands)
     return parser

@@ -7,12 +7,14 @@ unchanged. So nothing of the project is imported, whatever its config says.
 
 from __future__ import annotations
 
+import argparse
 import importlib.util
 import os
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
 import pytest
 
@@ -20,6 +22,7 @@ from ..errors import UsageError
 from ..frontend import compat
 from ..frontend.arguments import Launched
 from ..job.arguments import expand_files
+from ..registry import all_settings
 
 # The plugins that act on this side, and the options that call for them.
 _LOCAL_PLUGINS = {
@@ -49,6 +52,24 @@ def with_last_options(args: Sequence[str], options: Iterable[str]) -> list[str]:
     """Add options where they outrank those in `args`: at the end, or else before `--`."""
     end = args.index("--") if "--" in args else len(args)
     return [*args[:end], *options, *args[end:]]
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"pytest's arguments cannot be read: {message}.")
+
+
+def split_settings(args: Sequence[str], *more: str) -> tuple[argparse.Namespace, list[str]]:
+    """Our options, for `load_settings`, and the other arguments.
+
+    Each of `more` is a further option to take out, in all its spellings with spaces between them.
+    """
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    for spellings in more:
+        parser.add_argument(*spellings.split())
+    for setting in all_settings().values():
+        parser.add_argument(setting.option, **setting.argument_spec())
+    return parser.parse_known_args(args)
 
 
 def _blanked(args: Sequence[str], *more_keys: str) -> list[str]:

@@ -29,7 +29,7 @@ from ..results.reading import read_results
 from ..settings import Settings, as_config, load_settings
 from ..text import MASK, abbreviate, count, dollars, make_safe
 from .launcher import run_pytest
-from .selection import only_failed
+from .selection import moved_argument, only_failed
 
 # These belong to one run or one computer, and not to the job. The saved values include
 # those of the config file and the profile.
@@ -58,7 +58,7 @@ def rerun(options: argparse.Namespace) -> int:
         return 0
     is_own = ran_here(job)
     root, folder = _find_folder(job, is_own)
-    args = [_moved(arg, job.get("root"), root) for arg in job["args"]]
+    args = [moved_argument(arg, job.get("root"), root) for arg in job["args"]]
     if any(arg.startswith("--remote-gpu") for arg in args):
         raise UsageError(f"{options.saved} has settings in `job.args`, where no run puts them.")
     if options.failed:
@@ -101,14 +101,6 @@ def _load(by_name: dict[str, Any], folder: Path) -> Settings:
 
 def _absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))
-
-
-def _moved(arg: str, old_root: str | None, root: Path) -> str:
-    """An absolute path in another checkout, such as CI's, means the same file in this one."""
-    option, equals, value = arg.partition("=") if arg.startswith("-") else ("", "", arg)
-    if old_root and f"{value}/".startswith(f"{old_root}/"):
-        return f"{option}{equals}{root}{value[len(old_root) :]}"
-    return arg
 
 
 def _given(options: argparse.Namespace) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Narrows a saved job's arguments to the tests that failed."""
+"""Fits pytest's arguments to another run: to the tests that failed, or to another checkout."""
 
 from __future__ import annotations
 
@@ -20,6 +20,27 @@ _TAKE_A_VALUE = (
 )
 # They would select by today's cache, and not by the report.
 _BY_THE_CACHE = ("--lf", "--last-failed", "--pyargs")
+
+
+def moved_argument(arg: str, old_root: str | None, root: Path) -> str:
+    """An absolute path in another checkout, such as CI's, means the same file in this one."""
+    option, equals, value = arg.partition("=") if arg.startswith("-") else ("", "", arg)
+    if old_root and f"{value}/".startswith(f"{old_root}/"):
+        return f"{option}{equals}{root}{value[len(old_root) :]}"
+    return arg
+
+
+def without_missing_files(args: Sequence[str], folder: Path) -> list[str] | None:
+    """Less the test files that `folder` lacks. None if no path is left, which would run all."""
+    kept, has_path = [], False
+    for previous, arg in zip(["", *args], args, strict=False):
+        name = arg.partition("::")[0]
+        may_be_path = arg and not arg.startswith("-") and previous not in _TAKE_A_VALUE
+        exists = bool(may_be_path) and os.path.exists(folder / name)
+        has_path |= exists
+        if exists or not (may_be_path and name.endswith(".py")):
+            kept.append(arg)
+    return kept if has_path or len(kept) == len(args) else None
 
 
 def only_failed(

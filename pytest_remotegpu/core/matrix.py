@@ -27,6 +27,8 @@ class Stop:
     exit_code: int = INCOMPLETE
     # Set if pytest on a machine has stopped by itself.
     by_pytest: EarlyEnd | None = None
+    # Set if the job is at fault, and not a host: the step of the set-up that failed, or `pytest`.
+    failed_step: str = ""
 
 
 @dataclass(eq=False)

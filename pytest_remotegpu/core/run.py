@@ -304,7 +304,7 @@ class Run:
             end = EarlyEnd(stop["reason"], stop["text"], status["code"])
             if end.reason == "internal":
                 cause = f"pytest had an internal error on {machine.name}"
-                self._wind_down(Stop(cause, end.text, by_pytest=end), now)
+                self._wind_down(Stop(cause, end.text, by_pytest=end, failed_step="pytest"), now)
             else:
                 self._wind_down(Stop(by_pytest=end), now)
 
@@ -318,7 +318,7 @@ class Run:
         cause = entry.failures.cause_to_stop(machine, record, peers)
         # A machine for some tests' markers may be unable to do what the others can.
         if cause and machine.kind == MachineSpec(entry.variant):
-            self._give_up(entry, Stop(cause, self.details), now)
+            self._give_up(entry, Stop(cause, self.details, failed_step=record.step), now)
         else:
             cause = f"{failures.what_failed(record)}: {failures.summary_of(record)}"
             self.fleet.lose(machine, cause, now)

@@ -235,6 +235,8 @@ class RemoteRun:
             "tests": self.record.entries,
             "machines": masked(machines),
         }
+        if self.ended and self.ended.stop and self.ended.stop.failed_step:
+            report["failed_step"] = self.ended.stop.failed_step
         self.amend_report(report)
         return report
 

@@ -149,6 +149,44 @@ class Regressions(TypedDict, total=False):
     hungrier: list[Measure]
 
 
+class Commit(TypedDict):
+    id: str
+    author: str
+    subject: str
+
+
+class _Searched(TypedDict):
+    tests: list[Labelled]
+    # How many commits may have broken them, and those commits; of very many, the first and last.
+    suspects: int
+    commits: list[Commit]
+    # Why there is no verdict. If it is empty, the one commit is the first in which they fail.
+    problem: str
+
+
+class Finding(_Searched, total=False):
+    """What a bisection says of some tests. The rest is about the first of them."""
+
+    # Its outcome in the commit's parent, or `absent`.
+    before: str
+    message: str
+    details: str
+
+
+class Bisection(TypedDict):
+    good: str
+    bad: str
+    findings: list[Finding]
+    steps: int
+    machines: int
+    cost_usd: float
+    priced: bool
+    duration_s: float
+    interrupted: bool
+    # Machines that may still be billing.
+    problems: list[str]
+
+
 class _Tests(TypedDict):
     tests: list[Entry]
 
@@ -165,6 +203,8 @@ class Report(_Tests, total=False):
     problems: list[str]
     stopped_early: bool
     failed_otherwise: bool
+    # Where the project itself failed, as it would on any host: a step of the set-up, or `pytest`.
+    failed_step: str
     machines: list[MachineEntry]
     regressions: Regressions
 

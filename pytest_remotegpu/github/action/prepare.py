@@ -16,7 +16,7 @@ from typing import NoReturn
 from ... import registry
 from ...accounts import account_options
 from ...cache.store import scope_folder
-from ...cli.launcher import LocalArguments, local_arguments, with_last_options
+from ...cli.launcher import LocalArguments, local_arguments, split_settings, with_last_options
 from ...errors import RemoteGpuError, UsageError
 from ...job.arguments import expand_files
 from ...options import SETTINGS, destination
@@ -32,18 +32,8 @@ from .plan import Plan, load_plan
 _LIMITS = ("budget", "max-price", "timeout", "shards")
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"The input `args` cannot be read: {message}.")
-
-
 def _options_in(args: Sequence[str]) -> argparse.Namespace:
-    parser = _Parser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--junitxml", "--junit-xml", default="")
-    parser.add_argument("--cov-config")
-    for setting in registry.all_settings().values():
-        parser.add_argument(setting.option, **setting.argument_spec())
-    return parser.parse_known_args(args)[0]
+    return split_settings(args, "--junitxml --junit-xml", "--cov-config")[0]
 
 
 def _workflow_settings(args: Sequence[str]) -> dict[str, str]:
@@ -159,7 +149,7 @@ def _settle(plan: Plan, event: Event, has_key: bool) -> Settings:
     elif settings.provider == "local" and "provider" not in workflow:
         _refuse_local_beside_a_key(settings, has_key)
     _settle_key(plan, event, settings, has_key)
-    _choose_paths(plan, local, inputs.given("junit") or options.junitxml, settings.report)
+    _choose_paths(plan, local, inputs.given("junit") or options.junitxml or "", settings.report)
     _settle_baseline(plan, event, settings, given.accepts_regressions)
 
     ours = [
