@@ -28,6 +28,9 @@ inputs:
   accept-regressions:
     description: With baseline auto, make this run the baseline even if it has regressions.
     default: "false"
+  bisect:
+    description: After new failures, find the commit since the baseline's that brought them.
+    default: "false"
   name:
     description: Names the comment and the automatic baseline. By default each step has its own.
   plugins:
@@ -191,6 +194,7 @@ runs:
         INPUT_IF_NO_KEY: ${{ inputs.if-no-key }}
         INPUT_BASELINE: ${{ inputs.baseline }}
         INPUT_ACCEPT_REGRESSIONS: ${{ inputs.accept-regressions }}
+        INPUT_BISECT: ${{ inputs.bisect }}
         INPUT_CONFIG: ${{ inputs.config }}
         INPUT_PROVIDER: ${{ inputs.provider }}
         INPUT_PROFILE: ${{ inputs.profile }}
@@ -254,6 +258,17 @@ runs:
         ACTION_LABEL: ${{ steps.check.outputs.label }}
         INPUT_API_KEY: ${{ inputs.api-key }}
       run: exec "$ACTION_PYTHON" -Ium pytest_remotegpu.github.action run
+
+    - name: Find the commit behind new failures
+      id: bisect
+      if: failure() && steps.prepare.outputs.bisect == 'true'
+      shell: bash
+      env:
+        ACTION_PYTHON: ${{ steps.install.outputs.python }}
+        ACTION_LABEL: ${{ steps.check.outputs.label }}
+        INPUT_API_KEY: ${{ inputs.api-key }}
+        INPUT_GITHUB_TOKEN: ${{ inputs.github-token }}
+      run: exec "$ACTION_PYTHON" -Ium pytest_remotegpu.github.action bisect
 
     - name: Report
       id: finish

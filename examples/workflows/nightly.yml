@@ -37,4 +37,6 @@ jobs:
           budget: 5
           timeout: 1h
           baseline: auto
+          # After new failures, name the commit that brought them, within the same budget.
+          bisect: true
           accept-regressions: ${{ inputs.accept-regressions }}

@@ -13,7 +13,7 @@ from ..results.model import FAILING, Bisection, Commit, Finding, message_of
 from ..text import count, dollars, format_duration
 from .checkout import Checkout
 from .history import History, Mark
-from .steps import CannotGoOn, Step, Steps
+from .steps import CannotGoOn, Spent, Step, Steps
 
 _ABSENT = "absent"
 _PASSING = ("passed", "xpassed")
@@ -206,10 +206,11 @@ def bisect(
     args: list[str],
     say: Callable[[str], None],
     only: Collection[str] | None = None,
+    spent: Spent = Spent(),  # noqa: B008
 ) -> Bisection:
     """`args` are pytest's, without our options, for the current folder."""
     began, settings = time.monotonic(), provider.settings
-    steps = Steps(checkout, provider, args)
+    steps = Steps(checkout, provider, args, spent)
 
     def tester(commit: str, why: str) -> Step:
         say(f"Testing {commit[:7]} ({why}): {checkout.describe(commit)['subject']}")
@@ -221,11 +222,11 @@ def bisect(
     with contextlib.ExitStack() as stack:
         alerts: list[str] = []
         stack.callback(lambda: alerts.append(steps.close()))
-        money = f"{dollars(settings.budget)} and " if provider.traits.billed else ""
+        money = f"{dollars(max(0, steps.purse.left))} and " if provider.traits.billed else ""
         say(
             f"Bisecting {count(len(history.commits), 'commit')} on {provider.name} in about "
             f"{(len(history.commits) - 1).bit_length() + 2} steps, within {money}"
-            f"{format_duration(settings.timeout)}."
+            f"{format_duration(settings.timeout - spent.seconds)}."
         )
         if provider.traits.fresh and not steps.keeps:
             say("No machine can be kept on this provider or link, so each step rents its own.")

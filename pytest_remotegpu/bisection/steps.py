@@ -14,7 +14,7 @@ import sys
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..cli.launcher import with_last_options
 from ..cli.selection import moved_argument, without_missing_files
@@ -67,6 +67,13 @@ class Step:
         return [nodeid for nodeid, entry in self.tests.items() if entry["outcome"] in FAILING]
 
 
+class Spent(NamedTuple):
+    """What is gone of the budget and the timeout before the first step."""
+
+    dollars: float = 0.0
+    seconds: float = 0.0
+
+
 class Purse:
     """Adds up the steps' costs, and the time for which machines wait between them."""
 
@@ -104,7 +111,9 @@ class Purse:
 class Steps:
     """It handles signals from its creation. The caller must `close` it."""
 
-    def __init__(self, checkout: Checkout, provider: Provider, args: list[str]) -> None:
+    def __init__(
+        self, checkout: Checkout, provider: Provider, args: list[str], spent: Spent
+    ) -> None:
         self._checkout, self._provider = checkout, provider
         self._settings = settings = provider.settings
         if settings.repo or settings.ref:
@@ -119,8 +128,8 @@ class Steps:
             provider.traits.keeps and choose_link(provider) != "logs" and bool(shutil.which("ssh"))
         )
         self._root, self._table = checkout.moved(root), self._settings_for_steps(root)
-        self._deadline = time.monotonic() + settings.timeout
-        self.purse = Purse(settings.budget)
+        self._deadline = time.monotonic() + settings.timeout - spent.seconds
+        self.purse = Purse(settings.budget - spent.dollars)
         self.count = 0
         # What happened to machines in the latest step, and why some may still be billing.
         self.losses: list[str] = []
@@ -141,8 +150,8 @@ class Steps:
             if name not in (*NOT_FOR_BISECTING, "config", "profile") and not stays_in_variable:
                 is_path = known[name].path and value
                 table[name] = os.path.abspath(os.path.expanduser(str(value))) if is_path else value
-        if settings.matrix and not settings.type:
-            table["type"] = settings.matrix
+        if models := settings.type or settings.matrix:
+            table["type"] = models
         if self._provider.traits.in_place:
             # Or an editable install would have the tests import the user's checkout.
             project = self._checkout.moved(nearest_project(Path.cwd(), root).folder)

@@ -12,7 +12,17 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ..accounts import command_for
-from ..results.model import Entry, MachineEntry, Report, label, message_of
+from ..results.bisection import range_left, remark_on, tests_of, totals
+from ..results.model import (
+    Bisection,
+    Commit,
+    Entry,
+    Finding,
+    MachineEntry,
+    Report,
+    label,
+    message_of,
+)
 from ..results.summary import failures_of, flaky_table, machine_label, verdict
 from ..results.tables import Table, cost, tables_of
 from ..text import count, format_duration
@@ -102,6 +112,37 @@ def _machines(report: Report) -> Iterator[Table]:
         yield Table(title, ["Machine", "GPU", "Per hour", "Time", "Cost", "Ended"], rows)
 
 
+def _commit(commit: Commit) -> str:
+    url = f"{variable('SERVER_URL')}/{variable('REPOSITORY')}/commit/{commit['id']}"
+    link = f'<a href="{html.escape(url)}">{_tag("code", commit["id"][:7])}</a>'
+    return f"{link} {_words(commit['subject'])} ({_words(commit['author'])})"
+
+
+def _finding(finding: Finding) -> Iterator[str]:
+    tests, commits = _tag("code", tests_of(finding), 1000), finding["commits"]
+    if finding["problem"]:
+        yield f"<p>No verdict on {tests}: {_words(finding['problem'])}</p>"
+        if commits:
+            items = "".join(f"<li>{_commit(each)}</li>" for each in commits)
+            yield f"<details><summary>{range_left(finding)}</summary><ul>{items}</ul></details>"
+    else:
+        remark = _words(remark_on(finding))
+        yield f"<p><b>First bad commit:</b> {_commit(commits[0])}<br>It broke {tests}. {remark}</p>"
+
+
+def bisection_summary(result: Bisection, most: int = _SIZES[0][1]) -> str:
+    findings = sorted(result["findings"], key=lambda each: bool(each["problem"]))
+    cost = totals(result) if result["steps"] else "Nothing was rented for this"
+    blocks = (
+        "<h4>Which commit?</h4>",
+        *(_tag("pre", problem) for problem in result["problems"]),
+        *(block for each in findings[:most] for block in _finding(each)),
+        *_more(len(findings) - most),
+        f"<p>{cost}.</p>",
+    )
+    return "\n\n".join(blocks)
+
+
 def summary(report: Report, event: Event, room: int, title: str = "") -> str:
     """As much as fits in `room` bytes, and nothing if even the verdict does not."""
     failures = failures_of(report)
@@ -115,6 +156,8 @@ def summary(report: Report, event: Event, room: int, title: str = "") -> str:
     def blocks(rows: int, shown: int, limit: int) -> Iterator[str]:
         yield from head
         yield from (_tag("pre", problem, limit) for problem in problems[:shown])
+        if bisection := report.get("bisection"):
+            yield bisection_summary(bisection, shown)
         if failures:
             yield "<h4>Failures</h4>"
             yield from (_failure(test, limit) for test in failures[:shown])

@@ -13,6 +13,14 @@ def tests_of(finding: Finding) -> str:
     return abbreviate([label(each) for each in finding["tests"]])
 
 
+def sentence(finding: Finding) -> str:
+    tests = tests_of(finding)
+    if finding["problem"] or not finding["commits"]:
+        return f"No verdict{tests and f' on {tests}'}: {finding['problem'].rstrip('.')}."
+    commit = finding["commits"][0]
+    return f"{commit['id'][:7]} ({commit['author']}: {commit['subject']}) broke {tests}."
+
+
 def remark_on(finding: Finding) -> str:
     """For a verdict that does not show the test passing before."""
     before = finding.get("before")
@@ -37,9 +45,9 @@ def totals(result: Bisection) -> str:
 
 
 def _lines(finding: Finding) -> Iterator[str]:
-    tests, details = tests_of(finding), finding.get("details") or finding.get("message")
+    details = finding.get("details") or finding.get("message")
     if finding["problem"]:
-        yield f"No verdict{tests and f' on {tests}'}: {finding['problem'].rstrip('.')}."
+        yield sentence(finding)
         yield from (f"{text}:" for text in [range_left(finding)] if text)
         yield from (f"  {c['id'][:7]} {c['subject']} ({c['author']})" for c in finding["commits"])
     else:
@@ -47,7 +55,7 @@ def _lines(finding: Finding) -> Iterator[str]:
         yield f"{commit['id']} is the first bad commit"
         yield f"  Author:  {commit['author']}"
         yield f"  Subject: {commit['subject']}"
-        yield f"  Fails:   {tests}"
+        yield f"  Fails:   {tests_of(finding)}"
         yield from (f"  {text}" for text in [remark_on(finding)] if text)
     if details:
         yield f"\n{textwrap.indent(details.rstrip(), '    ')}"

@@ -207,6 +207,8 @@ class Report(_Tests, total=False):
     failed_step: str
     machines: list[MachineEntry]
     regressions: Regressions
+    # Added by the action.
+    bisection: Bisection
 
 
 def did_not_run(entry: Entry) -> bool:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from ..core.fleet.machine import BOOT_PHASES, SETUP_PHASES, EndReason, Phase
 from ..core.model import Variant
 from ..text import count, dollars, format_duration, one_line
+from .bisection import sentence
 from .model import (
     FAILING,
     NOT_RUN,
@@ -225,3 +226,5 @@ def summary_tables(report: Report) -> Iterator[Table]:
     )
     yield from (table for table in tables if table.rows)
     yield from tables_of(report)
+    if bisection := report.get("bisection"):
+        yield from (make_table(sentence(each)) for each in bisection["findings"])

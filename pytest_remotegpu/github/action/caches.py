@@ -120,3 +120,17 @@ def forget_fixed(baseline: Path, report: Report) -> bool:
     ]
     baseline.write_text(json.dumps(old))
     return True
+
+
+def note_bisection(baseline: Path, report: Report) -> bool:
+    """Give a baseline that stays this run's bisection, or none. Returns whether it has changed.
+
+    The next run then need not find the same commits again, for the tests that still fail.
+    """
+    if not baseline.exists():
+        return False
+    old = json.loads(baseline.read_bytes())
+    if old.get("bisection") == report.get("bisection"):
+        return False
+    baseline.write_text(json.dumps({**old, "bisection": report.get("bisection")}))
+    return True

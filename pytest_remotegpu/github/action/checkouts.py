@@ -6,6 +6,7 @@ import base64
 import json
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -104,6 +105,10 @@ class Remote:
         """Commits by the full name of their ref."""
         lines = self._git("ls-remote", "--heads", "--tags", self._url).splitlines()
         return {name: sha for sha, name in map(str.split, lines)}
+
+    def fetch(self, commits: Sequence[str], depth: int) -> None:
+        """Into the repository that `scratch` is."""
+        self._git("fetch", "-q", "--no-tags", f"--depth={depth}", self._url, *commits)
 
     def clone(self, branch: str, target: Path) -> None:
         """The files of a branch, or of the default branch if `branch` is empty."""

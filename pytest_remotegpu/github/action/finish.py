@@ -53,7 +53,8 @@ def _update_baseline(plan: Plan, report: Report) -> bool:
         if not plan.accepts_regressions:
             print(command("warning", _HELD, title="Regressions"))
             add_summary(note("Regressions", _HELD))
-            return caches.forget_fixed(plan.baseline, report)
+            has_forgotten = caches.forget_fixed(plan.baseline, report)
+            return caches.note_bisection(plan.baseline, report) or has_forgotten
         add_summary(note("✅ Regressions accepted", _ACCEPTED))
     shutil.copyfile(plan.report, plan.baseline)
     return True
@@ -103,7 +104,9 @@ def _conclude(plan: Plan, event: Event) -> tuple[str, Verdict]:
         text = summary(report, event, LARGEST_COMMENT, plan.title)
         result = verdict(report)
         _keep_baseline(plan, report)
-    cost_is_known = report.get("priced", True) and (plan.refusal or plan.exit_code is not None)
+    has_ended = plan.refusal or (plan.exit_code is not None and not plan.is_bisecting)
+    cost_is_known = report.get("priced", True) and has_ended
+    cost = report["cost_usd"] + (report["bisection"]["cost_usd"] if "bisection" in report else 0)
     outcomes = Counter(test["outcome"] for test in report["tests"])
     set_outputs(
         {
@@ -111,7 +114,7 @@ def _conclude(plan: Plan, event: Event) -> tuple[str, Verdict]:
             "exit-code": report["exit_code"],
             "total": outcomes.total(),
             **{name.replace("error", "errors"): outcomes[name] for name in OUTCOMES},
-            "cost": f"{report['cost_usd']:.4f}" if cost_is_known else "",
+            "cost": f"{cost:.4f}" if cost_is_known else "",
             "junit": _deliver(plan.junit, plan.junit_copy),
             "report": _deliver(plan.report, plan.report_copy),
         }
@@ -135,9 +138,10 @@ def set_status(plan: Plan, github: GitHub, state: str, description: str) -> None
 
 def finish() -> int:
     event, github = read_event(), GitHub(take_secret("github-token"))
-    was_running = stop_run()
+    was_bisecting, was_running = load_plan().is_bisecting, stop_run()
     plan = load_plan()
-    if was_running and plan.exit_code is not None and (report := plan.read_report()):
+    has_ended_late = was_running and not was_bisecting and plan.exit_code is not None
+    if has_ended_late and (report := plan.read_report()):
         # The runner read the run step's summary when that step ended, before it was written.
         add_summary(summary(report, event, room_in_summary()))
     text, result = _conclude(plan, event)

@@ -62,9 +62,12 @@ class Plan:
     # Set by `recover`: the baseline came from an artifact, and the cache lacks it.
     baseline_recovered: bool = False
 
-    # Set by `run`: its process id, and the exit code once pytest has returned.
+    # The process id of the latest step that may rent.
     pid: int | None = None
+    # Set by `run`, once pytest has returned.
     exit_code: int | None = None
+    # Set by `bisect`, until it has seen its machines gone.
+    is_bisecting: bool = False
 
     @property
     def folder(self) -> Path:

@@ -136,6 +136,16 @@ def _settle_baseline(plan: Plan, event: Event, settings: Settings, accepts: bool
         print(command("warning", "Regressions can be accepted only on the default branch."))
 
 
+def _settle_bisecting(plan: Plan, settings: Settings) -> None:
+    if not inputs.flag("bisect"):
+        return
+    if not settings.baseline:
+        raise UsageError(f"`bisect` needs a baseline. Add `baseline: {inputs.AUTOMATIC}`.")
+    if plan.untrusted_tree:
+        print(command("notice", "A checkout that is not trusted is not bisected."))
+    set_outputs({"bisect": not plan.untrusted_tree})
+
+
 def _settle(plan: Plan, event: Event, has_key: bool) -> Settings:
     given = inputs.read_inputs(Path(plan.directory))
     automatic = {"REMOTE_GPU_BASELINE": str(plan.baseline)} if given.keeps_baseline else {}
@@ -151,6 +161,7 @@ def _settle(plan: Plan, event: Event, has_key: bool) -> Settings:
     _settle_key(plan, event, settings, has_key)
     _choose_paths(plan, local, inputs.given("junit") or options.junitxml or "", settings.report)
     _settle_baseline(plan, event, settings, given.accepts_regressions)
+    _settle_bisecting(plan, settings)
 
     ours = [
         f"--junitxml={plan.junit}",

@@ -8,6 +8,7 @@ import os
 import shlex
 import signal
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
@@ -39,6 +40,15 @@ def _running(plan: Plan) -> filelock.BaseFileLock:
     return filelock.FileLock(plan.folder / "run.lock")
 
 
+@contextlib.contextmanager
+def may_rent(plan: Plan) -> Iterator[bool]:
+    """Makes this process the one that `stop_run` ends. Gives False if that has come already."""
+    with _running(plan):
+        plan.pid = os.getpid()
+        plan.save()
+        yield not (plan.folder / _TOO_LATE).exists()
+
+
 def stop_run() -> bool:
     """End the run's process if its step has ended without it, and return whether it had.
 
@@ -64,7 +74,7 @@ def stop_run() -> bool:
     return True
 
 
-def _set_environment(plan: Plan) -> str:
+def set_environment(plan: Plan) -> str:
     """Returns the key, which goes into the provider's own variable."""
     plan.apply_variables()
     key = take_secret("api-key")
@@ -81,7 +91,7 @@ def _refuse(plan: Plan, exit_code: int, reason: str) -> int:
 
 
 def _test(plan: Plan) -> int:
-    mask = Masker([_set_environment(plan)])
+    mask = Masker([set_environment(plan)])
     if plan.refusal:
         return _refuse(plan, USAGE, mask(plan.refusal))
     os.chdir(plan.directory)
@@ -102,10 +112,8 @@ def run() -> int:
     plan = load_plan()
     if plan.skipped:
         return 0
-    with _running(plan):
-        plan.pid = os.getpid()
-        plan.save()
-        if (plan.folder / _TOO_LATE).exists():
+    with may_rent(plan) as may:
+        if not may:
             return INCOMPLETE
         plan.exit_code = _test(plan)
         plan.save()
@@ -116,6 +124,8 @@ def run() -> int:
 
 
 def _left_nothing(plan: Plan) -> bool:
+    if plan.is_bisecting:
+        return False
     if report := plan.read_report():
         return plan.exit_code is not None and all(each["gone"] for each in report["machines"])
     return plan.exit_code in (0, USAGE)  # A dry run, or one that never began.
@@ -126,10 +136,10 @@ def sweep() -> int:
     plan = load_plan()
     if plan.refusal or plan.pid is None:
         return 0
-    _set_environment(plan)
+    set_environment(plan)
     os.chdir(plan.rootdir)
     code = main(plan.sweep)
-    if plan.exit_code is None:
+    if plan.exit_code is None or plan.is_bisecting:
         # The run was killed, and a machine that it had just asked for may not be listed yet.
         time.sleep(min(_POLLS_OF_LAG * plan.poll, _LONGEST_LAG_S))
         code = main(plan.sweep)

@@ -134,7 +134,7 @@ class Job:
         for each, declared in ACTION["inputs"].items():
             default = self._expand(declared.get("default", ""))
             self.context[f"inputs.{each}"] = inputs.get(each, default)
-        self.failed = self.timed_out = False
+        self.failed = self.cancelled = self.timed_out = False
         self._issues = []
         self.output = self.summary = ""
         self.commands, self.groups, self.artifacts = [], {}, {}
@@ -167,20 +167,23 @@ class Job:
 
     def _holds(self, condition):
         terms = condition.split(" && ") if condition else []
-        if "always()" not in terms and self.failed:
+        if "failure()" in terms:
+            if not self.failed or self.cancelled:
+                return False
+        elif "always()" not in terms and self.failed:
             return False
-        compared = (re.fullmatch(r"(\S+) (==|!=) '(.*)'", t) for t in terms if t != "always()")
+        compared = (re.fullmatch(r"(\S+) (==|!=) '(.*)'", t) for t in terms if "()" not in t)
         return all((self._value(each[1]) == each[3]) == (each[2] == "==") for each in compared)
 
-    def run(self, during=None, instead=None, until=None):
-        """`during` gets the running test step. `instead` has functions that replace scripts."""
+    def run(self, during=None, instead=None, until=None, watched="run"):
+        """`during` gets the `watched` step as it runs. `instead` has stand-ins for scripts."""
         for number, step in enumerate(ACTION["runs"]["steps"]):
             if self._holds(step.get("if")) and not self.timed_out:
                 if "uses" in step:
                     given = {name: self._expand(value) for name, value in step["with"].items()}
                     self._STAND_INS[step["uses"].partition("@")[0]](self, given)
                 else:
-                    watch = during if step["id"] == "run" else None
+                    watch = during if step["id"] == watched else None
                     self._script(step, number, watch, (instead or {}).get(step["id"]))
             if until and step.get("id") == until:
                 break
@@ -207,7 +210,8 @@ class Job:
             self.repository.project.started.append(started)
             if during:
                 during(started)
-                self.failed = True  # A cancelled job runs only the steps that ask for it.
+                # A cancelled job runs only the steps that ask for it.
+                self.failed = self.cancelled = True
             code, output = started.finish().code, started.output
         self.failed |= code != 0
         self.output += output
