@@ -24,7 +24,8 @@ from ..errors import ProviderError, RemoteGpuError, RentingRefused, UsageError
 from ..links.base import Link
 from ..links.logs import LogsLink
 from ..links.stream import QUIT_S, StreamLink
-from ..project.worktree import WorkTree, pack
+from ..project.archive import pack
+from ..project.worktree import WorkTree
 from ..protocol.commands import Start
 from ..providers.base import Launch
 from ..state.ledger import Ledger
@@ -239,7 +240,7 @@ class Performer:
 
         def work() -> None:
             try:
-                archive = pack(tree, self._folder / f"{name}.tar.gz", self._provider.secrets, warn)
+                archive = pack(tree, self._folder / f"{name}.gz", self._provider.secrets, warn)
             except Exception as error:
                 self._post(Stop(f"the working tree could not be packed: {error}"))
             else:

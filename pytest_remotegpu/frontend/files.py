@@ -40,12 +40,18 @@ def _walk(config: pytest.Config, top: Path) -> Iterator[Path]:
         patterns.append("*.py")
     patterns += getattr(option, "doctestglob", None) or ["test*.txt"]
 
+    # Most files are no tests, and their names alone rule them out far more quickly.
+    endings = [fnmatch.translate("*" + re.split(r"[/\\]", pattern)[-1]) for pattern in patterns]
+    may_match = re.compile("|".join(endings), re.IGNORECASE).match
+
     def visit(folder: Path) -> Iterator[Path]:
         try:
             entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
         except OSError:
             return
         for entry in entries:
+            if not (entry.is_dir() or may_match(entry.name)):
+                continue
             path = Path(entry.path)
             if entry.path in ignored or any(fnmatch.fnmatch(entry.path, g) for g in ignored_globs):
                 continue

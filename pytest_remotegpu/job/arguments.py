@@ -82,9 +82,13 @@ def relocate(args: Sequence[str], positional: Sequence[str], root: Path, here: P
                 f"{name} is outside {root}, which is all that the machines get. Change `root`; "
                 "or, if it is an option's value, join them with `=`."
             )
+        elif os.sep != "/" and os.sep in name and os.path.exists(path):
+            arg = f"{option}{equals}{name.replace(os.sep, '/')}{separator}{rest}"
         relocated.append(arg)
     return relocated
 
 
 def relative(path: Path, start: Path) -> str:
-    return Path(os.path.relpath(path, start)).as_posix()
+    """With forward slashes. On Windows, a path on another drive stays whole."""
+    is_near = path.drive.lower() in ("", start.drive.lower())
+    return Path(os.path.relpath(path, start) if is_near else path).as_posix()

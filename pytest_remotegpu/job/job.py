@@ -53,7 +53,7 @@ class Job:
         self.outputs = outputs = OutputPlan(
             arguments.output_files, settings.artifacts, layout.here, request.cache
         )
-        layout.outputs.update(outputs.leftovers)
+        layout.add_outputs(outputs.leftovers)
         self.source = source(provider, layout)
         if what := self._what_needs_a_live_link():
             self.source.insist_on_live_link(what)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from ..confinement import is_outside
@@ -50,7 +51,8 @@ class Layout:
         self.root = self._find_root(settings.root)
         self._positional = arguments.positional
         written = (request.options.junit_path, settings.report, settings.baseline)
-        self.outputs = {self.here / name for name in written if name}
+        self._outputs: set[str] = set()
+        self.add_outputs(self.here / name for name in written if name)
 
         # The machines must come to the same rootdir and config file as we have.
         self.location_args = [f"--rootdir={relative(self.rootdir, self.here)}"]
@@ -88,9 +90,11 @@ class Layout:
         above_tests = itertools.takewhile(lambda name: not name.startswith("test"), names)
         return self.rootdir.joinpath(*above_tests)
 
-    def is_output(self, path: Path) -> bool:
-        """Whether a file is what runs leave behind, rather than the user's work."""
-        in_cache = not _CACHES.isdisjoint(path.parts[len(self.root.parts) :])
-        return (
-            in_cache or path.name == ".coverage" or not self.outputs.isdisjoint([path, path.parent])
-        )
+    def add_outputs(self, paths: Iterable[Path]) -> None:
+        self._outputs.update(relative(path, self.root) for path in paths)
+
+    def is_output(self, name: str) -> bool:
+        """Whether a file, named from `root`, is what runs leave behind and not the user's work."""
+        folder, _, last = name.rpartition("/")
+        in_cache = not _CACHES.isdisjoint(name.split("/"))
+        return in_cache or last == ".coverage" or name in self._outputs or folder in self._outputs

@@ -129,6 +129,12 @@ class Source:
             if tree.links_to_outside:
                 links = abbreviate(tree.links_to_outside)
                 yield f"These links lead out of `root`, to nothing: {links}."
+            if tree.scripts_with_crlf:
+                yield (
+                    "These scripts have Windows line endings (CRLF), and Linux can't run them: "
+                    f"{abbreviate(tree.scripts_with_crlf)}. Give them `eol=lf` in .gitattributes, "
+                    "and check them out again."
+                )
             yield from gaps_in_upload(root, tree.lfs_pointers)
             for path in test_sources:
                 if any(key.encode() in read_source(path) for key in self._keys):

@@ -22,6 +22,7 @@ from ..project.syntax import nodes_of, sources_of, strings_in
 from ..project.worktree import WorkTree, folders_of, is_environment, patterns
 from ..settings import Settings
 from ..text import abbreviate
+from .arguments import relative
 from .layout import Layout
 from .request import Request
 
@@ -49,7 +50,7 @@ def sources_of_tests(request: Request, layout: Layout) -> list[Path]:
     tests = [
         path
         for path in (Path(os.path.normpath(layout.rootdir / name)) for name in request.files)
-        if not layout.is_output(path)
+        if not layout.is_output(relative(path, layout.root))
         # The others are listed for their doctests.
         if path.name in named
         or any(fnmatchcase(path.name, pattern) for pattern in python_files)
@@ -210,7 +211,9 @@ class Unsent:
                     continue
                 path = folder / name
                 if not (
-                    self._layout.is_output(path) or self._is_excluded(path) or is_environment(path)
+                    self._layout.is_output(prefix + name)
+                    or self._is_excluded(path)
+                    or is_environment(path)
                 ):
                     yield path
 

@@ -116,14 +116,14 @@ def _is_pushed(sha: str, refs: dict[str, str] | None, root: Path) -> bool:
     return unpushed == ""
 
 
-def _refuse_uncommitted(root: Path, is_output: Callable[[Path], bool]) -> None:
+def _refuse_uncommitted(root: Path, is_output: Callable[[str], bool]) -> None:
     status = git(root, "status", "--porcelain", "-z", "--no-renames", "--untracked-files=all")
     if status is None:
         raise UsageError(f"git cannot tell what is uncommitted in {root}. Set `ref`.")
     changed = [
         entry[3:]
         for entry in status.split("\0")
-        if entry and not (entry.startswith("??") and is_output(root / entry[3:]))
+        if entry and not (entry.startswith("??") and is_output(entry[3:]))
     ]
     if changed:
         raise UsageError(
@@ -132,7 +132,7 @@ def _refuse_uncommitted(root: Path, is_output: Callable[[Path], bool]) -> None:
         )
 
 
-def find_commit(settings: Settings, root: Path, is_output: Callable[[Path], bool]) -> Commit:
+def find_commit(settings: Settings, root: Path, is_output: Callable[[str], bool]) -> Commit:
     repo, ref = _repo(settings, root), settings.ref
     head = git(root, "rev-parse", "--verify", "-q", "HEAD")
     if head and not ref:

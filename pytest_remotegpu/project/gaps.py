@@ -8,21 +8,14 @@ from pathlib import Path
 from ..text import abbreviate
 from .git import git
 
-_SUBMODULE_MODE = "160000"
-_LFS_POINTER = b"version https://git-lfs"
+SUBMODULE_MODE = "160000"
+LFS_POINTER = b"version https://git-lfs"
 LARGEST_LFS_POINTER = 300
-
-
-def is_lfs_pointer(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(len(_LFS_POINTER)) == _LFS_POINTER
 
 
 def gaps_in_upload(root: Path, lfs_pointers: list[str]) -> Iterator[str]:
     entries = (git(root, "ls-files", "-z", "--stage") or "").split("\0")
-    submodules = [
-        entry.partition("\t")[2] for entry in entries if entry.startswith(_SUBMODULE_MODE)
-    ]
+    submodules = [entry.partition("\t")[2] for entry in entries if entry.startswith(SUBMODULE_MODE)]
     if empty := [name for name in submodules if not any((root / name).glob("*"))]:
         names = abbreviate(empty)
         yield f"Empty submodules: {names}. Run `git submodule update --init --recursive`."

@@ -1,27 +1,24 @@
-"""The working tree for a live link: which files go, and packing them."""
+"""The working tree for a live link: which files go, and with which modes."""
 
 from __future__ import annotations
 
 import heapq
-import json
 import os
 import re
 import stat
-import tarfile
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any, BinaryIO
 
 import pathspec
 
 from ..errors import UsageError
 from ..protocol.files import Rule
 from ..settings import Settings, read_text
-from .gaps import LARGEST_LFS_POINTER, is_lfs_pointer
+from .gaps import LARGEST_LFS_POINTER, LFS_POINTER, SUBMODULE_MODE
 from .git import git, run_git
-from .repository import write_snapshot
 
 _CREDENTIAL_PATTERNS = """
     .env .env.* *.env .envrc !.env.example !.env.sample !.env.template !.env.dist
@@ -29,9 +26,18 @@ _CREDENTIAL_PATTERNS = """
     id_rsa id_dsa id_ecdsa id_ed25519 *.p12 *.pfx *.ppk .vast_api_key vast_api_key vast_tfa_key
     kaggle.json credentials.json"""
 _CREDENTIAL_NAMES = pathspec.GitIgnoreSpec.from_lines(_CREDENTIAL_PATTERNS.split())
-_PRIVATE_KEY = re.compile(rb'(^|"private_key": ?")-----BEGIN [A-Z ]*PRIVATE KEY', re.MULTILINE)
+# A path can match only if it holds a pattern's longest fixed part, which is far quicker to find.
+_CREDENTIAL_PARTS = re.compile(
+    "|".join(re.escape(max(re.split("[!*/]", p), key=len)) for p in _CREDENTIAL_PATTERNS.split())
+)
+PRIVATE_KEY = re.compile(rb'(^|"private_key": ?")-----BEGIN [A-Z ]*PRIVATE KEY', re.MULTILINE)
 _MAY_BE_KEYS = ("", ".pem", ".key", ".p8", ".json", ".txt", ".asc")
 _LARGEST_KEY_FILE = 16_384
+# A mode in git's index, and the setting that is false where the file system can't keep it.
+_KEPT_IF = {"100755": "core.fileMode", "120000": "core.symlinks"}
+_SCRIPT_WITH_CRLF = re.compile(rb"#![^\n]*\r\n")
+# Windows lets everyone write to every file.
+_PERMISSIONS = 0o755 if sys.platform == "win32" else 0o777
 
 
 @dataclass
@@ -50,21 +56,37 @@ class WorkTree:
     with_history: list[str] = field(default_factory=list)
     # Whether a file's committed content may go with its repository.
     may_send: Callable[[str], bool] = lambda name: False
+    # The executable files and the links, by git's index, where the file system can't show them.
+    modes: dict[str, int] = field(default_factory=dict)
+    scripts_with_crlf: list[str] = field(default_factory=list)
+
+    def mode_of(self, name: str, status: os.stat_result) -> int:
+        """The `st_mode` that a file has on the machines."""
+        return self.modes.get(name) or stat.S_IFMT(status.st_mode) | status.st_mode & _PERMISSIONS
 
 
 def is_environment(folder: Path) -> bool:
     return os.path.exists(folder / "pyvenv.cfg") or os.path.exists(folder / "conda-meta/history")
 
 
-def _git_files(folder: Path) -> Iterator[str]:
-    """What `git add` would add, within submodules and nested repositories too."""
-    listing = git(folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
-    for name in dict.fromkeys(filter(None, (listing or "").split("\0"))):
-        path = os.path.join(folder, name)
-        if not os.path.isdir(path) or os.path.islink(path):
-            yield name
-        elif os.path.exists(os.path.join(path, ".git")):
-            yield from (f"{name.rstrip('/')}/{inner}" for inner in _git_files(Path(path)))
+def _git_files(folder: Path, modes: dict[str, int], prefix: str = "") -> Iterator[str]:
+    """What `git add` would add, within submodules and nested repositories too.
+
+    Adds to `modes` what git says that this file system does not keep, as on Windows.
+    """
+    unkept = [mode for mode, key in _KEPT_IF.items() if git(folder, "config", key) == "false"]
+    listing = git(folder, "ls-files", "-z", "--stage", "--others", "--exclude-standard", "-t")
+    for line in filter(None, (listing or "").split("\0")):
+        # Either `? NAME` for a file that is not tracked, or `H MODE OBJECT STAGE<tab>NAME`.
+        mode, name = ("", line[2:]) if line[0] == "?" else (line[2:8], line.partition("\t")[2])
+        if mode in unkept:
+            modes[prefix + name] = int(mode, 8)
+        if mode != SUBMODULE_MODE and not name.endswith("/"):
+            yield prefix + name
+        elif os.path.exists(folder / name / ".git") and not os.path.islink(folder / name):
+            yield from _git_files(folder / name, modes, f"{prefix}{name.rstrip('/')}/")
+        else:
+            yield prefix + name.rstrip("/")
 
 
 def _walk(root: Path, heed_ignore_files: bool) -> Iterator[str]:
@@ -135,19 +157,40 @@ def is_uploaded(path: Path, root: Path, settings: Settings) -> bool:
     return not is_ignored or git(root, "check-ignore", "-q", ".") is not None
 
 
-def _is_credential(root: Path, name: str, status: os.stat_result) -> bool:
-    if _CREDENTIAL_NAMES.match_file(name):
+def _start_of(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.read(_LARGEST_KEY_FILE)
+
+
+def _is_credential(path: str, name: str, status: os.stat_result) -> bool:
+    if _CREDENTIAL_PARTS.search(name) and _CREDENTIAL_NAMES.match_file(name):
         return True
     small = stat.S_ISREG(status.st_mode) and 64 < status.st_size <= _LARGEST_KEY_FILE
     suspect = small and os.path.splitext(name)[1].lower() in _MAY_BE_KEYS
-    return suspect and bool(_PRIVATE_KEY.search((root / name).read_bytes()))
+    content = _start_of(path) if suspect else b""
+    return b"PRIVATE KEY" in content and bool(PRIVATE_KEY.search(content))
 
 
-def find_work_tree(settings: Settings, root: Path, is_output: Callable[[Path], bool]) -> WorkTree:
+def _note_oddities(tree: WorkTree, path: str, name: str, status: os.stat_result) -> None:
+    """What will not work on the machines as it looks here."""
+    if stat.S_ISLNK(status.st_mode):
+        is_inside = Path(os.path.realpath(path)).is_relative_to(tree.root)
+        (tree.links_to_inside if is_inside else tree.links_to_outside).append(name)
+    elif 100 < status.st_size < LARGEST_LFS_POINTER and _start_of(path).startswith(LFS_POINTER):
+        tree.lfs_pointers.append(name)
+    elif name.endswith((".sh", ".bash")):
+        tree.scripts_with_crlf += [name] if b"\r\n" in _start_of(path) else []
+    elif tree.mode_of(name, status) & stat.S_IXUSR and _SCRIPT_WITH_CRLF.match(_start_of(path)):
+        tree.scripts_with_crlf.append(name)
+
+
+def find_work_tree(settings: Settings, root: Path, is_output: Callable[[str], bool]) -> WorkTree:
     include = patterns(settings.include, "`include`")
     exclude = patterns(settings.exclude, "`exclude`")
     tree, limit = WorkTree(root), settings.max_upload * 1e9
     sizes: list[tuple[int, str]] = []
+    # Paths are strings here, since a `Path` costs more to make than a small file does to read.
+    top = f"{root}/"
 
     def is_named(name: str) -> bool:
         """A pattern for a whole folder, or for everything, does not name the files in it."""
@@ -155,26 +198,25 @@ def find_work_tree(settings: Settings, root: Path, is_output: Callable[[Path], b
         return any(each.strip("*") and fnmatch(os.path.basename(name), each) for each in endings)
 
     try:
-        names = list(_git_files(root) if _is_in_git(root) else _walk(root, True))
+        names = list(_git_files(root, tree.modes) if _is_in_git(root) else _walk(root, True))
         environments = tuple(name[:-10] for name in names if name.endswith("/pyvenv.cfg"))
         forced = set(include.match_files(_walk(root, False))) if settings.include else set()
         for name in dict.fromkeys([*names, *sorted(forced)]):
-            if exclude.match_file(name) or not os.path.lexists(root / name):
+            if settings.exclude and exclude.match_file(name):
                 continue
-            status = os.lstat(root / name)
+            path = top + name
+            try:
+                status = os.lstat(path)
+            except (FileNotFoundError, NotADirectoryError):
+                continue
             if not (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
                 continue
-            if name not in forced and (name.startswith(environments) or is_output(root / name)):
+            if name not in forced and (name.startswith(environments) or is_output(name)):
                 continue
-            if _is_credential(root, name, status) and not (name in forced and is_named(name)):
+            if _is_credential(path, name, status) and not (name in forced and is_named(name)):
                 tree.credentials_left_out.append(name)
                 continue
-            pointer_sized = 100 < status.st_size < LARGEST_LFS_POINTER
-            if pointer_sized and stat.S_ISREG(status.st_mode) and is_lfs_pointer(root / name):
-                tree.lfs_pointers.append(name)
-            if stat.S_ISLNK(status.st_mode):
-                is_inside = Path(os.path.realpath(root / name)).is_relative_to(root)
-                (tree.links_to_inside if is_inside else tree.links_to_outside).append(name)
+            _note_oddities(tree, path, name, status)
             tree.files.append(name)
             tree.size += status.st_size
             (heapq.heappush if len(sizes) < 5 else heapq.heappushpop)(sizes, (status.st_size, name))
@@ -222,75 +264,3 @@ def _add_repositories(
 
 def megabytes(size: float) -> str:
     return f"{size / 1e6:.1f} MB" if size >= 100_000 else f"{size / 1e3:.1f} kB"
-
-
-def pack(tree: WorkTree, target: Path, keys: Sequence[str], warn: Callable[[str], None]) -> Path:
-    """Write the archive, one file at a time. A file that holds an account key stays out."""
-    needles = [key.encode() for key in keys]
-    with tarfile.open(target, "w:gz", compresslevel=1) as archive:
-        for name in tree.files:
-            path = tree.root / name
-            status = os.lstat(path)
-            # Built by hand, so that the owner's name is not sent and hard links become plain files.
-            member = tarfile.TarInfo(name)
-            member.mode, member.mtime = stat.S_IMODE(status.st_mode) & 0o777, int(status.st_mtime)
-            if stat.S_ISLNK(status.st_mode):
-                member.type, member.linkname = tarfile.SYMTYPE, _link_target(path, tree.root)
-                archive.addfile(member)
-            else:
-                with path.open("rb") as file:
-                    if _holds_any(file, needles):
-                        warn(f"{name} holds the account key, and was not uploaded.")
-                    else:
-                        member.size = status.st_size
-                        file.seek(0)
-                        archive.addfile(member, file)
-            archive.members.clear()  # type: ignore[attr-defined]
-        for index, prefix in enumerate(tree.repositories):
-            scratch = target.with_suffix(".git")
-            if snapshot := _snapshot(tree, prefix, scratch, needles, warn):
-                _add_file(archive, scratch, f".git/{index}.pack")
-                scratch.write_text(json.dumps({**snapshot, "folder": prefix}))
-                _add_file(archive, scratch, f".git/{index}.json")
-            scratch.unlink(missing_ok=True)
-    return target
-
-
-def _snapshot(
-    tree: WorkTree, prefix: str, target: Path, keys: Sequence[bytes], warn: Callable[[str], None]
-) -> dict[str, Any] | None:
-    def may_send(name: str) -> bool:
-        return tree.may_send(prefix + name)
-
-    folder, needles = tree.root / prefix, [re.escape(key) for key in keys]
-    if prefix in tree.with_history:
-        secret = re.compile(b"|".join(needles) or b"(?!)")
-        if snapshot := write_snapshot(folder, target, may_send, secret, whole_history=True):
-            return snapshot
-        warn(
-            f"The history in {prefix}.git is incomplete or holds the account key, and was not sent."
-        )
-    secret = re.compile(b"|".join([*needles, _PRIVATE_KEY.pattern]), re.MULTILINE)
-    return write_snapshot(folder, target, may_send, secret, whole_history=False)
-
-
-def _add_file(archive: tarfile.TarFile, path: Path, name: str) -> None:
-    member = tarfile.TarInfo(name)
-    member.size = path.stat().st_size
-    with path.open("rb") as file:
-        archive.addfile(member, file)
-
-
-def _holds_any(file: BinaryIO, needles: Sequence[bytes]) -> bool:
-    window = b""
-    while needles and (chunk := file.read(1 << 20)):
-        window = window[-max(map(len, needles)) :] + chunk
-        if any(needle in window for needle in needles):
-            return True
-    return False
-
-
-def _link_target(link: Path, root: Path) -> str:
-    target = os.readlink(link)
-    inside = os.path.isabs(target) and Path(target).is_relative_to(root)
-    return os.path.relpath(target, link.parent) if inside else target

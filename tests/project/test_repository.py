@@ -7,8 +7,8 @@ import pytest
 
 from pytest_remotegpu.agent.setup.repository import restore_repositories
 from pytest_remotegpu.agent.setup.upload import archive_path, unpack
+from pytest_remotegpu.project.archive import pack
 from pytest_remotegpu.project.commit import Commit, clone_command
-from pytest_remotegpu.project.worktree import pack
 from tests.project.test_source import tree_of
 
 KEY = "dummy-account-key"

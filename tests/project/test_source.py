@@ -1,15 +1,19 @@
 """What goes to a machine: the working tree, or the address of a commit."""
 
 import argparse
-import tarfile
+import os
 import tracemalloc
+from pathlib import Path
 
 import pytest
 
+from pytest_remotegpu.agent.setup.upload import archive_path, unpack
 from pytest_remotegpu.errors import UsageError
 from pytest_remotegpu.job.arguments import relocate
+from pytest_remotegpu.project.archive import pack
 from pytest_remotegpu.project.commit import find_commit
-from pytest_remotegpu.project.worktree import find_work_tree, pack
+from pytest_remotegpu.project.worktree import find_work_tree
+from pytest_remotegpu.protocol.archive import read_entries
 from pytest_remotegpu.settings import load_settings
 
 
@@ -61,17 +65,60 @@ def test_fifty_thousand_files_are_not_held_in_memory(project):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 10_000_000
-    with tarfile.open(archive, "r|gz") as packed:
-        assert sum(member.size == 2000 for member in packed) == 50_001
+    assert sum(len(b"".join(entry.content)) == 2000 for entry in read_entries(archive)) == 50_001
 
 
-def test_the_key_is_found_in_a_large_file(project):
-    project.write({"big.ipynb": "x" * ((5 << 20) - 3) + "dummy-key"})
+def sent(project, keys=(), warn=print):
+    """The project's folder on a machine."""
+    pack(tree_of(project), Path(archive_path(project.base)), keys, warn)
+    unpack(project.base, project.base / "there")
+    return project.base / "there"
+
+
+@pytest.mark.parametrize("size", [0, (5 << 20) - 3])
+def test_a_file_with_the_key_stays_here(project, size):
+    project.write({"big.ipynb": "x" * size + "dummy-key", "other": "y" * size})
     warnings = []
-    with tarfile.open(
-        pack(tree_of(project), project.base / "a", ["dummy-key"], warnings.append)
-    ) as a:
-        assert (a.getnames(), len(warnings)) == ([".gitignore"], 1)
+    there = sent(project, ["dummy-key"], warnings.append)
+    assert (sorted(os.listdir(there)), len(warnings)) == ([".gitignore", "other"], 1)
+    assert (there / "other").read_text() == "y" * size
+
+
+def test_names_modes_times_and_links_arrive_as_they_are(project):
+    name = "é ü/" + "long" * 50
+    project.write({name: "text", "run": "#!/bin/sh"})
+    (project.path / "run").chmod(0o750)
+    os.utime(project.path / name, (5, 5))
+    (project.path / "link").symlink_to(project.path / name)
+    sent(project)
+    there = sent(project)
+    assert (os.readlink(there / "link"), (there / "link").read_text()) == (name, "text")
+    assert ((there / "run").stat().st_mode & 0o777, (there / name).stat().st_mtime) == (0o750, 5)
+
+
+def test_modes_come_from_git_where_the_file_system_has_none(project):
+    project.write({"run": "#!/bin/sh", "plain": ""})
+    (project.path / "run").chmod(0o755)
+    (project.path / "link").symlink_to("plain")
+    project.commit()
+    # As Git for Windows checks them out.
+    project.git("config", "core.fileMode", "false")
+    project.git("config", "core.symlinks", "false")
+    (project.path / "run").chmod(0o644)
+    (project.path / "link").unlink()
+    project.git("checkout", "link")
+    assert not (project.path / "link").is_symlink()
+    there = sent(project)
+    assert [os.access(there / name, os.X_OK) for name in ("run", "plain")] == [True, False]
+    assert os.readlink(there / "link") == "plain"
+
+
+def test_scripts_with_crlf_are_named(project):
+    scripts = {"a.sh": b"true\r\n", "b.sh": b"true\n", "tool": b"#!/bin/sh\r\n"}
+    for name, content in {**scripts, "module.py": b"#!/usr/bin/python\r\n"}.items():
+        (project.path / name).write_bytes(content)
+    (project.path / "tool").chmod(0o755)
+    assert tree_of(project).scripts_with_crlf == ["a.sh", "tool"]
 
 
 def test_paths_in_arguments(project):

@@ -63,7 +63,9 @@ def _restore(folder: Path, snapshot: Any, pack: Path, environment: dict[str, str
     # `git add` stores the content of each uploaded file, which the snapshot leaves out.
     scratch = str(folder / ".git/scratch-index")
     git("read-tree", "HEAD", GIT_INDEX_FILE=scratch)
-    git("-c", "core.looseCompression=0", "add", "--update", GIT_INDEX_FILE=scratch)
+    # Files above that threshold go into one pack, which spares the disk a new file for each.
+    quickly = ("-c", "core.compression=0", "-c", "core.bigFileThreshold=1")
+    git(*quickly, "add", "--update", GIT_INDEX_FILE=scratch)
     os.remove(scratch)
     git("read-tree", "HEAD")
     git(
