@@ -119,6 +119,10 @@ runs:
       id: look
       shell: bash
       run: |
+        if [ "$RUNNER_OS" = Windows ]; then
+          echo "::error::This action needs a Linux or macOS runner. Use runs-on: ubuntu-latest."
+          exit 1
+        fi
         # A version manager behind `python3` would obey a file in the workspace.
         cd "$RUNNER_TEMP"
         if python3 -I -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null

@@ -141,7 +141,7 @@ class Project:
         self.path = base / "project"
         self.path.mkdir()
         (self.path / ".gitignore").write_text("__pycache__/\n")
-        (base / "home").mkdir()
+        (base / "home").mkdir(exist_ok=True)
         (base / "tmp").mkdir()
         self.started = []
         kept = ("LD_LIBRARY_PATH", "LANG")

@@ -8,7 +8,7 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "pytest_remotegpu"
 BASICS = {"errors", "values", "options", "settings", "hookspecs", "accounts", "paths", "text"}
-BASICS |= {"confinement", "packing", "protocol", "registry"}
+BASICS |= {"confinement", "packing", "processes", "protocol", "registry"}
 MAY_IMPORT = {
     "packing": set(),
     "protocol": {"typing_extensions"},

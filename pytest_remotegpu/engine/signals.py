@@ -1,4 +1,4 @@
-"""Turns SIGINT, SIGTERM and SIGHUP into a request to stop, which no repeat can cut short."""
+"""Turns the signals that end a process into a request to stop, which no repeat can cut short."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Signals:
     def install(self) -> None:
         if threading.current_thread() is not threading.main_thread():
             return
-        for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+        for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"):
             number = getattr(signal, name, None)
             under_nohup = name == "SIGHUP" and number and signal.getsignal(number) is signal.SIG_IGN
             if number and not under_nohup:

@@ -105,7 +105,7 @@ def store_json(cache: pytest.Cache, key: str, text: str) -> None:
         return
     cache.set(key, {})
     with contextlib.suppress(OSError):
-        cache._getvaluepath(key).write_text(text)
+        cache._getvaluepath(key).write_text(text, "utf-8")
 
 
 def coverage_plugin(config: pytest.Config) -> Any:

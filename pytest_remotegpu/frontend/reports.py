@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -36,7 +37,10 @@ class Traceback:
             self.reprcrash = Crash(*crash)
 
     def toterminal(self, writer: Any) -> None:
-        writer.write(self._coloured if writer.hasmarkup and self._coloured else self._text)
+        text = self._coloured if writer.hasmarkup and self._coloured else self._text
+        # pytest escapes all of a text that the terminal can't encode, its line ends too.
+        for part in re.split("(\n)", text):
+            writer.write(part)
 
     def __str__(self) -> str:
         return self._text.strip()

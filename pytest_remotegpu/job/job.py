@@ -41,7 +41,7 @@ class Job:
         provider.refuse_unsupported()
         in_place = provider.traits.in_place
         for pattern in settings.artifacts:
-            if os.path.isabs(pattern) or ".." in pattern.split("/"):
+            if pattern.startswith("/") or os.path.isabs(pattern) or ".." in pattern.split("/"):
                 raise UsageError(f"`artifacts` must lie inside the current folder: {pattern}")
         for pattern in settings.sync_back:
             if ".." in pattern.split("/"):

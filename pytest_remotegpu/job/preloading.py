@@ -19,7 +19,7 @@ _BYTES_TO_READ = 20_000
 
 
 def _imports(path: Path) -> set[str]:
-    with contextlib.suppress(OSError), path.open(errors="replace") as file:
+    with contextlib.suppress(OSError), path.open(encoding="utf-8", errors="replace") as file:
         return set(_IMPORT.findall(file.read(_BYTES_TO_READ)))
     return set()
 

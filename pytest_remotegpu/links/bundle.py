@@ -71,7 +71,7 @@ def _quoted(text: str) -> str:
 def _live_program() -> str:
     folders = ("protocol", "agent/daemon", "agent/setup", "agent/runner", "agent/cache")
     paths = sorted(path for folder in folders for path in _PACKAGE.glob(f"{folder}/*.py"))
-    modules = {path.relative_to(_PACKAGE).as_posix(): path.read_text() for path in paths}
+    modules = {path.relative_to(_PACKAGE).as_posix(): path.read_text("utf-8") for path in paths}
     return _program(_LIVE_ENTRY, modules)
 
 

@@ -6,13 +6,13 @@ import contextlib
 import subprocess
 import threading
 
+from ..processes import OUT_OF_REACH_OF_CTRL_C
 from ..providers.base import Route
 from ..text import one_line
 
 
 class Connection:
     def __init__(self, route: Route) -> None:
-        # In a new session, so that Ctrl-C reaches only the controller, which ends it in order.
         self._process = subprocess.Popen(
             route.command,
             env=route.environment,
@@ -20,7 +20,7 @@ class Connection:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             bufsize=0,
-            start_new_session=True,
+            **OUT_OF_REACH_OF_CTRL_C,
         )
         self._errors = b""
         self._error_reader = threading.Thread(target=self._read_errors, daemon=True)

@@ -55,7 +55,7 @@ class _Trees(dict[str, ast.Module]):
         self._package, self._known = package, known
 
     def __missing__(self, path: str) -> ast.Module:
-        tree = self[path] = strip(ast.parse((self._package / path).read_text()))
+        tree = self[path] = strip(ast.parse((self._package / path).read_text("utf-8")))
         specialise(tree, self._known)
         return tree
 

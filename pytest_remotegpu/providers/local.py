@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from ..core.model import Instance, Offer
-from ..errors import NoOffers
+from ..errors import NoOffers, UsageError
 from ..registry import withheld_variables
 from ..settings import Settings
 from .base import OwnedProvider, Route, Workload
@@ -32,6 +32,8 @@ class LocalProvider(OwnedProvider):
     }
 
     def offers(self) -> list[Offer]:
+        if sys.platform == "win32":
+            raise UsageError("Provider local needs Linux or macOS. On Windows, run it in WSL.")
         return [Offer(str(number), f"local-{number}", "") for number in range(256)]
 
     def offers_for(self, settings: Settings, workload: Workload) -> list[Offer]:

@@ -9,6 +9,7 @@ import subprocess
 from collections.abc import Callable, Sequence
 
 from ...errors import KeyRefused, ProviderError, UsageError
+from ...processes import OUT_OF_REACH_OF_CTRL_C
 from ...text import one_line
 from ..ssh import SSH, SharedLogin, ssh_arguments
 
@@ -71,13 +72,13 @@ class Commands:
         script = " && ".join([f"echo {_MARKER}", *(f"{_CLEAN} {line}" for line in lines)])
         program = commands[0][0]
         try:
-            # A session of its own: Ctrl-C must not end the command that cleans up after it.
-            done = subprocess.run(
+            # Ctrl-C must not end the command that cleans up after it.
+            done: subprocess.CompletedProcess[bytes] = subprocess.run(
                 self._shell(script, share_login=True),
                 input=stdin.encode(),
                 capture_output=True,
                 timeout=_TIMEOUT_S,
-                start_new_session=True,
+                **OUT_OF_REACH_OF_CTRL_C,
             )
         except subprocess.TimeoutExpired:
             raise ProviderError(f"{program} gave no answer in {_TIMEOUT_S} s") from None

@@ -42,7 +42,7 @@ def batch_script(label: str, python: str | None, lease_s: float) -> str:
     pythons = _PYTHONS
     if python and "/" in python:
         pythons = f"~/{shlex.quote(python[2:])}" if python.startswith("~/") else shlex.quote(python)
-    source = strip_source(Path(__file__).with_name("holder.py").read_text())
+    source = strip_source(Path(__file__).with_name("holder.py").read_text("utf-8"))
     holder = f"{source}\nmain({_job_folder(label)!a}, {agent_home(label)!a}, {lease_s!a})"
     logged_in = _LOGGED_IN.format(pythons=pythons, holder=shlex.quote(holder), no_python=NO_PYTHON)
     return _SCRIPT.format(shlex.quote(logged_in))

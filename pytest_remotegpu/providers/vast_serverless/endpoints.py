@@ -123,7 +123,7 @@ def _onstart(api: ServerlessApi, plan: Plan, token: str) -> str:
         "router": api.router,
         "port": WORKER_PORT,
         "token_hash": hash_token(token),
-        "probe": strip_source(_PROBE.read_text()),
+        "probe": strip_source(_PROBE.read_text("utf-8")),
     }
     script = boot.python_script_without_dollars(
         boot.standalone(worker_program), f"main({boot.literal(orders)})", ":"
