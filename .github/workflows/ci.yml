@@ -51,5 +51,5 @@ jobs:
           python-version: "3.13"
       - run: python -m pip install -e . hypothesis pytest-timeout responses
       - run: python -m pytest tests/core tests/scheduling tests/test_portable.py
-      - run: python -m pytest tests/e2e/test_local.py -m "not machines"
+      - run: python -m pytest tests/e2e/test_parity.py -m "not machines"
         if: runner.os == 'macOS'

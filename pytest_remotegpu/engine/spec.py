@@ -59,7 +59,7 @@ class RunSpec:
     # What to upload. None on the logs link, and where the tests run in place.
     tree: WorkTree | None
     # Whether a file is what runs leave behind, rather than the user's work.
-    is_output: Callable[[Path], bool]
+    is_output: Callable[[str], bool]
     live: bool
     # The GPU model on which the plans' durations were measured.
     last_gpu: str | None

@@ -83,7 +83,7 @@ class SyncBack:
     """Create it before the tree is packed: an edit from then on is one that the machines lack."""
 
     def __init__(
-        self, tree: WorkTree, patterns: Sequence[str], is_output: Callable[[Path], bool]
+        self, tree: WorkTree, patterns: Sequence[str], is_output: Callable[[str], bool]
     ) -> None:
         self._tree, self._is_output = tree, is_output
         self._rules = rules_of(patterns, "`sync-back`")
@@ -134,7 +134,7 @@ class SyncBack:
         names = [
             name
             for name in sorted(self._versions)
-            if not (self._is_output(root / name) or _LOCK_FILE.search(name))
+            if not (self._is_output(name) or _LOCK_FILE.search(name))
         ]
         wanted = dict.fromkeys(name for name in names if matches(self._rules, name))
         done: defaultdict[str, list[str]] = defaultdict(list)

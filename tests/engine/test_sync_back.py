@@ -21,7 +21,7 @@ class Desk:
     def __init__(self, project, *patterns):
         self.root = project.path
         tree = find_work_tree(load_settings(None, {}, None), self.root, lambda path: False)
-        self.sync = SyncBack(tree, patterns, lambda path: path.name == "junit.xml")
+        self.sync = SyncBack(tree, patterns, lambda name: name.endswith("junit.xml"))
         self.artifacts = Artifacts(self.root)
 
     def hears(self, machine, files, model=""):

@@ -8,7 +8,8 @@ from pytest_remotegpu.agent.setup.prepare import Machine
 from pytest_remotegpu.agent.setup.shell import SetupError
 from pytest_remotegpu.agent.setup.upload import archive_path
 from pytest_remotegpu.engine.warm_pool import changes_since, stamps_of
-from pytest_remotegpu.project.worktree import WorkTree, pack
+from pytest_remotegpu.project.archive import pack
+from pytest_remotegpu.project.worktree import WorkTree
 from pytest_remotegpu.protocol.journal import Journal
 from pytest_remotegpu.protocol.spec import JobSpec
 
