@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from . import values
 
@@ -106,6 +106,9 @@ class CommonSettings:
     shards: int | None = _setting(values.shards, "auto", "number of machines")
     workers: int = _setting(
         values.workers, "1", "test processes at once per GPU, or auto; -n means this too"
+    )
+    gpus_per_worker: int | Literal["all"] = _setting(
+        values.gpus_per_worker, "1", "how many of a machine's GPUs each worker sees, or all"
     )
     link: str = _setting(
         values.choice("auto", "ssh", "http", "logs"),

@@ -6,6 +6,7 @@ import math
 import posixpath
 import re
 from collections.abc import Callable
+from typing import Literal
 
 _NUMBER = r"(\d+\.?\d*|\.\d+)(e-?\d+)?"
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
@@ -104,6 +105,13 @@ def workers(value: object) -> int:
         return 0 if _scalar(value).lower() in ("auto", "logical") else whole(1, 64)(value)
     except ValueError as error:
         raise ValueError(f"{error}, or auto") from None
+
+
+def gpus_per_worker(value: object) -> int | Literal["all"]:
+    try:
+        return "all" if _scalar(value).lower() == "all" else whole(1, 16)(value)
+    except ValueError as error:
+        raise ValueError(f"{error}, or all") from None
 
 
 def choice(*allowed: str) -> Callable[[object], str]:

@@ -53,5 +53,7 @@ class GpuHints:
             if wanting:
                 yield (
                     f"{count(wanting, 'test')} skipped for want of more GPUs{variant.where}. "
-                    "A test sees one card unless it is marked @pytest.mark.remote_gpu(count=2)."
+                    "--remote-gpu-gpus-per-worker=all shows each test all of a machine's cards, "
+                    "and `count` says how many it has. Or mark only those tests with "
+                    "@pytest.mark.remote_gpu(count=2)."
                 )

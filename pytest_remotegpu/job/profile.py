@@ -17,6 +17,7 @@ from ..providers.images import platform_for
 from ..settings import Settings
 from ..state.durations import load_history
 from ..state.hosts import with_history
+from ..text import count
 from ..values import gpu_key
 from .preloading import modules_to_preload
 from .variables import named_variables
@@ -32,7 +33,7 @@ _SOFTWARE = ("image", "python", "install", "extras", "with", "build", "env")
 PER_PROFILE = (
     *_SOFTWARE,
     *("check", "type", "matrix", "vram", "count", "cuda", "capability", "disk", "max-price"),
-    *("shards", "workers", "test-timeout"),
+    *("shards", "workers", "gpus-per-worker", "test-timeout"),
 )
 
 
@@ -98,6 +99,7 @@ class Profile:
         self.notices = list(self.recipe.notices)
         if name:
             self._check_own_settings()
+        self._check_gpus_per_worker()
         self.preload = modules_to_preload(
             settings, request.rootdir, request.files, self.recipe.frameworks_used
         )
@@ -117,6 +119,33 @@ class Profile:
                 f"`matrix` chooses the GPU models, so the `type` of {self.name} has no effect. "
                 "To keep it to its own models, give the profile a `matrix`."
             )
+
+    def _check_gpus_per_worker(self) -> None:
+        traits, size, cards = (
+            self.provider.traits,
+            self.settings.gpus_per_worker,
+            self.settings.count,
+        )
+        # The user's own hosts have the cards that they have, whatever `count` says.
+        if size == "all" or traits.in_place or traits.worker_per_gpu:
+            return
+        if size > cards:
+            raise UsageError(
+                f"`gpus-per-worker` is {size}, but each machine would have {count(cards, 'GPU')}. "
+                f"Add --remote-gpu-count={size}."
+            )
+        if cards % size:
+            self.notices.append(
+                f"With `gpus-per-worker` at {size}, no worker sees {cards % size} of each "
+                f"machine's {cards} GPUs. Make `count` a multiple of it."
+            )
+
+    def gpus_per_worker(self, offered: int) -> int:
+        """For the job of a machine with so many GPUs. With 0, each worker sees all that it has."""
+        settings, size = self.settings, self.settings.gpus_per_worker
+        may_have_several = self.provider.traits.worker_per_gpu or max(offered, settings.count) > 1
+        is_asked = self.provider.traits.in_place and "gpus-per-worker" in settings.origins
+        return size if size != "all" and (may_have_several or is_asked) else 0
 
     def _models(self) -> list[str]:
         settings, origins = self.settings, self.settings.origins
@@ -145,6 +174,7 @@ class Profile:
         shards = 1 if options.collect_only or job.has_one_worker else settings.shards
         if options.debugger:
             shards = shards or 1  # Any other would bill while it waits for its turn at the prompt.
+        size = self.gpus_per_worker(settings.count) or settings.count
         picks_tests = any("::" in argument for argument in job.layout.args)
         return make_plan(
             files,
@@ -152,7 +182,7 @@ class Profile:
             shards or provider.traits.usual_machines,
             provider.traits.typical_boot,
             provider.traits.most_auto_shards,
-            workers=max(1, settings.workers) * settings.count,
+            workers=max(1, settings.workers) * max(1, settings.count // size),
             narrowed=bool(options.keyword or options.only_failed or picks_tests),
         )
 

@@ -56,7 +56,7 @@ def _for_setting_up(job: Job, profile: Profile) -> SetupSpec:
         "keep": bool(settings.keep),
         "caches": None,
         "secrets": [entry.partition("=")[0] for entry in settings.secret],
-        "worker_per_gpu": traits.worker_per_gpu or settings.count > 1,
+        "gpus_per_worker": 0,
     }
 
 
@@ -152,9 +152,9 @@ class Specs:
         if live and (job.settings.cache or job.provider.traits.fresh):
             image = self._profile.provider.image or ""
             spec["caches"] = {"parts": list(job.settings.cache), "image": image}
-        spec["worker_per_gpu"] |= gpus > 1
+        spec["gpus_per_worker"] = self._profile.gpus_per_worker(gpus)
         if job.has_one_worker:
-            spec["workers"], spec["worker_per_gpu"] = 1, False
+            spec["workers"], spec["gpus_per_worker"] = 1, 0
         if live and spec["isolate"] == "file":
             spec["shortcuts"], spec["preload"] = True, self._profile.preload
         return spec

@@ -98,7 +98,7 @@ def _minified(job_text: str) -> dict[str, str]:
     job = json.loads(job_text)
     # The project is always cloned. The scheduler knows no durations, and may have one worker.
     known = {"job": job, "uploaded": False, "in_place": False, "durations": {}}
-    if job["workers"] == 1 and not job["worker_per_gpu"]:
+    if job["workers"] == 1 and not job["gpus_per_worker"]:
         known["expected"] = 1
     return minify(_PACKAGE, [_LOGS_ENTRY, *_PROGRAMS], ("main", "serve"), known)
 

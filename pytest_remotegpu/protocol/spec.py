@@ -72,9 +72,10 @@ class SetupSpec(TypedDict):
     caches: CacheSpec | None
     # The names in `env` whose values must not be written to disk.
     secrets: list[str]
-    # Test processes per GPU, or 0 to choose by memory and cores.
+    # Test processes per group of GPUs, or 0 to choose by memory and cores.
     workers: int
-    worker_per_gpu: bool
+    # The size of such a group, or 0 for one group of all the machine's GPUs.
+    gpus_per_worker: int
 
 
 class SessionSpec(TypedDict):

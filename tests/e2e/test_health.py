@@ -96,6 +96,7 @@ def test_an_unused_gpu_and_too_few_cards_are_pointed_out(project):
     assert (result.code, result.totals) == (0, {"passed": 2, "skipped": 1}), result
     assert "No test used the GPU" in result.output
     assert "1 test skipped for want of more GPUs" in result.output
+    assert "--remote-gpu-gpus-per-worker=all" in result.output
 
 
 def test_a_sticky_error_fails_the_test_that_caused_it(project, remote):

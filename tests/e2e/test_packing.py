@@ -151,6 +151,44 @@ def test_each_worker_gets_its_own_card(project, sim, tmp_path):
     assert sorted(test["numbers"]["card"] for test in result.report["tests"]) == [0, 1], result
 
 
+@pytest.mark.parametrize(
+    ("link", "size", "workers", "views"),
+    [
+        (SSH, "all", 1, {None}),
+        (LOGS, "2", 2, {"0,1", "2,3"}),
+        pytest.param(SSH, "3", 1, {"0,1,2"}, marks=pytest.mark.slow),
+    ],
+    ids=["all", "pairs", "one idle"],
+)
+def test_gpus_per_worker(project, sim, tmp_path, link, size, workers, views):
+    sim.offers.append(make_offer(900, num_gpus=4, dph_base=0.5))
+    body = f"""
+        import os
+        # As a suite does that chooses its cases on import.
+        VIEW = os.environ.get("CUDA_VISIBLE_DEVICES")
+        def test_it():
+            {meeting(tmp_path, "both") if workers > 1 else ""}
+            open({str(tmp_path / "views")!r}, "a").write(f"{{VIEW}} ")
+    """
+    project.write(test_a=body, test_b=body)
+    project.push()
+    args = ("--remote-gpu-count=4", f"--remote-gpu-gpus-per-worker={size}", "--remote-gpu-shards=1")
+    result = project.pytest(*link, *args)
+    assert (result.code, result.report["machines"][0]["workers"]) == (0, workers), result
+    assert set((tmp_path / "views").read_text().split()) == set(map(str, views))
+    assert str(result.report["job"]["settings"]["gpus-per-worker"]) == size
+    assert ("no worker sees 1 of each machine's 4 GPUs" in result.output) == (size == "3")
+
+
+@pytest.mark.parametrize(
+    ("size", "words"), [("2", "Add --remote-gpu-count=2"), ("0", "from 1 to 16, or all")]
+)
+def test_gpus_per_worker_that_cannot_be(project, sim, size, words):
+    project.write(passing(1))
+    result = project.pytest(*SSH, f"--remote-gpu-gpus-per-worker={size}")
+    assert (result.code, words in result.output, sim.instances) == (4, True, []), result
+
+
 @LINKS
 def test_a_matrix_runs_the_suite_on_each_model(project, sim, link):
     project.write(

@@ -132,6 +132,13 @@ def test_a_day_on_a_kept_machine(project, sim):
     assert [(project.path / n).read_text() for n in ("notes.txt", aside)] == ["edited", "test"]
 
 
+@pytest.mark.slow
+def test_a_command_brings_its_files_back(project, sim):
+    args = ("--link=ssh", "--check=", "--sync-back=*.pt", "--", "sh", "-c", "echo 1 > gold.pt")
+    result = project.remotegpu("exec", *args)
+    assert (result.code, (project.path / "gold.pt").read_text()) == (0, "1\n"), result
+
+
 @pytest.mark.parametrize(
     ("args", "words"),
     [

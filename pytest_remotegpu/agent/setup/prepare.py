@@ -138,8 +138,10 @@ class Machine:
 
     def assign_gpus(self) -> None:
         job, gpus = self.job, self.health.gpus
-        one_each = job["worker_per_gpu"] and len(gpus) > 1
-        slots = [{"CUDA_VISIBLE_DEVICES": name} for name in gpus] if one_each else [{}]
+        slots: list[dict[str, str]] = [{}]
+        if job["gpus_per_worker"] and len(gpus) > job["gpus_per_worker"]:
+            groups = zip(*[iter(gpus)] * job["gpus_per_worker"])
+            slots = [{"CUDA_VISIBLE_DEVICES": ",".join(group)} for group in groups]
         by_memory = (gpu[1] // _MIB_PER_WORKER or 1 for gpu in gpus.values())
         by_cores = usable_cores() // len(slots) or 1
         per_gpu = job["workers"] or min(_MOST_AUTO_WORKERS, by_cores, *by_memory)
