@@ -3,9 +3,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.harness import LOGS, PROVIDER_URLS, Project
+from tests.harness import LOGS, PROVIDER_URLS, Project, slow_case
 from tests.simulators.vast import Image, VastSimulator
-from tests.tiers import only_when_thorough
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[*HealthCheck]
@@ -14,12 +13,10 @@ settings.load_profile("seeded")
 
 
 collect_ignore = ["data"]
-# These take a minute or more, mostly waiting, so they start first.
-SLOWEST = ("thirty_two", "hundred_thousand", "cannot_be_destroyed", "never_nothing_left")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--thorough", action="store_true", help="run every end-to-end case")
+    parser.addoption("--thorough", action="store_true", help="also run the tests marked slow")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -27,7 +24,7 @@ def pytest_collection_modifyitems(config, items):
     # Whoever names tests, or picks them with -k, gets them all.
     named = config.args_source is config.ArgsSource.ARGS or config.option.keyword
     if not (config.option.thorough or named):
-        left_out = set(only_when_thorough(items))
+        left_out = {item for item in items if item.get_closest_marker("slow")}
         config.hook.pytest_deselected(items=list(left_out))
         items[:] = [item for item in items if item not in left_out]
     for item in items:
@@ -35,12 +32,6 @@ def pytest_collection_modifyitems(config, items):
         simulated = parameters.get("remote") == "logs" or "provider" in parameters
         if simulated or "image" in item.fixturenames or "simulators" in item.path.parts:
             item.add_marker("machines")
-    # Each xdist worker starts on a slice of its own.
-    slow = [item for item in items if any(name in item.name for name in SLOWEST)]
-    items[:] = [item for item in items if item not in slow]
-    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", len(SLOWEST)))
-    for index, item in enumerate(slow):
-        items.insert(index * (len(items) + len(slow)) // workers + 1, item)
 
 
 @pytest.fixture(autouse=True)
@@ -85,7 +76,7 @@ def sim(project, image):
         project.close()
 
 
-@pytest.fixture(params=["local", "logs"])
+@pytest.fixture(params=["local", slow_case("logs")])
 def remote(request, project):
     """Runs the project over each kind of link, since they schedule in different ways."""
     if request.param == "local":

@@ -11,6 +11,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 from junitparser import JUnitXml
 
 SCRIPTS = Path(sys.executable).parent
@@ -22,6 +23,17 @@ NOWHERE = "http://127.0.0.1:9"
 PROVIDER_URLS = dict.fromkeys(
     ("VAST_URL", "VAST_SERVERLESS_URL", "RUNPOD_API_URL", "HF_ENDPOINT", "NGC_CLI_API_URL"), NOWHERE
 )
+
+
+def slow_case(*values):
+    """A case of `parametrize` with the mark `slow`."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+BOTH_LINKS = pytest.mark.parametrize("link", [LOGS, SSH], ids=["logs", "ssh"])
+SSH_AND_SLOW_LOGS = pytest.mark.parametrize("link", [slow_case(LOGS), SSH], ids=["logs", "ssh"])
+# For a user of the `remote` fixture whose subject the logs link schedules by itself.
+ALSO_ON_LOGS = pytest.mark.parametrize("remote", ["local", "logs"], indirect=True)
 
 
 def wait_until(condition, timeout=120):

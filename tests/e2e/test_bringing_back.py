@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.harness import ALSO_ON_LOGS, slow_case
 from tests.simulators.vast import Image
 
 BRANCHY = {
@@ -31,8 +32,14 @@ def image(images):
     return Image(images, packages=("pytest", "pip", "pytest-cov"))
 
 
+@ALSO_ON_LOGS
 @pytest.mark.parametrize(
-    "args", ["--cov=src --cov-branch --cov-fail-under=95", "--cov=library.core", "--cov"]
+    "args",
+    [
+        "--cov=src --cov-branch --cov-fail-under=95",
+        slow_case("--cov=library.core"),
+        slow_case("--cov"),
+    ],
 )
 def test_coverage_equals_plain_pytests(project, remote, args):
     project.autoload_plugins()

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.e2e.suites import TORCH
-from tests.harness import LOCAL, SSH, gate, reached
+from tests.harness import ALSO_ON_LOGS, LOCAL, SSH, gate, reached
 from tests.simulators.vast import make_offer
 
 USES_THE_GPU = "import torch\ndef test_it(): torch.ones(1)\n"
@@ -172,6 +172,7 @@ def test_a_timeout_shows_the_stack_and_kills_the_children(project, tmp_path):
     assert "_pytest" not in result.tests["test_hangs"]["details"]
 
 
+@ALSO_ON_LOGS
 def test_reruns_get_a_fresh_process_and_the_whole_card(project, remote, tmp_path):
     project.write(
         test_it=f"""

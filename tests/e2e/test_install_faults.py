@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from tests.e2e.suites import passing
-from tests.harness import LOGS, SSH
+from tests.harness import BOTH_LINKS, SSH
 
 
 def on_the_first_host(project, command):
@@ -25,7 +25,7 @@ def test_a_host_that_cannot_reach_the_index_is_replaced(project, sim):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("link", [LOGS, SSH], ids=["logs", "ssh"])
+@BOTH_LINKS
 def test_a_host_whose_install_stalls_is_replaced(project, sim, link):
     project.write(passing(1))
     project.push()
@@ -53,7 +53,7 @@ FILL = "cat /dev/zero > big; sleep 600"
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("small_disk")
-@pytest.mark.parametrize("link", [LOGS, SSH], ids=["logs", "ssh"])
+@BOTH_LINKS
 @pytest.mark.parametrize("when", ["upload", "install", "test"])
 def test_a_full_disk_is_named(project, sim, link, when):
     command = FILL if when == "test" else ""

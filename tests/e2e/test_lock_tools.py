@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from pytest_remotegpu.project.tools import tools_command
-from tests.harness import LOGS, SSH
+from tests.harness import BOTH_LINKS, SSH
 from tests.simulators.image import NETWORK_VARIABLES
 from tests.simulators.vast import Image
 
@@ -106,7 +106,7 @@ def test_a_pixi_workspace(project, sim, run_here):
     assert_green(project.pytest(*SSH), "pixi install --environment=test")
 
 
-@pytest.mark.parametrize("link", [LOGS, SSH], ids=["logs", "ssh"])
+@BOTH_LINKS
 def test_an_environment_yml(project, sim, link):
     environment = """
         name: mine

@@ -13,10 +13,17 @@ import pytest
 
 from tests.e2e.suites import passing
 from tests.e2e.test_vast_logs import midway
-from tests.harness import LOGS, SSH, gate, reached, wait_until
+from tests.harness import (
+    BOTH_LINKS,
+    LOGS,
+    SSH,
+    SSH_AND_SLOW_LOGS,
+    gate,
+    reached,
+    slow_case,
+    wait_until,
+)
 from tests.simulators.vast import VastSimulator, make_offer
-
-BOTH_LINKS = pytest.mark.parametrize("link", [LOGS, SSH], ids=["logs", "ssh"])
 
 
 def dear_market(sim):
@@ -80,6 +87,7 @@ def test_a_signal_during_a_create(project, sim):
     assert (run.finish().code, sim.billing()) == (2, [])
 
 
+@pytest.mark.slow
 def test_thirty_two_machines_go_in_one_request(project, image):
     project.write(passing(32))
     offers = [make_offer(number, inet_down_cost=0.0) for number in range(1, 65)]
@@ -118,7 +126,7 @@ def test_a_closed_terminal_destroys(project, sim):
     assert (result.report["exit_code"], sim.billing(), held.exists()) == (2, [], False)
 
 
-@pytest.mark.parametrize("clock", [0, 86400, -86400])
+@pytest.mark.parametrize("clock", [0, 86400, slow_case(-86400)])
 def test_after_kill_9_a_live_machine_ends_with_its_lease(project, sim, clock):
     held, _ = midway(project)
     sim.inject("wrong_clock", seconds=clock)
@@ -147,7 +155,7 @@ def test_a_controller_that_wakes_in_time_carries_on(project, sim):
     assert (run.finish().totals, len(sim.instances)) == ({"passed": 5}, 1)
 
 
-@BOTH_LINKS
+@SSH_AND_SLOW_LOGS
 def test_a_machine_that_never_hears_from_us_ends_itself(project, sim, link):
     project.write(passing(1))
     project.push()

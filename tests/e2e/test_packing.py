@@ -3,10 +3,8 @@
 import pytest
 
 from tests.e2e.suites import TORCH, passing
-from tests.harness import LOGS, SSH
+from tests.harness import ALSO_ON_LOGS, BOTH_LINKS, LOGS, SSH, SSH_AND_SLOW_LOGS
 from tests.simulators.vast import make_offer
-
-LINKS = pytest.mark.parametrize("link", [LOGS, SSH], ids=["logs", "ssh"])
 
 
 def meeting(folder, name):
@@ -18,6 +16,7 @@ def meeting(folder, name):
     )
 
 
+@ALSO_ON_LOGS
 def test_a_test_that_is_crowded_out_runs_again_alone(project, remote, tmp_path):
     project.write(
         TORCH,
@@ -89,7 +88,7 @@ MARKED = """
 """
 
 
-@LINKS
+@BOTH_LINKS
 def test_a_marker_gets_its_test_a_machine_that_fits(project, sim, link):
     sim.offers.append(make_offer(900, num_gpus=2, dph_base=0.5))
     project.write(test_it=MARKED)
@@ -189,7 +188,7 @@ def test_gpus_per_worker_that_cannot_be(project, sim, size, words):
     assert (result.code, words in result.output, sim.instances) == (4, True, []), result
 
 
-@LINKS
+@SSH_AND_SLOW_LOGS
 def test_a_matrix_runs_the_suite_on_each_model(project, sim, link):
     project.write(
         test_it="""

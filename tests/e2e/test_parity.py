@@ -8,7 +8,7 @@ import textwrap
 import pytest
 
 from tests.e2e.suites import MIXED
-from tests.harness import LOCAL
+from tests.harness import LOCAL, slow_case
 
 HAS_SUBTESTS = pytest.version_tuple >= (9,)
 
@@ -34,22 +34,22 @@ def assert_same(project, *args, **options):
     [
         "",
         "-v -ra",
-        "-q -rA",
+        slow_case("-q -rA"),
         "-vv --showlocals --tb=short",
-        "--tb=line",
-        "--tb=no -rsxX",
+        slow_case("--tb=line"),
+        slow_case("--tb=no -rsxX"),
         "-k method",
-        "-m gpu",
+        slow_case("-m gpu"),
         "-k nothing_matches",
         "-x",
-        "--maxfail=3",
+        slow_case("--maxfail=3"),
         "--deselect tests/test_outcomes.py::test_fail --ignore tests/deep",
         "--co",
         "--co -q",
-        "--co -v -k pass",
+        slow_case("--co -v -k pass"),
         "tests/deep/test_cases.py::TestClass tests/test_outcomes.py::test_pass",
         "tests/deep/test_cases.py::test_ids[a::b] -v",
-        "-W error::DeprecationWarning --runxfail --show-capture=stderr",
+        slow_case("-W error::DeprecationWarning --runxfail --show-capture=stderr"),
         "-p no:cacheprovider -o junit_family=xunit1",
     ],
 )

@@ -12,7 +12,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.harness import LOGS, SCRIPTS, SSH
+from tests.harness import LOGS, SCRIPTS, SSH, SSH_AND_SLOW_LOGS
 from tests.simulators.vast import Image
 from tests.wheels import make_wheel, repack
 
@@ -62,7 +62,7 @@ def assert_green(result, passed=1):
     assert (result.code, result.totals) == (0, {"passed": passed}), result
 
 
-@pytest.mark.parametrize("link", [LOGS, SSH], ids=["logs", "ssh"])
+@SSH_AND_SLOW_LOGS
 def test_a_src_layout_with_extras(project, sim, link):
     extras = 'optional-dependencies = {test = ["checker"], viz = ["plotter"], dev = ["absent"]}'
     settings = '[tool.remotegpu]\nextras = ["viz"]\nwith = ["ninja"]'
@@ -244,6 +244,7 @@ def test_tests_run_in_the_environment_that_install_made(project, sim):
     assert_green(project.pytest(*SSH, "--remote-gpu-install=python -m venv --without-pip .venv"))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("pytest_wheels")
 def test_another_python_is_found_for_a_pinned_version(project, sim):
     """This Python, under another version's name, is not the image's own environment."""

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.harness import slow_case
 from tests.results.samples import entry, report, save
 
 SUITE = """
@@ -96,10 +97,10 @@ TOO_MANY_WARNINGS = getattr(pytest.ExitCode, "MAX_WARNINGS_ERROR", 4)
     [
         ("", ["-x"], 3, "Known failures stopped the run"),
         ("import absent", [], 2, "never excuses"),
-        ("import absent", ["--continue-on-collection-errors"], 1, "never excuses"),
+        slow_case("import absent", ["--continue-on-collection-errors"], 1, "never excuses"),
         (CRASH_AT_EXIT, [], 1, "after its last test"),
-        ("def unused():\n    pass", COVERAGE, 1, "Coverage failure"),
-        (WARNS, ["--max-warnings=0"], TOO_MANY_WARNINGS, "warnings"),
+        slow_case("def unused():\n    pass", COVERAGE, 1, "Coverage failure"),
+        slow_case(WARNS, ["--max-warnings=0"], TOO_MANY_WARNINGS, "warnings"),
     ],
     ids=["-x", "collection", "continued", "crash at exit", "coverage", "warnings"],
 )

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.e2e.suites import MIXED, passing, tally
-from tests.harness import LOCAL, gate, reached
+from tests.harness import ALSO_ON_LOGS, LOCAL, gate, reached, slow_case
 
 FILE = "--remote-gpu-isolate=file"
 # With `isolate=file` and such a conftest, the process that collects a file does not run it.
@@ -66,6 +66,7 @@ def test_a_random_number_of_parameters(project, remote):
     assert (result.code, result.totals) == (0, {"passed": 3}), result
 
 
+@ALSO_ON_LOGS
 def test_tests_that_disappear_are_errors(project, remote):
     project.write(COLLECTS_TWICE)
     seen = project.base / "seen"
@@ -136,7 +137,9 @@ def test_files_that_the_plan_did_not_foresee(project, remote):
     assert (result.code, result.cases) == (0, plain.cases), result
 
 
-@pytest.mark.parametrize("args", ["-ra", "--lf", "--ff", "--co -q", "-k nothing"])
+@pytest.mark.parametrize(
+    "args", ["-ra", "--lf", slow_case("--ff"), "--co -q", slow_case("-k nothing")]
+)
 def test_the_outcome_is_that_of_plain_pytest(project, remote, args):
     project.write(MIXED)
     project.pytest()
@@ -148,6 +151,7 @@ def test_the_outcome_is_that_of_plain_pytest(project, remote, args):
         assert result.summary.split("FAILURES")[1] == plain.summary.split("FAILURES")[1]
 
 
+@ALSO_ON_LOGS
 def test_a_collection_error_in_one_shard_runs_nothing(project, remote):
     project.write(passing(3), test_broken="import no_such_module")
     result = remote("--remote-gpu-shards=3")

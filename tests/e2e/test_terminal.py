@@ -3,6 +3,8 @@
 import re
 import sys
 
+import pytest
+
 from tests.e2e.suites import passing
 from tests.harness import SSH, gate
 
@@ -31,6 +33,7 @@ def test_the_fleet_view_fits_eighty_columns_and_goes_away(project, sim):
     assert output.rindex("m0") < output.rindex("\x1b[J") < output.rindex("2 passed")
 
 
+@pytest.mark.slow
 def test_a_log_is_never_silent_for_long(project, sim):
     project.write(passing(1))
     sim.inject("slow_pull", variant="never")

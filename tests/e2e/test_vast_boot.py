@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.e2e.suites import passing
-from tests.harness import LOGS, SSH
+from tests.harness import BOTH_LINKS, LOGS, SSH, SSH_AND_SLOW_LOGS, slow_case
 from tests.simulators.vast import make_offer
 
 
@@ -28,7 +28,7 @@ def assert_incomplete(result, sim, words):
     assert not sim.billing()
 
 
-@pytest.mark.parametrize("link", [LOGS, SSH], ids=["logs", "ssh"])
+@BOTH_LINKS
 def test_a_whole_run(project, sim, link):
     foreign = sim.add_foreign(30)
     result = project.pytest(*link, "--remote-gpu-shards=3", "--remote-gpu-debug")
@@ -48,7 +48,7 @@ def test_a_whole_run(project, sim, link):
         assert key not in sent + result.output + json.dumps(result.report)
 
 
-@pytest.mark.parametrize("link", [LOGS, SSH], ids=["logs", "ssh"])
+@SSH_AND_SLOW_LOGS
 def test_fewer_offers_than_shards(project, sim, link):
     sim.offers[:] = [make_offer(1), make_offer(2)]
     assert_green(project.pytest(*link, "--remote-gpu-shards=4"), sim, 2)
@@ -58,32 +58,32 @@ def test_fewer_offers_than_shards(project, sim, link):
     ("fault", "options", "instances"),
     [
         ("throttle", {"times": 2, "on": ["search", "create", "list"], "variant": "text"}, 1),
-        ("gateway", {"times": 3, "on": ["search", "list", "logs"]}, 1),
-        ("loose_search", {"variant": "null_fields"}, 1),
+        slow_case("gateway", {"times": 3, "on": ["search", "list", "logs"]}, 1),
+        slow_case("loose_search", {"variant": "null_fields"}, 1),
         ("offer_taken", {"times": 2}, 1),
         ("create_lost", {"variant": "reset"}, 1),
-        ("create_lost", {"variant": "garbage"}, 1),
+        slow_case("create_lost", {"variant": "garbage"}, 1),
         ("create_false", {"variant": "with_id"}, 2),
-        ("create_false", {"variant": "without_id"}, 2),
-        ("list_lag", {"calls": 4}, 1),
+        slow_case("create_false", {"variant": "without_id"}, 2),
+        slow_case("list_lag", {"calls": 4}, 1),
         ("list_error", {"skip": 1, "times": 3}, 1),
-        ("list_error", {"variant": "deprecated", "times": 2}, 1),
-        ("slow_pull", {}, 1),
+        slow_case("list_error", {"variant": "deprecated", "times": 2}, 1),
+        slow_case("slow_pull", {}, 1),
         ("never_starts", {}, 2),
-        ("boot_error", {"variant": "oci_runtime"}, 2),
-        ("early_start", {"seconds": 600}, 1),
+        slow_case("boot_error", {"variant": "oci_runtime"}, 2),
+        slow_case("early_start", {"seconds": 600}, 1),
         ("bad_gpu", {}, 2),
         ("log_late", {"variant": "403"}, 1),
-        ("log_late", {"variant": "no_url", "times": 2}, 1),
-        ("log_late", {"variant": "no_container", "times": 2}, 1),
-        ("log_stale", {"variant": "flood", "times": 3}, 1),
+        slow_case("log_late", {"variant": "no_url", "times": 2}, 1),
+        slow_case("log_late", {"variant": "no_container", "times": 2}, 1),
+        slow_case("log_stale", {"variant": "flood", "times": 3}, 1),
         ("destroy_fails", {"variant": "500", "times": 5}, 1),
-        ("destroy_fails", {"variant": "404_alive"}, 1),
-        ("destroy_fails", {"variant": "still_listed"}, 1),
+        slow_case("destroy_fails", {"variant": "404_alive"}, 1),
+        slow_case("destroy_fails", {"variant": "still_listed"}, 1),
         ("watchdog_blocked", {}, 1),
-        ("never_starts", {"variant": "stopped_at_first"}, 1),
-        ("boot_error", {"variant": "manifest_unknown"}, 2),
-        ("boot_error", {"variant": "unauthorized", "times": 2}, 3),
+        slow_case("never_starts", {"variant": "stopped_at_first"}, 1),
+        slow_case("boot_error", {"variant": "manifest_unknown"}, 2),
+        slow_case("boot_error", {"variant": "unauthorized", "times": 2}, 3),
     ],
     ids=lambda value: value.get("variant", "") if isinstance(value, dict) else None,
 )
@@ -149,7 +149,7 @@ def test_a_bad_gpu_blames_no_test(project, sim):
     assert_incomplete(project.pytest(*SSH, "--remote-gpu-retries=1"), sim, "CUDA error 804")
 
 
-@pytest.mark.parametrize("link", [LOGS, SSH], ids=["logs", "ssh"])
+@SSH_AND_SLOW_LOGS
 def test_a_failed_install_is_shown_once(project, sim, link):
     install = "--remote-gpu-install=printf 'no %s\\n' wheel; exit 1"
     result = project.pytest(*link, install, "--remote-gpu-shards=2")

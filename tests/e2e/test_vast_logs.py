@@ -6,7 +6,7 @@ import pytest
 
 from tests.e2e.suites import passing
 from tests.e2e.test_sharding import tally
-from tests.harness import LOGS, gate, reached
+from tests.harness import LOGS, gate, reached, slow_case
 
 
 def midway(project):
@@ -21,7 +21,7 @@ def midway(project):
     return held, notes
 
 
-@pytest.mark.parametrize("fate", ["vanish", "outbid", "go_offline"])
+@pytest.mark.parametrize("fate", ["vanish", slow_case("outbid"), slow_case("go_offline")])
 def test_a_lost_machine_repeats_no_finished_test(project, sim, fate):
     held, notes = midway(project)
     project.push()
@@ -84,6 +84,7 @@ def test_credit_running_out_mid_run(project, sim):
     assert not sim.billing()
 
 
+@pytest.mark.slow
 def test_many_failures_through_bad_snapshots(project, sim):
     project.write(
         test_a="""
@@ -103,6 +104,7 @@ def test_many_failures_through_bad_snapshots(project, sim):
     assert sim.instances[0].log.count("\n") > 2000
 
 
+@pytest.mark.slow
 def test_a_hundred_thousand_passes(project, sim):
     # pytest itself would take minutes over these, so the conftest reports them without running.
     project.write(
@@ -128,6 +130,7 @@ def test_a_hundred_thousand_passes(project, sim):
     assert (result.code, len(result.outcomes), result.totals["passed"]) == (0, 100_000, 100_000)
 
 
+@pytest.mark.slow
 def test_the_request_for_two_thousand_files_fits(project, sim):
     words = ("attention", "rotary", "fused_norm", "quantize", "dispatch", "backward", "kernel")
     names = [f"tests/{words[n % 7]}/test_{words[n % 5]}_{n * 7919 % 10007}.py" for n in range(2000)]

@@ -9,7 +9,7 @@ import pytest
 from tests.e2e.suites import passing
 from tests.e2e.test_sharding import tally
 from tests.e2e.test_vast_logs import midway
-from tests.harness import SCRIPTS, SSH, gate, reached
+from tests.harness import SCRIPTS, SSH, gate, reached, slow_case
 
 
 def test_the_working_tree_arrives(project, sim):
@@ -99,7 +99,14 @@ def test_a_broken_connection_resumes(project, sim, harm):
 
 
 @pytest.mark.parametrize(
-    "variant", ["late_sshd", "late_ports", "dead_direct", "key_ignored", "drop_mid_copy"]
+    "variant",
+    [
+        "late_sshd",
+        slow_case("late_ports"),
+        slow_case("dead_direct"),
+        "key_ignored",
+        "drop_mid_copy",
+    ],
 )
 def test_ssh_trouble_that_passes(project, sim, variant):
     project.write(test_a="import os\ndef test_a(): assert os.path.getsize('data') == 600_000")
@@ -141,7 +148,7 @@ def test_without_ssh_only_pushed_work_falls_back(project, sim):
     assert (result.code, len(sim.instances)) == (4, 1), result
 
 
-@pytest.mark.parametrize("fate", ["vanish", "restart", "refuse_logins"])
+@pytest.mark.parametrize("fate", ["vanish", slow_case("restart"), slow_case("refuse_logins")])
 def test_only_unfinished_tests_go_elsewhere(project, sim, fate):
     held, notes = midway(project)
     run = project.start(*SSH, "-v", "--remote-gpu-lease=12s")
@@ -185,8 +192,8 @@ def test_a_machine_with_nothing_left_goes_at_once(project, sim):
     ("line", "reason"),
     [
         ("b'garbage\\n'", "not a record"),
-        ("b'x' * 20_000_000", "size limit"),
-        (
+        slow_case("b'x' * 20_000_000", "size limit"),
+        slow_case(
             "b''.join(record(t='pass', w=0, p=2, ms=[0, 0, 0]) for _ in 'twice')",
             "not its own",
         ),

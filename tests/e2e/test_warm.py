@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from tests.e2e.suites import passing
-from tests.harness import LOGS, SCRIPTS, SSH, gate, reached, wait_until
+from tests.harness import LOGS, SCRIPTS, SSH, gate, reached, slow_case, wait_until
 from tests.simulators.vast.market import make_offer
 
 KEEP = (*SSH, "--remote-gpu-keep=10m", "--remote-gpu-check=")
@@ -169,8 +169,8 @@ def test_a_kept_machine_ends_itself_within_the_budget(project, sim):
     ("fault", "options", "why"),
     [
         ("watchdog_blocked", {"variant": "unreachable"}, "it cannot reach the provider's API"),
-        ("watchdog_blocked", {"variant": "no_key"}, "it has no key of its own"),
-        ("bad_key", {"caller": "container", "variant": "401", "times": None}, "HTTP 401"),
+        slow_case("watchdog_blocked", {"variant": "no_key"}, "it has no key of its own"),
+        slow_case("bad_key", {"caller": "container", "variant": "401", "times": None}, "HTTP 401"),
     ],
     ids=["unreachable", "no key", "refused"],
 )

@@ -36,6 +36,7 @@ def test_the_largest_job_fits_in_a_request():
     assert size > 4_000
 
 
+@pytest.mark.slow
 def test_two_thousand_file_names_fit():
     assert room_left(make_job(args=[f"tests/ops/test_kernel_{n}.py" for n in range(2000)])) > 0
 

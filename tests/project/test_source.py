@@ -53,6 +53,7 @@ def test_too_large_an_upload_names_its_biggest_files(project):
     assert "small" in tree_of(project, max_upload="1MB", exclude="*.pt").files
 
 
+@pytest.mark.slow
 def test_fifty_thousand_files_are_not_held_in_memory(project):
     (project.path / "content").write_bytes(bytes(2000))
     for folder in range(50):
