@@ -130,6 +130,54 @@ def test_a_lost_request_and_a_lost_reply_are_repeated(project, sim):
     assert {"request", "reply"} <= {each.name for each in tools.iterdir()}
 
 
+@pytest.mark.slow
+def test_half_a_download_is_not_stored(project, sim):
+    project.write(
+        test_it="""
+        import os
+        def test_it():
+            os.mkdir("data")
+            os.close(os.open("data/weights", os.O_CREAT))
+            os._exit(1)
+        """
+    )
+    result = project.pytest(*PLAIN, "--remote-gpu-cache=./data")
+    assert "A folder was not stored from 1 machine" in result.output
+    assert not packs(project)
+
+
+@pytest.mark.slow
+def test_a_kept_machine_is_never_stale(project, sim):
+    project.write(
+        {"answer.c": '#include "answer.h"\nint answer(void) { return ANSWER; }\n'},
+        test_it="""
+        import ctypes, os, pathlib
+        def test_it(record_property):
+            # As CuPy does, this takes a kernel that exists to be current.
+            kernel = pathlib.Path(os.environ.get("CUPY_CACHE_DIR", "."), "kernel")
+            record_property("warm", int(kernel.exists()))
+            if not kernel.exists():
+                kernel.write_text(open("answer.h").read().split()[-1])
+            assert ctypes.CDLL("./answer.so").answer() == int(kernel.read_text())
+            assert kernel.read_text() == os.environ["WANTED"]
+        """,
+    )
+    build = "--remote-gpu-build=cc -fPIC -c answer.c && cc -shared answer.o -o answer.so"
+    for answer, parts, warm in [
+        (1, "compile,build", 0),
+        (1, "compile,build", 1),
+        (2, "compile,build", 0),
+        (1, "compile,build", 1),
+        (3, "none", 0),
+    ]:
+        project.write({"answer.h": f"#define ANSWER {answer}\n"})
+        options = (f"--remote-gpu-cache={parts}", f"--remote-gpu-env=WANTED={answer}")
+        result = project.pytest(*PLAIN, "--remote-gpu-keep=10m", build, *options)
+        assert result.code == 0, result
+        assert result.tests["test_it"]["numbers"] == {"warm": warm}
+    assert len(sim.instances) == 1
+
+
 def test_the_logs_link_is_refused_before_renting(project, sim):
     project.write(test_it="def test_it(): pass")
     project.push()

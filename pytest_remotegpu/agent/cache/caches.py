@@ -164,13 +164,14 @@ class Caches:
         leads = False
         with self._guarded(objects):
             objects.fetch()
+            objects.unpack(tools)
             while not self._is_build_waiting():
                 self._is_built.wait(_POLL_S)
             if ccache.is_wanted() and build not in objects.builds:
                 self._await_turn(digest(objects.area.key, build))
                 objects.fetch()
+                objects.unpack(tools)
                 leads = build not in objects.builds
-            objects.unpack(tools)
         ccache.open_gate()
         if leads:
             began = time.time()

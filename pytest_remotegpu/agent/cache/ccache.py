@@ -76,7 +76,8 @@ class Ccache:
 
     def switch_on(self, area: Area, sources: Sources) -> None:
         machine, folder = self._machine, self._folder
-        self._folder.mkdir(exist_ok=True)
+        folder.mkdir(exist_ok=True)
+        remove(folder / "environments")
         # Debian's Python builds extensions with the longer names.
         prefixed = [f"{platform.machine()}-linux-gnu-{name}" for name in ("gcc", "g++")]
         for name in filter(machine.which, (*_COMPILERS, *prefixed)):

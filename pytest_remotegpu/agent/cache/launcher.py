@@ -9,6 +9,7 @@ import glob
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,7 +17,10 @@ import time
 import zlib
 
 # pip and uv install a build's requirements into a folder with a new name each time.
-_BUILD_ENVIRONMENT = re.compile(r"/[^=:,]*/(pip-build-env-\w+|builds-v\d+/\.tmp\w+)(?=/)")
+_BUILD_ENVIRONMENT = re.compile(
+    r"(-I|-isystem=?|)(/.*/(?:pip-build-env-\w+|builds-v\d+/\.tmp\w+))(/.*)"
+)
+_NOT_COMPILED = shutil.ignore_patterns("*.so", "*.so.*", "*.a", "*.py", "__pycache__", "bin")
 # An older ccache knows only the short forms. `-MMD` leaves out the headers of torch and CUDA.
 _NVCC_OPTIONS = {
     "--generate-dependencies-with-compile": "-MD",
@@ -43,18 +47,23 @@ def _wait_at_gate(folder: str) -> None:
             time.sleep(0.1)
 
 
-def _with_steady_paths(folder: str, argument: str) -> str:
-    def link_to(found: re.Match[str]) -> str:
-        packages = glob.glob(f"{found[0]}/*/lib/*/*/*-info") + glob.glob(
-            f"{found[0]}/lib/*/*/*-info"
-        )
-        link = f"{folder}/environment-{_checksum(sorted(map(os.path.basename, packages)))}"
-        if not os.path.exists(link):
-            os.symlink(found[0], f"{link}.{os.getpid()}")
-            os.replace(f"{link}.{os.getpid()}", link)
-        return link
-
-    return _BUILD_ENVIRONMENT.sub(link_to, argument)
+def _with_steady_path(folder: str, argument: str) -> str:
+    """Points the compiler to a copy of such a folder. ccache would see through a link."""
+    found = _BUILD_ENVIRONMENT.fullmatch(argument)
+    if not (found and os.path.exists(found[2] + found[3])):
+        return argument
+    option, original, rest = found.groups()
+    packages = (glob.glob(f"{original}{depth}/lib/*/*/*-info") for depth in ("", "/*"))
+    names = sorted(os.path.basename(path) for paths in packages for path in paths)
+    copy = f"{folder}/environments/{_checksum(names)}"
+    if not os.path.exists(copy):
+        draft = f"{copy}.{os.getpid()}"
+        # Another compiler may have been quicker, or the disk may be full.
+        with contextlib.suppress(OSError):
+            shutil.copytree(original, draft, symlinks=True, ignore=_NOT_COMPILED)
+            os.rename(draft, copy)
+        shutil.rmtree(draft, ignore_errors=True)
+    return option + copy + rest if os.path.exists(copy + rest) else argument
 
 
 def main(folder: str, compiler: str, *given: str) -> int:
@@ -62,15 +71,13 @@ def main(folder: str, compiler: str, *given: str) -> int:
     environment["PATH"] = ":".join(each for each in os.get_exec_path() if each not in shims)
     if os.path.dirname(compiler) in shims:
         compiler = os.path.basename(compiler)
-    plain = [compiler, *given]
     # ccache sets this variable for the compiler that it starts.
     if not {"-c", "--compile"} & set(given) or "CCACHE_DISABLE" in environment:
-        os.execvp(compiler, plain)
+        os.execvp(compiler, [compiler, *given])
     _wait_at_gate(folder)
     with open(f"{folder}/settings.json") as file:
         settings = json.load(file)
-    arguments = [_with_steady_paths(folder, each) for each in given]
-    is_relocated = arguments != list(given)
+    arguments = [_with_steady_path(folder, each) for each in given]
     facts = [settings["headers"], *map(environment.get, _NVCC_VARIABLES)]
     if any(each.endswith("native") for each in given):
         facts.append(settings["cpu"])
@@ -85,11 +92,7 @@ def main(folder: str, compiler: str, *given: str) -> int:
             if "-MD" not in arguments:
                 arguments += ["-MD", "-MF", dependencies.name]
         # Without `close_fds`, a compiler still reaches make's job server.
-        code = subprocess.call([settings["ccache"], compiler, *arguments], close_fds=False)
-    if code and is_relocated:
-        # The link may have led to the folder of another build, which has ended meanwhile.
-        os.execvp(compiler, plain)
-    return code
+        return subprocess.call([settings["ccache"], compiler, *arguments], close_fds=False)
 
 
 if __name__ == "__main__":
