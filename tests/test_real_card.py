@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from pytest_remotegpu.agent.setup import probe
-from tests.e2e.test_packing import meeting
+from tests.e2e.test_gpu_sharing import meeting
 
 
 @functools.cache

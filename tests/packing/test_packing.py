@@ -10,7 +10,7 @@ import pytest
 
 from pytest_remotegpu.packing import minify, strip_source
 
-PACKAGE = Path(__file__).parents[1] / "pytest_remotegpu"
+PACKAGE = Path(__file__).parents[2] / "pytest_remotegpu"
 SHIPPED = sorted(
     path
     for folder in ("agent", "protocol", "scheduling")
