@@ -53,6 +53,16 @@ class TestDone:
 
 
 @dataclass(frozen=True)
+class Rechecked:
+    """A new failure has run again. Its result stays as it was."""
+
+    failure: TestDone
+    origin: Origin
+    is_same_host: bool
+    has_passed: bool
+
+
+@dataclass(frozen=True)
 class Delivered:
     origin: Origin
     record: Extra
@@ -66,4 +76,4 @@ class NotRun:
     variant: Variant = NO_MATRIX
 
 
-Output = MoreCollected | TestDone | Delivered
+Output = MoreCollected | TestDone | Rechecked | Delivered

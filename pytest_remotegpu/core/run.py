@@ -317,7 +317,10 @@ class Run:
         peers = (each for each in self.fleet.machines if each.kind.variant == entry.variant)
         cause = entry.failures.cause_to_stop(machine, record, peers)
         # A machine for some tests' markers may be unable to do what the others can.
-        if cause and machine.kind == MachineSpec(entry.variant):
+        # And one that is only there for rechecks must not make the run incomplete.
+        suite = entry.tally.suite
+        has_all_results = bool(suite.size) and suite.finished == suite.size
+        if cause and machine.kind == MachineSpec(entry.variant) and not has_all_results:
             self._give_up(entry, Stop(cause, self.details, failed_step=record.step), now)
         else:
             cause = f"{failures.what_failed(record)}: {failures.summary_of(record)}"
@@ -358,11 +361,22 @@ class Run:
         if self.fleet.events != FleetEvents():
             self._decide(now)
             return
-        for entry in self._going():
-            if not entry.shards.open_slots():
-                entry.end()
+        self._end_idle_entries(now)
         if not self._going():
             self._end(EndReason.FINISHED, now)
+
+    def _end_idle_entries(self, now: float) -> None:
+        """A host for rechecks is rented only once no entry needs the money for its tests."""
+        idle = [entry for entry in self._going() if not entry.shards.open_slots()]
+        are_all_idle = len(idle) == len(self._going())
+        for entry in idle:
+            profile = entry.variant.profile
+            peers = [each.shards for key, each in self.entries.items() if key.profile == profile]
+            failures = entry.shards.to_recheck_elsewhere(peers)
+            if not failures:
+                entry.end()
+            elif are_all_idle:
+                entry.shards.rent_to_recheck(failures, now)
 
     def _close_collection(self, entry: MatrixEntry, now: float) -> None:
         if not entry.shards.collection_is_complete():

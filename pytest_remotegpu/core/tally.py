@@ -11,7 +11,7 @@ from ..scheduling.suite import Attempt, Collection, Suite, Test, attempt_of
 from ..text import abbreviate, count
 from .fleet.machine import Machine
 from .model import Action, Notice
-from .outputs import Delivered, MoreCollected, Origin, Output, TestDone
+from .outputs import Delivered, MoreCollected, Origin, Output, Rechecked, TestDone
 from .records import Began, Collected, Listing, Note, Ready, Report, Result
 from .sessions import Sessions
 
@@ -137,6 +137,9 @@ class Tally:
             done = dataclasses.replace(done, earlier=tuple(each.data[0] for each in earlier))
         machine.tests_done += 1
         self._outputs.append(done)
+
+    def rechecked(self, output: Rechecked) -> None:
+        self._outputs.append(output)
 
     def cut_before(self, test: Test) -> None:
         self.suite.arrange()

@@ -13,6 +13,7 @@ import pytest
 from ..job.job import Job
 from ..results import model
 from ..results.baseline import Baseline
+from ..results.diagnosis import add_diagnoses
 from ..results.model import FAILING, Entry, Report, did_not_run, label, parents
 from .record import RunRecord
 
@@ -79,6 +80,7 @@ class Regressions:
             changes["notes"][:0] = baseline.notices
             changes["baseline"] = str(baseline.path)
             report["regressions"] = cast(model.Regressions, changes)
+            add_diagnoses(report)
 
     def _left_out(
         self, job: Job, earlier: Report, whole_files: Collection[str]

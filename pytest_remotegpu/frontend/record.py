@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from ..core import records
 from ..core.model import Variant
-from ..core.outputs import Origin, TestDone
+from ..core.outputs import Origin, Rechecked, TestDone
 from ..engine.events import Ended
 from ..protocol.ids import file_of
 from ..protocol.items import Item
-from ..results.model import FAILING, Entry
+from ..results.model import FAILING, Entry, Recheck, label
 from ..text import count, one_line
 from .gpu_hints import GpuHints
 from .runreport import entry_for_error, entry_for_result, entry_for_test, explanation, outcome_of
@@ -47,6 +47,7 @@ class RunRecord:
         # The exit code of the first process that died after its last test.
         self.crash_code = 0
         self._crashes: list[Error] = []
+        self._failures: dict[str, Entry] = {}
         self._last_tests: dict[str, str] = {}
 
     def collect_report(self, report: records.Report, variant: Variant) -> None:
@@ -60,9 +61,16 @@ class RunRecord:
         entry = entry_for_result(done, self.rootdir)
         self._last_tests[done.origin.name] = done.item.nodeid
         self.hints.note(done.origin.variant, entry["outcome"], done.result.reports)
-        self.has_failures |= entry["outcome"] in FAILING
+        if entry["outcome"] in FAILING:
+            self.has_failures, self._failures[label(entry)] = True, entry
         self.entries.append(entry)
         return entry
+
+    def rechecked(self, output: Rechecked) -> None:
+        if entry := self._failures.get(output.origin.variant.name(output.failure.item.nodeid)):
+            recheck = Recheck(same_host=output.is_same_host, passed=output.has_passed)
+            recheck["machine"], recheck["gpu"] = output.origin.name, output.origin.gpu or None
+            entry.setdefault("rechecks", []).append(recheck)
 
     def extra(self, origin: Origin, record: records.Extra) -> None:
         if isinstance(record, records.GpuUsed):

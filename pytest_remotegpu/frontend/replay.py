@@ -11,7 +11,15 @@ import pytest
 
 from ..core import records
 from ..core.model import Notice, Variant
-from ..core.outputs import Delivered, MoreCollected, Origin, Output, SuiteCollected, TestDone
+from ..core.outputs import (
+    Delivered,
+    MoreCollected,
+    Origin,
+    Output,
+    Rechecked,
+    SuiteCollected,
+    TestDone,
+)
 from ..core.records import Listing, Report, Warned
 from ..engine.events import Ended
 from ..job.job import Job
@@ -209,6 +217,8 @@ class Replay:
             self._extra(output.origin, output.record)
         elif isinstance(output, MoreCollected):
             self._more_collected(output)
+        elif isinstance(output, Rechecked):
+            self.record.rechecked(output)
         elif not self.session.shouldfail:
             self._test(output)
 

@@ -44,6 +44,7 @@ def _options(config: pytest.Config, arguments: Arguments, colour: bool) -> Pytes
         failed_first=getattr(option, "failedfirst", False),
         none_without_failures=getattr(option, "last_failed_no_failures", None) == "none",
         junit_path=getattr(option, "xmlpath", None),
+        junit_prefix=getattr(option, "junitprefix", None),
         coverage=bool(getattr(option, "cov_source", None) and not option.no_cov),
         seed=seed if isinstance(seed, int) else None,
         started_as_module=started_as_module(),

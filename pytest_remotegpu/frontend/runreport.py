@@ -17,7 +17,7 @@ from ..paths import write_whole
 from ..protocol.items import Item
 from ..protocol.journal import clip
 from ..results import model
-from ..results.failures import kind_of
+from ..results.failures import ways_of_failing
 
 _LONGEST_MESSAGE = 1000
 _LONGEST_DETAILS = 10_000
@@ -99,12 +99,10 @@ def entry_for_result(done: TestDone, rootdir: Path) -> model.Entry:
         done.origin,
         cold=result.cold,
         cpu_s=result.cpu_seconds,
+        **ways_of_failing(reports),
         **{} if outcome == "passed" else explanation(reports, done.item, rootdir),
     )
     entry["call_s"] = next((each.seconds for each in reversed(own) if each.when == "call"), 0.0)
-    if failed := [each for each in reports if each.outcome == "failed"]:
-        kinds = (kind_of(each.when, each.crash[2] if each.crash else "") for each in failed)
-        entry["failure_kinds"] = list(dict.fromkeys(kinds))
     if result.peak_memory_mb is not None:
         entry["peak_memory_mb"] = result.peak_memory_mb
     numbers = [pair for pair in reports[-1].properties if type(pair[1]) in (int, float)]

@@ -8,6 +8,7 @@ from pathlib import Path
 from ..core.fleet.labels import LONGEST_TEXT
 from ..core.model import Limits
 from ..core.shards.base import Policy
+from ..core.shards.rechecks import RecheckPolicy
 from ..errors import UsageError
 from ..project.metadata import nearest_project
 from ..project.tox import read_tox
@@ -97,7 +98,18 @@ class Job:
             debugger=self.source.live and not (arguments.command or options.is_detached),
             coverage=options.coverage,
             reruns=settings.reruns,
+            rechecks=self._recheck_policy(),
         )
+
+    def _recheck_policy(self) -> RecheckPolicy | None:
+        """None without earlier results, or where a second run would spoil the first one's files."""
+        baseline, traits = self.baseline, self.provider.traits
+        if not (baseline and baseline.report["tests"]) or self.arguments.command:
+            return None
+        if self.outputs.files or self.settings.sync_back:
+            return None
+        is_new = baseline.newness(self.request.options.junit_prefix)
+        return RecheckPolicy(is_new, may_rent=traits.billed, has_one_host=traits.in_place)
 
     def _what_needs_a_live_link(self) -> str | None:
         features = {

@@ -26,6 +26,7 @@ class PytestOptions:
     failed_first: bool = False
     none_without_failures: bool = False
     junit_path: str | None = None
+    junit_prefix: str | None = None
     coverage: bool = False
     # pytest-randomly may have chosen one here, and printed it.
     seed: int | None = None

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import cast
 
+from ..core.outputs import TestDone
 from ..errors import UsageError
 from ..values import gpu_matches
 from .comparison import Comparison
-from .model import Report, dotted, is_own_result, parents
+from .failures import ways_of_failing
+from .model import Entry, Report, dotted, is_own_result, parents
 from .reading import read_results
 
 
@@ -42,6 +45,18 @@ class Baseline:
             cut = (each["nodeid"].removeprefix(f"{junit_prefix}.") for each in tests)
             tests = [{**each, "nodeid": name} for each, name in zip(tests, cut, strict=True)]
         return Comparison({"tests": tests}, by_nodeid=not self.is_junit)
+
+    def newness(self, junit_prefix: str | None) -> Callable[[TestDone], bool]:
+        """Tells whether a failure is one that this baseline does not know."""
+        comparison = self.comparison(junit_prefix)
+
+        def is_new(done: TestDone) -> bool:
+            entry = {"nodeid": done.item.nodeid, "outcome": "failed", "gpu": done.origin.gpu}
+            entry |= {name: value for name, value in vars(done.origin.variant).items() if value}
+            entry |= ways_of_failing(done.result.reports)
+            return not comparison.is_known(cast(Entry, entry))
+
+        return is_new
 
     def durations(self, files: Collection[str], model: str | None = None) -> dict[str, float]:
         """Seconds by node id, for the tests of these files. Times on `model` are preferred."""

@@ -7,7 +7,11 @@ test did not end by itself. One test can have several, as when it fails and its 
 from __future__ import annotations
 
 import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
 
+from ..core.records import Report
 from .model import Entry
 
 # Setup or teardown, in a file that does not say which.
@@ -15,6 +19,8 @@ FIXTURE = "fixture"
 _MAY_BE = {FIXTURE: ("setup", "teardown"), "setup": (FIXTURE,), "teardown": (FIXTURE,)}
 # Our own messages, and those of pytest-timeout, pytest-xdist and pytest-forked.
 _TIMEOUT = re.compile(r"the test process hit the test-timeout|Failed: Timeout \(?>")
+_ADDRESS = re.compile(r"0x[0-9a-fA-F]{6,}")
+_LONGEST_NAME = 300
 _CRASH = re.compile(r"the test process |worker '\w+' crashed|\S+ running the test CRASHED")
 
 
@@ -24,6 +30,20 @@ def kind_of(phase: str, message: str) -> str:
     if _CRASH.match(message):
         return "crash"
     return phase if phase in ("setup", "teardown", FIXTURE) else "call"
+
+
+def ways_of_failing(reports: Sequence[Report]) -> dict[str, Any]:
+    """The fields of a test's entry by which a baseline knows its failure."""
+    failed = [each for each in reports if each.outcome == "failed"]
+    kinds = [kind_of(each.when, each.crash[2] if each.crash else "") for each in failed]
+    # pytest fails a test for its subtests too, but then no exception is behind that.
+    subtests = [
+        _ADDRESS.sub("0x", each.subtest or "")[:_LONGEST_NAME]
+        for each, kind in zip(failed, kinds, strict=True)
+        if kind == "call" and (each.subtest or each.crash)
+    ]
+    fields = {"failure_kinds": list(dict.fromkeys(kinds)), "failed_subtests": subtests}
+    return {name: value for name, value in fields.items() if value}
 
 
 def kinds_of(entry: Entry) -> list[str]:
@@ -43,4 +63,8 @@ def new_kinds(old: Entry, new: Entry) -> list[str]:
             unmatched.remove(match)
         else:
             found.append(kind)
+    # JUnit and the first release's reports do not say which subtests failed.
+    if "call" not in found and (known := old.get("failed_subtests")):
+        added = Counter(new.get("failed_subtests") or ()) - Counter(known)
+        found += dict.fromkeys("subtest" if name else "call" for name in added)
     return found

@@ -28,6 +28,18 @@ class Attempt(TypedDict, total=False):
     message: str
 
 
+class _Rechecked(TypedDict):
+    same_host: bool
+    passed: bool
+
+
+class Recheck(_Rechecked, total=False):
+    """A further run of a new failure, which leaves its outcome as it is."""
+
+    machine: str
+    gpu: str | None
+
+
 class _Named(TypedDict):
     nodeid: str
 
@@ -60,6 +72,8 @@ class Entry(_Result, total=False):
     # The file and the line.
     location: list[Any]
     failure_kinds: list[str]
+    # With a failure in the call: the names of the subtests that failed, and "" for the test itself.
+    failed_subtests: list[str]
     # Whether the baseline excuses its failure.
     known: bool
     duration_s: float
@@ -70,6 +84,7 @@ class Entry(_Result, total=False):
     peak_memory_mb: float
     numbers: dict[str, Any]
     flaky: list[Attempt]
+    rechecks: list[Recheck]
     ran_alone: bool
     # From JUnit only: its suite, and whether another suite has a case of the same name.
     suite: str
@@ -126,6 +141,8 @@ class Change(Labelled, total=False):
     before: str | None
     after: str | None
     new_kinds: list[str]
+    # A key of `diagnosis.WORDS`.
+    diagnosis: str
 
 
 class Measure(Labelled):

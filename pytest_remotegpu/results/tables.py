@@ -15,6 +15,7 @@ from typing import Any
 
 from ..core.model import Variant
 from ..text import dollars, format_duration, one_line
+from .diagnosis import WORDS
 from .model import (
     NOT_RUN,
     OUTCOMES,
@@ -113,6 +114,10 @@ def regression_tables(regressions: Mapping[str, Any]) -> Iterator[Table]:
             ]
         else:
             rows = [[label(each), each.get("before") or "absent", _now(each)] for each in changes]
+        if any(each.get("diagnosis") for each in changes):
+            headings.append("flaky or broken?")
+            for row, each in zip(rows, changes, strict=True):
+                row.append(WORDS.get(each.get("diagnosis"), "not tried again"))
         yield make_table(f"{_TITLES[name]} ({len(changes)})", headings, rows)
     if not listed:
         yield make_table(f"No changes against {regressions.get('baseline') or 'the baseline'}.")

@@ -27,6 +27,8 @@ class Unit:
         self.is_piece = is_piece
         # For a rerun: the machine where the test failed.
         self.failed_on: object = None
+        # Set if no other machine may take it.
+        self.only_on: object = None
         # The queue goes by this, and then by pytest's order.
         self.priority = 0.0
 

@@ -316,6 +316,8 @@ class Scheduler:
         return (unit for unit in self.queue.waiting(worker.host.suits) if self._fits(worker, unit))
 
     def _fits(self, worker: Worker, unit: Unit) -> bool:
+        if unit.only_on not in (None, worker.host):
+            return False
         # A failed test runs again on another machine, if one is up.
         if unit.failed_on is worker.host and any(
             host is not worker.host and host.suits(unit.needs) and self._fits(host.workers[0], unit)

@@ -16,7 +16,7 @@ from pytest_remotegpu.scheduling.suite import Suite
 from tests.simulators.virtual.invariants import check
 
 SCHEDULES = 2000
-HAPPENINGS = ("races it", "lost the race", "tests are left: adding")
+HAPPENINGS = ("races it", "lost the race", "tests are left: adding", "Looking for another host")
 
 
 def test_the_invariants_hold():

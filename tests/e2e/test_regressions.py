@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from tests.harness import slow_case
+from tests.harness import SSH, slow_case
 from tests.results.samples import entry, report, save
+from tests.simulators.vast.market import make_offer
 
 SUITE = """
     import pytest
@@ -58,6 +59,59 @@ def test_a_new_failure_against_plain_junit(project):
     assert listed(result, "new_failures") == ["test_a.py::test_fine"]
     assert listed(result, "still_failing") == ["test_a.py::test_known"]
     assert not listed(result, "gone")
+
+
+@pytest.mark.slow
+def test_new_failures_are_tried_on_another_host(project, sim):
+    first_home = project.base / "first-home"
+    suite = f"""
+        import os, pathlib
+        home, first = pathlib.Path.home(), pathlib.Path({str(first_home)!r})
+        if not first.exists():
+            first.write_text(str(home))
+        def test_known(): assert 0
+        def test_broken(): assert 0
+        def test_host(): assert first.read_text() != str(home)
+        def test_flaky():
+            has_run = (home / "ran").exists()
+            (home / "ran").touch()
+            assert has_run
+    """
+    project.write(test_a=suite)
+    save(project.base / "baseline", report(entry("test_a.py::test_known", "failed")))
+    sim.offers[:] = [make_offer(1), make_offer(2)]
+    result = project.pytest(*SSH, BASELINE, "--remote-gpu-check=", "--remote-gpu-shards=1")
+    assert (result.code, result.totals, result.report["problems"]) == (1, {"failed": 4}, []), result
+    found = result.report["regressions"]["new_failures"]
+    assert {each["nodeid"][16:]: each["diagnosis"] for each in found} == {
+        "broken": "everywhere",
+        "host": "host",
+        "flaky": "flaky",
+    }
+    assert "rechecks" not in result.tests["test_known"]
+    assert "only on this host" in result.output
+    assert (len(sim.instances), sim.billing(), result.suite.tests) == (2, [], 4)
+
+
+SUBTESTS = """
+    import os, unittest
+    class Test(unittest.TestCase):
+        def test(self):
+            for name in "ab":
+                with self.subTest(name):
+                    assert name not in os.environ["FAILING"]
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(pytest.version_tuple < (9,), reason="pytest 9 reports each subtest")
+def test_a_known_subtest_excuses_no_other(project):
+    project.write(test_a=SUBTESTS)
+    baseline = f"--remote-gpu-baseline={project.local('--remote-gpu-env=FAILING=a').folder}"
+    for failing, code in (("a", 0), ("ab", 1)):
+        result = project.local(f"{baseline}/report.json", f"--remote-gpu-env=FAILING={failing}")
+        assert result.code == code, result
+    assert "failed (new: subtest)" in result.output
 
 
 LAST_TEST_FAILS = """

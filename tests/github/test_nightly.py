@@ -70,7 +70,6 @@ def test_five_nights_over_thirty_commits(project, sim, repository):
     assert fourth["steps"] == 0
     cost = nights[2].report["cost_usd"] + third["cost_usd"]
     assert float(nights[2].outputs["cost"]) == pytest.approx(cost, abs=1e-4)
-    print(nights[2].output, nights[2].summary)
 
 
 @pytest.mark.slow

@@ -89,6 +89,23 @@ def test_a_version_1_report_serves_every_profile():
     assert not found["new_failures"] + found["gone"]
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "new"),
+    [
+        (["a", "b"], ["b"], None),
+        (["a"], ["b"], ["subtest"]),
+        (["unnamed"], ["unnamed", "unnamed"], ["subtest"]),
+        ([""], ["", "a"], ["subtest"]),
+        (["a"], [""], ["call"]),
+        (None, ["a"], None),
+    ],
+)
+def test_each_subtest_is_known_by_itself(before, after, new):
+    old, now = (entry("a.py::t", "failed", failed_subtests=each) for each in (before, after))
+    found = Comparison(report(old), True).changes(report(now))["new_failures"]
+    assert [each["new_kinds"] for each in found] == ([new] if new else [])
+
+
 def failing(name, *kinds):
     return entry(f"test_a.py::{name}", "failed", failure_kinds=list(kinds))
 

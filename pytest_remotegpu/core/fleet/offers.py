@@ -162,6 +162,11 @@ class OfferPool:
     def failed(self, offer: Offer) -> None:
         self._failed_hosts.add(offer.host)
 
+    def avoid(self, offer: Offer) -> None:
+        """Rent nothing more on its host."""
+        self.failed(offer)
+        self._drop(lambda other: other.host == offer.host)
+
     def lacks_kernels(self, offer: Offer, profile: str = "") -> None:
         """The project's code has no kernels for this offer's GPU, so leave its generation."""
         self._lacking_kernels[profile].add(offer.capability)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from ...protocol.requirements import Requirements
@@ -13,6 +14,7 @@ from ..model import Action, Variant
 from ..records import Collected, End, Ended, Ready, Released, Result
 from ..tally import Tally
 from .plan import Plan
+from .rechecks import Failure, RecheckPolicy, Rechecks
 
 LEFT_OUT = "the project's own `pytest_runtestloop` did not run it"
 
@@ -30,6 +32,7 @@ class Policy:
     debugger: bool = False
     coverage: bool = False
     reruns: int = 0
+    rechecks: RecheckPolicy | None = None
 
 
 def unmet(needs: Requirements, cause: str) -> str:
@@ -56,6 +59,7 @@ class Shards(abc.ABC):
         self.plan = plan
         self.policy = policy
         self.actions = actions
+        self.rechecks = Rechecks(policy.rechecks)
         self.stopping = False
         self.last_cause = ""
 
@@ -89,6 +93,13 @@ class Shards(abc.ABC):
 
     def slot_failed(self, slot: Slot, cause: str) -> None:
         self.last_cause = cause
+
+    def to_recheck_elsewhere(self, peers: Collection[Shards]) -> list[Failure]:
+        """Once no slot is open: the new failures for which `rent_to_recheck` is still to come."""
+        return []
+
+    def rent_to_recheck(self, failures: list[Failure], now: float) -> None:
+        raise NotImplementedError
 
     def unheard_of(self) -> list[str]:
         """Files that are due but not in the suite, because no machine has reported on them."""

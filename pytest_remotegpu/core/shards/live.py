@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection
 
 from ...protocol import commands
 from ...protocol.requirements import NO_REQUIREMENTS, Requirements, fits
@@ -12,6 +13,7 @@ from ...scheduling.units import Unit
 from ...scheduling.workers import Host, Worker
 from ...scheduling.worksteal import Scheduler
 from ...text import count
+from ..fleet import budget
 from ..fleet.machine import EndReason, Machine, Phase
 from ..fleet.offers import Demand
 from ..fleet.slots import Slot
@@ -20,10 +22,13 @@ from ..records import Collected, End, Ended, Gpu, Ready, Released, Report, Resul
 from .autoscale import Autoscaler
 from .base import LEFT_OUT, Shards, unmet
 from .estimate import Estimator
+from .rechecks import Failure
 
 _RESIZE_EVERY_S = 2.0
 # A machine that is nearly ready may collect other tests than the first. It gets so long to tell.
 _WAIT_FOR_OTHERS_S = 10.0
+# Rechecks leave this much of the timeout, for the machines to finish in.
+_TO_FINISH_S = 45.0
 
 
 def has(machine: Machine, needs: Requirements) -> bool:
@@ -51,6 +56,9 @@ class LiveShards(Shards):
         # Set once no ordinary machine can be had.
         self._any_machine_will_do = False
         self._strikes: Counter[Test] = Counter()
+        # The slots that were opened again for rechecks, each with its failures until then.
+        self._reopened: dict[Slot, int] = {}
+        self._has_rented_to_recheck = False
         self._autoscaler = Autoscaler(self.fleet, MachineSpec(self.variant), plan, self.actions)
         self._resized_at = float("-inf")
         for _ in range(min(plan.shards, self._most)):
@@ -97,6 +105,10 @@ class LiveShards(Shards):
             self.scheduler.finished(worker, record.index, attempt, now)
             if test.done and not was_done:
                 self._estimator.note(test, record)
+                if test.failed:
+                    self.rechecks.note_final(test, attempt)
+            elif was_done and (output := self.rechecks.note_again(test, attempt, worker.host)):
+                self.tally.rechecked(output)
 
     def released(self, machine: Machine, record: Released, now: float) -> None:
         if worker := self._worker(machine, record.worker):
@@ -122,6 +134,9 @@ class LiveShards(Shards):
             del self._machines[host]
             if host in self.scheduler.hosts:
                 self.scheduler.remove_host(host)
+            queue = self.scheduler.queue
+            for unit in [each for each in queue.waiting(lambda _: True) if each.only_on is host]:
+                queue.remove(unit)
 
     def machine_lost(self, machine: Machine, suspect_test: bool) -> None:
         host = self._hosts.get(machine)
@@ -162,6 +177,8 @@ class LiveShards(Shards):
 
     def step(self, now: float) -> None:
         scheduler = self.scheduler
+        if self.rechecks.failures and self.suite.finished == self.suite.size:
+            self.stopping |= now > self.fleet.deadline - _TO_FINISH_S
         if not self.stopping:
             if self._began_at is None and self.tally.is_collected:
                 self._begin_tests(now)
@@ -270,7 +287,9 @@ class LiveShards(Shards):
     def _is_needed(self, slot: Slot, now: float) -> bool:
         machine, scheduler = slot.machine, self.scheduler
         if machine in self._hosts:
-            return scheduler.is_needed(self._hosts[machine])
+            return scheduler.is_needed(self._hosts[machine]) or self._recheck_on(machine, now)
+        if slot in self._reopened:
+            return slot.failures < self._reopened[slot] + 2
         if self._began_at is None or scheduler.uncollected:
             return True
         if machine and machine.heard_at and now < self._began_at + _WAIT_FOR_OTHERS_S:
@@ -295,6 +314,44 @@ class LiveShards(Shards):
         else:
             reason = EndReason.STOPPED if self.stopping else EndReason.NOT_NEEDED
             self.fleet.close_slot(slot, reason, now, may_keep=True)
+
+    # Rechecks.
+
+    def _recheck_on(self, machine: Machine, now: float) -> bool:
+        """For a machine that has no other work. Returns whether it has some now."""
+        seconds, scheduler = self.fleet.deadline - _TO_FINISH_S - now, self.scheduler
+        units = self.rechecks.units_for(machine, self._hosts[machine], scheduler.hosts, seconds)
+        if tests := sum(len(unit.tests) for unit in units):
+            scheduler.queue.put(units)
+            text = f"Running {count(tests, 'new failure')} again on {machine.name}."
+            self.actions.append(Notice(text))
+        return bool(units)
+
+    def to_recheck_elsewhere(self, peers: Collection[Shards]) -> list[Failure]:
+        policy = self.policy.rechecks
+        is_over = self.stopping or self._has_rented_to_recheck or self.scheduler.queue.tests
+        if is_over or not (policy and policy.may_rent):
+            return []
+        return self.rechecks.lacking_a_host([each.rechecks for each in peers])
+
+    def rent_to_recheck(self, failures: list[Failure], now: float) -> None:
+        fleet, self._has_rented_to_recheck = self.fleet, True
+        machines = {each.machine.kind: each.machine for each in failures}.values()
+        seconds = 2 * (fleet.limits.typical_boot + sum(each.seconds for each in failures))
+        offers = [machine.offer for machine in machines]
+        what = f"{count(len(failures), 'new failure')}{self.variant.where}"
+        has_time = now + seconds < fleet.deadline - _TO_FINISH_S
+        if not has_time or budget.seconds_for(offers, fleet.money_to_spare(now)) < seconds:
+            limit = "budget" if has_time else "timeout"
+            text = f"Too little is left of the {limit} to try {what} on another host."
+            self.actions.append(Notice(text, warning=True))
+            return
+        self.actions.append(Notice(f"Looking for another host, to try {what} there.", warning=True))
+        for failure in failures:
+            fleet.offers.avoid(failure.machine.offer)
+        for slot in (self.slots[machine.slot] for machine in machines):
+            self._reopened[slot] = slot.failures
+            fleet.open_slot(slot)
 
     def stop(self, now: float) -> None:
         self.stopping = True

@@ -22,6 +22,7 @@ from ...project.git import git
 from ...providers import load_provider
 from ...results.baseline import Baseline
 from ...results.bisection import as_lines, sentence
+from ...results.diagnosis import NOT_THE_CODE
 from ...results.model import FAILING, Bisection, Entry, Finding, Report, label, variant_of
 from ...settings import Settings, load_settings
 from ...text import Masker, make_safe
@@ -38,14 +39,17 @@ _DEPTHS = (100, 1000, 20_000)
 
 
 def _new_failures(report: Report) -> list[Entry]:
-    """Each test once, although it may have failed in several entries of a matrix."""
+    """Those that a commit may have caused: each test once, in whichever entry of a matrix."""
     changes = (report.get("regressions") or {}).get("new_failures") or ()
-    before = {label(each): each.get("before") for each in changes}
+    # One that has only begun to fail in another way has no good end.
+    new = {
+        label(each)
+        for each in changes
+        if each.get("before") not in FAILING and each.get("diagnosis") not in NOT_THE_CODE
+    }
     found: dict[str, Entry] = {}
     for entry in report["tests"]:
-        # One that has only begun to fail in another way has no good end.
-        is_new = label(entry) in before and before[label(entry)] not in FAILING
-        if is_new and entry["outcome"] in FAILING:
+        if label(entry) in new and entry["outcome"] in FAILING:
             found.setdefault(entry["nodeid"], entry)
     return list(found.values())
 

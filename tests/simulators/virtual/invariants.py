@@ -5,7 +5,7 @@ from collections import Counter
 from pytest_remotegpu.core.fleet.budget import DESTROY_MARGIN_S
 from pytest_remotegpu.core.fleet.labels import parse_label, run_state
 from pytest_remotegpu.core.fleet.machine import EndReason
-from pytest_remotegpu.core.outputs import TestDone
+from pytest_remotegpu.core.outputs import Rechecked, TestDone
 from pytest_remotegpu.protocol.items import DEPENDENCY
 from pytest_remotegpu.protocol.requirements import NO_REQUIREMENTS
 from tests.simulators.virtual.world import RUN, START, World
@@ -81,7 +81,27 @@ def check_entry(world, entry):
             if not is_chained(world, (file, n)):
                 assert bool(each.result.failures) == fails, "a crowded test was not run alone"
                 assert not fails or len(each.earlier) == world.policy.reruns, "wrong reruns"
+        if world.policy.rechecks and world.live and not stop:
+            check_rechecks(world, done, every)
     return "failed" if failed else "green" if complete else "incomplete"
+
+
+def check_rechecks(world, done, every):
+    """Without faults, each failure runs again on its own host, and has run on another."""
+    hosts = {machine.name: machine.offer.host for machine in world.run.fleet.machines}
+    rechecks = [each for each in world.run.outputs if isinstance(each, Rechecked)]
+    for failure in done:
+        test, own_host = place_of(failure.item), hosts[failure.origin.name]
+        again = [each for each in rechecks if each.failure.result is failure.result]
+        if not failure.result.failures or is_chained(world, test):
+            assert not again, "a needless recheck"
+            continue
+        assert all(each.is_same_host == (hosts[each.origin.name] == own_host) for each in again)
+        assert sum(each.is_same_host for each in again) == 1, "not rechecked on its own host"
+        in_matrix = [each for each in every if place_of(each.item) == test]
+        tried_on = {hosts[each.origin.name] for each in (*again, *in_matrix)}
+        offered = {offer.host for offer in world.offers}
+        assert len(tried_on) > 1 or len(offered) < 20, "not rechecked on another host"
 
 
 def is_chained(world, test):

@@ -14,6 +14,7 @@ from pytest_remotegpu.core.model import NO_MATRIX, Instance, Limits, Offer, Stat
 from pytest_remotegpu.core.run import Run
 from pytest_remotegpu.core.shards.base import Policy
 from pytest_remotegpu.core.shards.plan import PlannedFile, make_plan
+from pytest_remotegpu.core.shards.rechecks import RecheckPolicy
 from pytest_remotegpu.protocol.items import DEPENDENCY
 from pytest_remotegpu.protocol.requirements import Requirements, fits
 from tests.simulators.virtual.agents import Agent, gpus
@@ -123,6 +124,7 @@ class World:
             maxfail=rng.choice([0, 0, 0, 1]),
             artifacts=rng.random() < 0.2,
             reruns=rng.choice([0, 0, 2]),
+            rechecks=RecheckPolicy(lambda done: True, may_rent=True) if seed % 2 else None,
         )
         error = rng.choice([None, None, None, 0.1, 1, 10])
         durations = {

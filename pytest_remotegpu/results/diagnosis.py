@@ -1,0 +1,56 @@
+"""Flaky or broken? What a new failure's rechecks, and the other entries of a matrix, say of it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from .model import FAILING, Entry, Report, card, is_own_result, label
+
+# By the key in a run report.
+WORDS = {
+    "everywhere": "broken: failed on every host",
+    "model": "only on this GPU model",
+    "host": "only on this host",
+    "host or model": "only on this host or GPU model",
+    "flaky": "flaky: passed on the same host",
+    "flaky or host": "flaky, or only on this host",
+    "repeats": "failed again; no other host was tried",
+}
+# No commit is likely to be behind these.
+NOT_THE_CODE = ("host", "flaky", "flaky or host")
+
+
+def _diagnosis(entry: Entry, peers: Sequence[Entry]) -> str | None:
+    """`peers` are the test's results on the other models of a matrix."""
+    rechecks = entry.get("rechecks") or []
+    here = [each["passed"] for each in rechecks if each["same_host"]]
+    elsewhere = [each for each in rechecks if not each["same_host"]]
+    if any(here):
+        return "flaky"
+    if passes := [each for each in elsewhere if each["passed"]]:
+        if not here:
+            return "flaky or host"
+        is_same_model = any(card(each.get("gpu")) == card(entry.get("gpu")) for each in passes)
+        return "host" if is_same_model else "host or model"
+    passes_on_other_models = any(each["outcome"] == "passed" for each in peers)
+    if elsewhere or any(each["outcome"] in FAILING for each in peers):
+        return "model" if passes_on_other_models else "everywhere"
+    if here:
+        return "host or model" if passes_on_other_models else "repeats"
+    return None
+
+
+def add_diagnoses(report: Report) -> None:
+    """Give each of the report's `new_failures` its `diagnosis`, where anything is known."""
+    new = {label(each): each for each in report["regressions"]["new_failures"]}
+    nodeids = {each["nodeid"] for each in new.values()}
+    results: defaultdict[tuple[str, str | None], list[Entry]] = defaultdict(list)
+    for entry in report["tests"]:
+        if entry["nodeid"] in nodeids and is_own_result(entry):
+            results[entry["nodeid"], entry.get("profile")].append(entry)
+    for entries in results.values():
+        for entry in entries:
+            peers = [each for each in entries if each.get("model") != entry.get("model")]
+            if label(entry) in new and (found := _diagnosis(entry, peers)):
+                new[label(entry)]["diagnosis"] = found
