@@ -240,6 +240,12 @@ class CommonSettings:
     preload: tuple[str, ...] = _setting(
         values.names, "auto", "with isolate=file: modules to import once for all files; auto or off"
     )
+    local_plugins: tuple[str, ...] = _setting(
+        values.names,
+        "",
+        "pytest plugins that run on this side only, beside those of VS Code and PyCharm",
+        repeatable=True,
+    )
     test_timeout: float | None = _setting(
         values.duration, None, "limit for each test, enforced from outside its process"
     )

@@ -18,6 +18,7 @@ from typing import NoReturn
 
 import pytest
 
+from .. import values
 from ..errors import UsageError
 from ..frontend import compat
 from ..frontend.arguments import Launched
@@ -115,6 +116,15 @@ def _launch(args: Sequence[str], has_config_file: bool, launched: Launched) -> i
     return int(pytest.main(["-p", "pytest_remotegpu.plugin", "--remote-gpu", *blanked], [launched]))
 
 
+def _named_local_plugins(typed: Sequence[str]) -> tuple[str, ...]:
+    """Not those of a config file, which must not make this side import anything."""
+    setting = all_settings()["local-plugins"]
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument(setting.option, action="append", nargs="?", const="", dest="names")
+    names = parser.parse_known_args(typed)[0].names or os.environ.get(setting.variable, "")
+    return values.names(names)
+
+
 def run_pytest(typed: list[str], local: Sequence[str] | None = None) -> int:
     """The machines get `typed`. So does the local pytest, unless `local` is given.
 
@@ -123,7 +133,8 @@ def run_pytest(typed: list[str], local: Sequence[str] | None = None) -> int:
     has_config_file = True
     if local is None:
         found = local_arguments(typed)
-        local, has_config_file = found.args, found.config.inipath is not None
+        named = [f"-p{name}" for name in _named_local_plugins(typed)]
+        local, has_config_file = [*named, *found.args], found.config.inipath is not None
     modules = dict.fromkeys(
         module
         for option, modules in _LOCAL_PLUGINS.items()

@@ -18,7 +18,7 @@ from .commands import add_command
 if TYPE_CHECKING:
     from .commands import Commands
 
-_ONLY_FOR_TESTS = ("shards", "workers", "isolate", "preload", "baseline", "detach")
+_ONLY_FOR_TESTS = ("shards", "workers", "isolate", "preload", "baseline", "detach", "local-plugins")
 # Runs on the machine, where the agent has noted the project's folder and variables.
 _SHELL = """\
 import json, os, shutil

@@ -35,7 +35,7 @@ from .selection import moved_argument, only_failed
 # those of the config file and the profile.
 _NOT_REPEATED = (
     *("config", "profile", "report", "baseline", "root", "label", "keep"),
-    *("debug", "dry-run", "detach", "image-login", "cache"),
+    *("debug", "dry-run", "detach", "local-plugins", "image-login", "cache"),
 )
 _PATHS = ("config", "report", "baseline", "root")
 

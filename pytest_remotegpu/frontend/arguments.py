@@ -60,6 +60,11 @@ def started_as_module() -> bool:
     return spec is not None and spec.name == "pytest.__main__"
 
 
+def in_editor() -> bool:
+    """Whether VS Code or PyCharm has started this. Both make the current folder importable."""
+    return "vscode_pytest" in sys.modules or "_jb_runner_tools" in sys.modules
+
+
 def _without_local(args: Sequence[str], unknown: Sequence[str]) -> Iterator[str]:
     remaining = iter(args)
     for arg in remaining:

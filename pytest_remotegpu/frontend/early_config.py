@@ -8,13 +8,13 @@ import sys
 import pytest
 
 from . import compat
-from .arguments import sort_arguments, started_as_module
+from .arguments import in_editor, sort_arguments, started_as_module
 
 
 def hide_project(config: pytest.Config) -> None:
     """The project's folders must not shadow what we are about to import."""
     shadows = {str(path) for path in config.getini("pythonpath")}
-    if started_as_module():
+    if started_as_module() or in_editor():
         shadows.add(os.getcwd())
     sys.path[:] = [entry for entry in sys.path if entry not in shadows]
 

@@ -31,6 +31,7 @@ from . import reports as rebuild
 from .coverage import Coverage
 from .lastfailed import LastFailed
 from .missing import Missing
+from .nodes import make_item
 from .output_files import OutputFiles
 from .record import Error, RunRecord, whole_file
 from .terminal import Console
@@ -90,6 +91,7 @@ class Replay:
         self.console = console
         self.record = record
         self.is_collected = self.is_concluded = False
+        self.shows_reruns = True
         # Only where the environment is of our making.
         self.missing: Missing | None = None
         self._last_failed = LastFailed(session.config)
@@ -198,14 +200,12 @@ class Replay:
         self._warn(self._new(listing.warnings))
         self._collect_reports(listing.reports, variant)
         self._notes += self._new(listing.notes)
-        items: list[Any] = [
-            rebuild.make_item(session, _on(variant, each)) for each in listing.items
-        ]
+        items: list[Any] = [make_item(session, _on(variant, each)) for each in listing.items]
         for item in items:
             self._order.setdefault(item.nodeid, len(self._order))
         session.items.extend(items)
         # Only the number of the others is known, and only that is shown.
-        stand_in = rebuild.make_item(session, Item("deselected"))
+        stand_in = make_item(session, Item("deselected"))
         counted = (items + [stand_in] * listing.count)[: listing.count]
         self.hook.pytest_collectreport(report=pytest.CollectReport("", "passed", None, counted))
         if listing.deselected:
@@ -258,6 +258,7 @@ class Replay:
         self, item: Item, reports: Iterable[Report], properties: list[tuple[str, object]]
     ) -> list[pytest.TestReport]:
         location = (item.path, item.line, item.domain)
+        reports = [each for each in reports if self.shows_reruns or each.outcome != "rerun"]
         built = [rebuild.phase_report(item, report, properties) for report in reports]
         self.hook.pytest_runtest_logstart(nodeid=item.nodeid, location=location)
         for report in built:
@@ -361,6 +362,10 @@ class Replay:
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self) -> None:
         self._last_failed.merge_matrix(self.record.entries)
+        # PyCharm sets it, and it must not hide why a run is incomplete.
+        if getattr(self.config.option, "no_summary", False) and self.is_concluded:
+            for text in (*(self.missing.advice() if self.missing else ()), *self.record.problems):
+                self.console.alert(text)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, Any] | None:

@@ -56,47 +56,6 @@ class SubtestReport(pytest.TestReport):
         return self.subtest
 
 
-class _Collector:
-    """A line of the tree that `--collect-only` prints."""
-
-    def __init__(self, path: tuple[tuple[str, str], ...]) -> None:
-        self._path = path
-        self.obj = type("Documented", (), {"__doc__": path[-1][1]}) if path[-1][1] else None
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Collector) and self._path == other._path
-
-    def __hash__(self) -> int:
-        return hash(self._path)
-
-    def __str__(self) -> str:
-        return self._path[-1][0]
-
-
-class RemoteItem(pytest.Item):
-    """Stands for a test that exists only on the machines."""
-
-    test: Item
-
-    def runtest(self) -> None:
-        raise RuntimeError(f"{self.nodeid} can run only on a remote machine")
-
-    def reportinfo(self) -> tuple[Any, int | None, str]:
-        return self.config.rootpath / self.test.path, self.test.line, self.test.domain
-
-    def listchain(self) -> list[Any]:
-        tree = self.test.tree
-        if not tree:
-            return super().listchain()
-        return [self.session, *(_Collector(tree[: end + 1]) for end in range(len(tree)))]
-
-
-def make_item(session: pytest.Session, test: Item) -> RemoteItem:
-    item = RemoteItem.from_parent(session, name=test.domain or test.nodeid, nodeid=test.nodeid)
-    item.test = test
-    return item
-
-
 def _longrepr(report: Report) -> Any:
     if report.skip:
         return report.skip

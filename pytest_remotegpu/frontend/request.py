@@ -6,7 +6,7 @@ import pytest
 
 from ..job.arguments import Arguments
 from ..job.request import PytestOptions, Request
-from .arguments import debugger_option, started_as_module
+from .arguments import debugger_option, in_editor, started_as_module
 from .files import list_test_files
 from .reporters import overrides_for_reporters
 from .snapshots import inline_snapshot_flags, updates_snapshots
@@ -47,11 +47,11 @@ def _options(config: pytest.Config, arguments: Arguments, colour: bool) -> Pytes
         junit_prefix=getattr(option, "junitprefix", None),
         coverage=bool(getattr(option, "cov_source", None) and not option.no_cov),
         seed=seed if isinstance(seed, int) else None,
-        started_as_module=started_as_module(),
+        started_as_module=started_as_module() or in_editor(),
         colour=colour,
         is_verbose=getattr(option, "verbose", 0) > 0,
         streams_output=_streams_output(config),
-        passed_output=_shows_passed_output(config),
+        passed_output=_shows_passed_output(config) or bool(arguments.stand_ins),
         reporters=overrides_for_reporters(option),
         debugger=debugger_option(config),
         updates_snapshots=updates_snapshots(config, arguments),

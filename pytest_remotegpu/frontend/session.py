@@ -22,10 +22,12 @@ from ..results.model import Report
 from ..settings import Settings, load_settings
 from ..text import Masker, count
 from . import compat
-from .arguments import refuse_what_cannot_work
+from .arguments import in_editor, refuse_what_cannot_work
 from .baseline import Regressions
 from .coverage import silence_local_coverage
 from .detached.submit import submit
+from .discovery import Discovery
+from .local_plugins import LocalHooks, LocalPlugins
 from .record import RunRecord
 from .remote_run import RemoteRun
 from .replay import Replay
@@ -49,6 +51,9 @@ class RemoteSession:
         self.mask = Masker()
         self.make_run: Callable[[Settings, Console, RunRecord], RemoteRun] = RemoteRun
         self._collected = Collected((), None)
+        self._local: LocalPlugins | None = None
+        # Set while a machine collects for an editor.
+        self._discovery: Discovery | None = None
         self._is_closed = self._stopped_early = self._failed_otherwise = False
 
     @pytest.hookimpl(tryfirst=True)
@@ -61,8 +66,11 @@ class RemoteSession:
             self.settings = settings = with_workers(settings, self.arguments)
             report = None if settings.dry_run else settings.report
             refuse_what_cannot_work(config, self.arguments)
+            local = LocalPlugins(config, settings)
+            self.arguments = local.kept_here(self.arguments)
+            self._local = local if local.are_loaded else None
             if not settings.dry_run:
-                detaches = settings.detach and not config.option.collectonly
+                detaches = settings.detach and not (config.option.collectonly or in_editor())
                 return submit(config, settings) if detaches else None
             compat.configure(config)
             request, plugins = make_request(config, self.arguments), self._plugins()
@@ -90,6 +98,9 @@ class RemoteSession:
         config.pluginmanager.set_blocked("pdbinvoke")
         config.pluginmanager.register(self.replay, "remotegpu-replay")
         config.pluginmanager.register(self.regressions, "remotegpu-regressions")
+        if self._local:
+            config.pluginmanager.register(LocalHooks(session, self._local), "remotegpu-local")
+            self.replay.shows_reruns = self._local.take_reruns
         # Reports pile up here and are never garbage, so looking for it so often is wasted.
         config.add_cleanup(functools.partial(gc.set_threshold, *gc.get_threshold()))
         gc.set_threshold(50_000, 20, 100)
@@ -125,7 +136,17 @@ class RemoteSession:
 
     def _start_run(self) -> Collected:
         request = make_request(self.config, self.arguments, self.console.has_colour)
+        if self._is_discovery() and (cache := getattr(self.config, "cache", None)):
+            discovery = Discovery(cache, request, self.settings)
+            if last := discovery.last():
+                self.console.show(last.notice(), always=True)
+                self.run.ended = last.ended
+                return last.collected
+            self._discovery = discovery
         return self.run.start(request, self._plugins())
+
+    def _is_discovery(self) -> bool:
+        return bool(self._local and self._local.may_discover and self.config.option.collectonly)
 
     def pytest_collection(self) -> bool:
         suites, stop = self._collected.suites, self._collected.stop
@@ -144,6 +165,8 @@ class RemoteSession:
         stop = ended.stop
         self._raise_usage_error(stop)
         self.replay.conclude(ended)
+        if self._discovery and not (self.record.is_incomplete or self.record.crash_code):
+            self._discovery.remember(self._collected, ended)
         end = (stop and stop.by_pytest) or (None if stop and stop.cause else ended.exit_call)
         if stop and stop.exit_code == pytest.ExitCode.INTERRUPTED:
             raise session.Interrupted(stop.cause.removeprefix("the run was interrupted "))
@@ -228,5 +251,6 @@ class RemoteSession:
             self.regressions.add_to(report, self.run.job, self.run.whole_files())
 
     def _keep_report(self, text: str) -> None:
-        if cache := getattr(self.config, "cache", None):
+        # An editor discovers unasked, and must not displace the latest run's.
+        if (cache := getattr(self.config, "cache", None)) and not self._is_discovery():
             compat.store_json(cache, _REPORT_KEY, text)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from .. import values
 from ..errors import UsageError
+from ..protocol.spec import StandIns
 from ..settings import Settings, read_text
 from .output_files import OutputFile
 
@@ -39,6 +40,8 @@ class Arguments:
     dist: str = ""
     # What `remotegpu exec` runs in place of the tests.
     command: tuple[str, ...] = ()
+    # For the plugins that run on this side only.
+    stand_ins: StandIns | None = None
     # Some of these may yet turn out to be inputs.
     output_files: tuple[OutputFile, ...] = ()
 

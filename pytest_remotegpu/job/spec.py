@@ -83,6 +83,7 @@ def _for_pytest(job: Job, profile: Profile) -> SessionSpec:
         "artifacts": list(job.settings.artifacts),
         "output_files": job.outputs.for_machines(layout.root, layout.here),
         "reporters": {**options.reporters, **job.outputs.overrides},
+        "stand_ins": job.arguments.stand_ins,
         "watch_files": False,
         "debugger": False,
         "sync_back": rules_of(job.settings.sync_back, "`sync-back`"),

@@ -78,6 +78,15 @@ class SetupSpec(TypedDict):
     gpus_per_worker: int
 
 
+class StandIns(TypedDict):
+    """What belongs to the controller's own plugins. A config may name it, and it has no effect."""
+
+    plugins: list[str]
+    # Each with whether it takes a value.
+    options: dict[str, bool]
+    keys: list[str]
+
+
 class SessionSpec(TypedDict):
     """How to run pytest. `agent/daemon/` and `agent/runner/` read this."""
 
@@ -128,6 +137,7 @@ class SessionSpec(TypedDict):
     output_files: list[str]
     # Options to override in the test processes, for the reporters that the controller runs.
     reporters: dict[str, object]
+    stand_ins: StandIns | None
     # Whether to name the project's files that change, and which of them to send back.
     watch_files: bool
     sync_back: list[Rule]

@@ -43,7 +43,17 @@ class Overrides:
         cache = ["-o", f"cache_dir={job['home']}/cache"] * job["cache"]
         os.environ[_ADDOPTS] = f"{shlex.join(cache + job['location_args'])} {self.addopts or ''}"
 
-    def pytest_addhooks(self, pluginmanager: pytest.PytestPluginManager) -> None:
+    def pytest_addoption(
+        self, parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager
+    ) -> None:
+        if self.job["stand_ins"]:
+            theirs = self.job["stand_ins"]
+            for name in theirs["plugins"]:
+                pluginmanager.register(object(), name)
+            for name, has_value in theirs["options"].items():
+                parser.addoption(name, action="store" if has_value else "count", dest=name)
+            for name in theirs["keys"]:
+                parser.addini(name, "")
         # However the controller's plugin is asked for, and whether or not it is installed here.
         for name in ("remotegpu", "pytest_remotegpu.plugin"):
             pluginmanager.register(object(), name)

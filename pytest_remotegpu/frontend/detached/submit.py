@@ -17,7 +17,7 @@ from ...engine.signals import Signals
 from ...errors import INCOMPLETE, RemoteGpuError, UsageError
 from ...settings import Settings
 from ...state.detached import RunFolder, new_folder
-from ..arguments import Launched, started_as_module
+from ..arguments import Launched, debugger_option, started_as_module
 from ..terminal import PREFIX
 
 _POLL_S = 0.05
@@ -40,7 +40,7 @@ def _refuse_what_cannot_detach(config: pytest.Config, settings: Settings) -> Non
             f"{origin} would let this CI job pass before any test has run. "
             "Leave it out, or set REMOTE_GPU_DETACH=off."
         )
-    if config.getoption("usepdb", False) or config.getoption("trace", False):
+    if debugger_option(config):
         raise UsageError(f"A detached run has no terminal for the debugger. Leave out {origin}.")
     if not all(isinstance(each, str | Launched) for each in config.invocation_params.plugins or ()):
         raise UsageError(
