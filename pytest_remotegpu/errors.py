@@ -48,3 +48,7 @@ class RentingRefused(ProviderError):
 
 class ProtocolError(RemoteGpuError):
     """A machine sent something that our agent never would."""
+
+
+# Its name in the first release.
+Misbehaviour = ProtocolError

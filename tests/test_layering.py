@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from pytest_remotegpu import registry
+
 PACKAGE = Path(__file__).parents[1] / "pytest_remotegpu"
 BASICS = {"errors", "values", "options", "settings", "hookspecs", "accounts", "paths", "text"}
 BASICS |= {"confinement", "packing", "processes", "protocol", "registry"}
@@ -82,6 +84,19 @@ def test_imports(layer):
     imported = set(imports_of(layer))
     assert imported - sys.stdlib_module_names - {layer} <= MAY_IMPORT[layer]
     assert layer not in ("core", "scheduling") or not imported & NOT_IN_THE_CORE
+
+
+def test_only_providers_tell_one_provider_from_another():
+    """All other code asks a trait, so that a provider from another package is treated alike."""
+    names = registry.providers().keys() - {"ssh"}  # That is also a link's name.
+    found = []
+    for path in set(PACKAGE.rglob("*.py")) - set((PACKAGE / "providers").rglob("*.py")):
+        for node in ast.walk(ast.parse(path.read_text())):
+            compared = ast.walk(node) if isinstance(node, ast.Compare | ast.MatchValue) else ()
+            constants = {each.value for each in compared if isinstance(each, ast.Constant)}
+            if constants & names or getattr(node, "attr", "") == "tenancy":
+                found.append(f"{path.relative_to(PACKAGE)}:{node.lineno}")
+    assert found == []
 
 
 def test_every_package_has_its_place():

@@ -10,14 +10,14 @@ import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 import tenacity
 
 from ..core.model import Instance, Offer, Status
 from ..errors import ProviderError, UsageError
 from ..options import Setting
-from ..registry import check_declarations
+from ..registry import check_declarations, withheld_variables
 from ..settings import Settings
 from . import compat
 from .cuda import TorchBuild
@@ -49,6 +49,14 @@ def retrying(pause: float) -> tenacity.Retrying:
 
 # Its name in the first release.
 patiently = retrying
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> tuple[str, ...]:
+        """The first release's constant, which now depends on the providers that are installed."""
+        if name != "KEY_VARIABLES":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return tuple(sorted(withheld_variables()))
 
 
 @dataclass(frozen=True)

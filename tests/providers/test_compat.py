@@ -1,6 +1,7 @@
 """Providers that are written against the first release's contract."""
 
 import importlib
+import re
 
 import pytest
 
@@ -16,24 +17,35 @@ from pytest_remotegpu.providers import (
 )
 from pytest_remotegpu.providers.ssh import SshProvider
 from tests.providers.support import settings_with
+from tests.test_docs import TOP
 
 INSTANCE = Instance("1", "label", Status.RUNNING, "gpu1")
-# What that release's manual and example imported.
+# Every public name of the modules that the first release's manual and example named. Of the last
+# three, only what a provider could use.
 IMPORTS = {
-    "hookspecs": "hookimpl pytest_remotegpu_providers",
-    "errors": "UsageProblem KeyRefused NoOffers OfferTaken RentingRefused ProviderError",
+    "hookspecs": "hookspec hookimpl pytest_remotegpu_providers",
+    "errors": "USAGE INCOMPLETE RemoteGpuError UsageProblem ProviderError KeyRefused NoOffers "
+    "OfferTaken SoldOut MachineGone RentingRefused Misbehaviour",
     "providers": "Launch Provider Route Tunnel Workload load_provider",
-    "providers.base": "OwnedProvider Provider Transport MACHINE_HOME patiently",
+    "providers.base": "KEY_VARIABLES MACHINE_HOME Transport patiently Workload Launch Route Tunnel "
+    "Provider OwnedProvider",
     "providers.container": "ContainerProvider PORT",
-    "providers.http": "Answer Http Limiter PlainTransport base_url key_from real_keys",
-    "providers.api": "ApiProvider destroy_each seconds_of",
-    "providers.gpus": "Flavor offers_from",
-    "providers.vast": "VastProvider",
+    "providers.http": "USER_AGENT Query checked_key key_from real_keys base_url Limiter Answer "
+    "bearer Http PlainTransport download",
+    "providers.api": "Row MOST_PAGES has_id seconds_of destroy_each ApiProvider",
+    "providers.gpus": "DEFAULT_CAPABILITY facts_of capability_range Flavor offers_from",
     "testing": "Backend ProviderContract",
+    "settings": "Settings read_text read_toml suggestion load_settings",
+    "providers.vast": "VastProvider",
     "core.model": "Instance Offer Status",
-    "settings": "Settings load_settings",
     "agent.boot.watchdog": "Watchdog",
 }
+# The public members of its `Provider`, less those in `TRAITS`.
+MEMBERS = """
+    name unsupported rents in_place reuses_machines needs_sweeping log_interval account secrets
+    masked cautions image now refuse_unsupported prepare check_access offers offers_for launch
+    instances destroy routes tunnel read_log transfer_costs settings debug renting_stopped
+"""
 # Its members that are traits now: the default, and another value.
 TRAITS = {
     "links": (("ssh",), ("logs",)),
@@ -64,6 +76,22 @@ def written(base=Provider, settings=None, **members):
 def test_import_paths(module):
     found = importlib.import_module(f"pytest_remotegpu.{module}")
     assert [name for name in IMPORTS[module].split() if not hasattr(found, name)] == []
+
+
+def test_no_member_is_gone_and_the_manual_names_each_new_one():
+    """An old provider may have a member of its own with such a name."""
+    old = {*MEMBERS.split(), *TRAITS}
+    present = {name for name in dir(written()) if not name.startswith("_")}
+    manual = (TOP / "docs/upgrading.md").read_text()
+    named = re.search(r"(?s)a member of its own named(.*?); rename", manual)[1]
+    assert present == old | set(re.findall("`(.*?)`", named))
+
+
+def test_the_variables_that_no_machine_gets_are_still_listed():
+    from pytest_remotegpu.providers.base import KEY_VARIABLES
+
+    assert {"VAST_API_KEY", "RUNPOD_API_KEY", "NGC_API_KEY"} <= set(KEY_VARIABLES)
+    assert "HF_TOKEN" not in KEY_VARIABLES
 
 
 @pytest.mark.parametrize("name", TRAITS)

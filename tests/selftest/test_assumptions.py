@@ -121,6 +121,14 @@ def test_a_new_machine_that_reads_as_stopped_shows_in_the_evidence(selftest, vas
 
 
 @pytest.mark.slow
+def test_a_key_that_may_not_read_the_charges_leaves_only_the_bill_unchecked(selftest, vast):
+    vast.inject("bad_key", variant="401", on="charges", times=None)
+    report = selftest(SSH)
+    assert (report.code, report.named("not checked")) == (3, {"bill"}), report
+    assert report.data["cost_usd"] > 0
+
+
+@pytest.mark.slow
 def test_the_largest_request_is_refused(selftest, vast, monkeypatch):
     monkeypatch.setattr(creating, "MAX_ARGS", 15_000)
     report = selftest(LOGS)

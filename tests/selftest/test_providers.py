@@ -3,6 +3,7 @@
 import pytest
 
 from tests.providers.batch import aim
+from tests.providers.support import LAB, install_provider
 from tests.simulators.hf import HfSimulator
 from tests.simulators.login import OwnHosts
 from tests.simulators.nvidia import NvidiaSimulator
@@ -30,6 +31,15 @@ def test_local(project, selftest):
     project.environment["REMOTE_GPU_PROVIDER"] = "local"
     report = selftest()
     assert (report.code, report.named("pass")) == (0, {"offers", "link:ssh", "crash"}), report
+
+
+@pytest.mark.slow
+def test_a_provider_of_another_package(project, selftest):
+    site = install_provider(project.base / "site", "lab", LAB)
+    project.environment.update(REMOTE_GPU_PROVIDER="lab", PYTHONPATH=str(site), LAB_KEY="lab-key-1")
+    report = selftest("--lab-room=b")
+    assert (report.code, report.data["provider"]) == (0, "lab"), report
+    assert report.named("pass") == {"offers", "link:ssh", "crash", "account-key"}
 
 
 @pytest.mark.slow

@@ -95,10 +95,14 @@ def _settle_key(plan: Plan, event: Event, settings: Settings, has_key: bool) -> 
 
 
 def _refuse_local_beside_a_key(settings: Settings, has_key: bool) -> None:
+    entry = registry.providers().get(settings.provider)
+    if not (entry and entry.load().traits.in_place):
+        return
     if has_key or any(os.environ.get(name) for name in registry.withheld_variables()):
         raise UsageError(
-            f"The project chooses provider local ({settings.origins['provider']}), and would run "
-            "on the runner, beside the key. If that is meant, set the input `provider` too."
+            f"The project chooses provider {settings.provider} ({settings.origins['provider']}), "
+            "and would run on the runner, beside the key. If that is meant, set the input "
+            "`provider` too."
         )
 
 
@@ -156,7 +160,7 @@ def _settle(plan: Plan, event: Event, has_key: bool) -> Settings:
     settings = load_settings(options, os.environ, local.config.rootpath)
     if plan.untrusted_tree:
         untrusted.refuse_provider(load_provider(settings))
-    elif settings.provider == "local" and "provider" not in workflow:
+    elif "provider" not in workflow:
         _refuse_local_beside_a_key(settings, has_key)
     _settle_key(plan, event, settings, has_key)
     _choose_paths(plan, local, inputs.given("junit") or options.junitxml or "", settings.report)

@@ -202,3 +202,10 @@ def test_the_providers_clock_counts(server, vast):
     provider = vast()
     provider.instances()
     assert provider.now() == pytest.approx(784111777, abs=60)
+
+
+def test_charges_are_summed_by_machine_and_traffic_apart(server, vast):
+    items = [{"type": kind, "amount": n} for n, kind in enumerate(("gpu", "disk", "bwd", "bwu"), 1)]
+    day = {"source": "instance-5", "amount": 10, "items": items}
+    server.get(f"{NOWHERE}/api/v0/charges/", json={"results": [day, day]})
+    assert (vast().charges(0), vast().transfer_costs(0)) == ({"5": 20}, {"5": 14})
