@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from pytest_remotegpu.cli import main
 from pytest_remotegpu.registry import all_settings
 
 TOP = Path(__file__).parents[1]
@@ -36,3 +37,17 @@ def test_links(page):
 def test_the_settings_page_has_each_setting_once():
     cells = re.findall(r"(?m)^\| (`[^|]*) \|", prose(TOP / "docs/settings.md"))
     assert sorted(re.findall("`(.*?)`", " ".join(cells))) == sorted(all_settings())
+
+
+def test_the_settings_page_marks_the_repeatable_ones():
+    cells = re.findall(r"(?m)^\| (`[^|]*) \|", prose(TOP / "docs/settings.md"))
+    marked = set(re.findall(r"`([^`]*)` \+", " ".join(cells)))
+    assert marked == {name for name, setting in all_settings().items() if setting.repeatable}
+
+
+def test_the_commands_page_has_each_command_once(capsys):
+    with pytest.raises(SystemExit):
+        main(["--help"])
+    commands = re.search(r"{(.*?)}", capsys.readouterr().out)[1].split(",")
+    rows = re.findall(r"(?m)^\| `remotegpu (\w+)", prose(TOP / "docs/commands.md"))
+    assert sorted(rows) == sorted(commands)

@@ -15,6 +15,7 @@ import pytest
 
 from ...engine.signals import Signals
 from ...errors import INCOMPLETE, RemoteGpuError, UsageError
+from ...processes import WITHOUT_TERMINAL
 from ...settings import Settings
 from ...state.detached import RunFolder, new_folder
 from ..arguments import Launched, debugger_option, started_as_module
@@ -69,9 +70,7 @@ def _start(config: pytest.Config, folder: RunFolder) -> subprocess.Popen[bytes]:
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
-            start_new_session=True,
-            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0)
-            | getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+            **WITHOUT_TERMINAL,
         )
     assert process.stdin
     with process.stdin as orders_pipe:
