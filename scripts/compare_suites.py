@@ -3,8 +3,8 @@
     .venv/bin/python -m scripts.compare_suites [--provider NAME]... [SUITE | PLUGIN]...
 
 It downloads each, and installs it with this plugin outside the checkout: from a wheel, and for
-Vast also from the checkout's git URL (so commit first). pytest-xdist runs beside us. Slurm and sshd
-are real, on loopback; every other provider is its simulator.
+`vast-extra` from the checkout's git URL (so commit first). pytest-xdist runs beside us. Slurm and
+sshd are real, on loopback; every other provider is its simulator.
 """
 
 import argparse
@@ -45,7 +45,8 @@ OTHER_PROVIDERS = {
         folder, worker_image(image.folder, offline=False)
     ),
 }
-PROVIDERS = ("local", "vast", *OTHER_PROVIDERS)
+# `vast` is one run on each link. `vast-extra` adds a git URL, an edit and a lost machine.
+PROVIDERS = ("local", "vast", "vast-extra", *OTHER_PROVIDERS)
 
 
 def uv(*args):
@@ -93,9 +94,10 @@ class Comparison:
         project.environment.update(PATH=os.environ["PATH"], REMOTE_GPU_POLL="0.5")
         self.installs = {}
 
-    def install(self, source, *requirements):
-        folder = self.project.base / source.replace(" ", "-")
-        uv("venv", "--python", sys.executable, folder)
+    def install(self, source, *requirements, folder=None):
+        folder = folder or self.project.base / source.replace(" ", "-")
+        if not folder.exists():
+            uv("venv", "--python", sys.executable, folder)
         uv("pip", "install", "-p", folder, self.sources[source], "pytest-xdist", *requirements)
         self.installs[source] = folder / "bin"
 
@@ -168,7 +170,9 @@ class PluginComparison(Comparison):
             return error
 
     def run(self, providers):
-        self.install("wheel", self.name, *self.plugin.needs)
+        # The plugins take turns in one environment, so that pytest is compiled only once.
+        shared = self.project.base.parent / "plugins"
+        self.install("wheel", "--exact", "--upgrade", self.name, *self.plugin.needs, folder=shared)
         self.project.write(self.plugin.files)
         self.project.commit()
         self.expect()
@@ -196,8 +200,10 @@ class SuiteComparison(Comparison):
             if provider in providers:
                 self.through(provider)
         if "vast" in providers:
+            self.through_vast()
+        if "vast-extra" in providers:
             self.install("git URL", *requirements)
-            self.through_vast()  # Last, since it edits the suite.
+            self.through_vast_extra()  # Last, since it edits the suite.
 
     def through(self, provider):
         with OTHER_PROVIDERS[provider](self.project.base / provider, self.image) as sim:
@@ -212,13 +218,16 @@ class SuiteComparison(Comparison):
 
     def through_vast(self):
         with VastSimulator(self.project.base / "vast", image=self.image) as sim:
+            for label, link in (("vast logs", LOGS), ("vast ssh", SSH)):
+                self.check(label, self.start("wheel", *link, SHARDS, env=sim.env()), sim)
+
+    def through_vast_extra(self):
+        with VastSimulator(self.project.base / "vast-extra", image=self.image) as sim:
 
             def start(install, *args):
                 return self.start(install, *args, SHARDS, env=sim.env())
 
-            for install in self.installs:
-                self.check(f"vast logs, from the {install}", start(install, *LOGS), sim)
-            self.check("vast ssh", start("wheel", *SSH), sim)
+            self.check("vast logs, from the git URL", start("git URL", *LOGS), sim)
             edited = min(self.project.path.rglob("test_*.py"))
             failing = "\n\ndef test_uncommitted():\n    assert False\n"
             edited.write_text(edited.read_text() + failing)
