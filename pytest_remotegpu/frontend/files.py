@@ -66,6 +66,13 @@ def _walk(config: pytest.Config, top: Path) -> Iterator[Path]:
     return visit(top)
 
 
+def _most_tests(text: bytes) -> int | None:
+    """None if there is no telling."""
+    functions = text.count(b"def test")
+    # A test file without any gets its tests in another way, as from pytest-bdd's `scenarios`.
+    return None if _MAKES_CASES.search(text) or (text.strip() and not functions) else functions
+
+
 def list_test_files(config: pytest.Config, arguments: Arguments) -> dict[str, PlannedFile]:
     files: dict[str, PlannedFile] = {}
     counted = 0
@@ -74,8 +81,7 @@ def list_test_files(config: pytest.Config, arguments: Arguments) -> dict[str, Pl
         for path in _walk(config, top) if top.is_dir() else [top]:
             most_tests = None
             if counted < _ENOUGH_TO_COUNT and path.suffix == ".py" and os.access(path, os.R_OK):
-                text = path.read_bytes()
-                most_tests = None if _MAKES_CASES.search(text) else text.count(b"def test")
+                most_tests = _most_tests(path.read_bytes())
                 counted += _ENOUGH_TO_COUNT if most_tests is None else most_tests
             files[relative(path, config.rootpath)] = PlannedFile(path.stat().st_size, most_tests)
     return files

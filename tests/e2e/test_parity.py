@@ -405,3 +405,20 @@ def test_a_conftest_in_one_folder_marks_the_tests_of_another(project):
     project.write({"pytest.ini": "[pytest]\nmarkers = gpu", "a/conftest.py": mark})
     project.write({"*b/test_b.py": "def test_b(): assert 0", "test_c.py": "def test_c(): pass"})
     assert assert_same(project, "-m", "gpu").totals == {"failed": 1, "passed": 1}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "option", ["--stepwise", "--fixtures-per-test", "--markers", "--setup-only", "--setup-plan"]
+)
+def test_an_option_that_cannot_work_is_refused(project, option):
+    project.write(test_a="def test_a(): pass")
+    result = project.local(option)
+    assert (result.code, f"{option} cannot work with" in result.output) == (4, True), result
+
+
+@pytest.mark.slow
+def test_new_first_says_that_it_has_no_effect(project):
+    project.write(test_a="def test_a(): pass")
+    result = project.local("--nf")
+    assert (result.code, "--nf has no effect" in result.output) == (0, True), result

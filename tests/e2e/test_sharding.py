@@ -22,6 +22,17 @@ def machines_of(result):
     return {test["machine"] for test in result.report["tests"]}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("own", ["", "7"])
+def test_all_machines_have_one_hash_seed(project, own):
+    source, notes = tally(project)
+    project.write(passing(2), conftest=f"import os\n{source}note(os.environ['PYTHONHASHSEED'])")
+    assert project.local("--remote-gpu-shards=2", env={"PYTHONHASHSEED": own}).code == 0
+    (seed,) = set(notes())
+    assert seed.isdecimal()
+    assert not own or seed == own
+
+
 def test_parameters_from_a_set(project, remote):
     source, notes = tally(project)
     body = """
@@ -96,6 +107,14 @@ def test_no_machine_for_an_empty_shard(project, remote):
     record_durations(project, {"test_00.py::test_0": 1000})
     result = remote("--remote-gpu-shards=4")
     assert (result.code, len(result.report["machines"])) == (0, 3), result
+
+
+def test_a_file_without_test_functions_may_have_many_tests(project):
+    args = ("--remote-gpu-dry-run", "--remote-gpu-shards=3")
+    project.write(test_a="def test_a(): pass", test_b="")
+    assert "2 test files, 1 shard" in project.local(*args).output
+    project.write(test_b="from pytest_bdd import scenarios\nscenarios('features')")
+    assert "2 test files, 3 shards" in project.local(*args).output
 
 
 def test_each_file_has_its_own_globals(project, remote):
