@@ -34,7 +34,13 @@ def _parser() -> argparse.ArgumentParser:
     reap = command("reap", "destroy the machines of runs that are dead or expired")
     reap.add_argument("--label", help="instead, destroy all machines with this `label` setting")
     reap.add_argument("--all", action="store_true", help="those of live runs too, anyone's")
-    reap.add_argument("--kept", action="store_true", help="those kept for a next run too")
+    reap.add_argument(
+        "--kept",
+        nargs="?",
+        const=True,
+        metavar="FOLDER",
+        help="those kept for a next run too; or only those kept for the project in FOLDER",
+    )
     reap.add_argument("--dry-run", action="store_true", help="only show what would be destroyed")
     command("logs", "show a machine's output").add_argument("machine", help="its id in `ps`")
     command("doctor", "check the key, credit, ssh, git and settings", *for_offers())

@@ -16,7 +16,7 @@ from ..core import records
 from ..core.decode import LOGS_ARTIFACT_BYTES, Validator
 from ..core.fleet.labels import RunState
 from ..core.model import Offer
-from ..engine.reap import Found, destroy_confirmed, find_machines
+from ..engine.reap import Found, end_machines, find_machines
 from ..errors import INCOMPLETE, UsageError
 from ..links.decoding import FrameDecoder, without_frames
 from ..project.recipe import prepare_for_project_here
@@ -40,6 +40,8 @@ _MACHINE_COLUMNS: Columns = {
     "age_s": ("Age", format_duration),
     "cost_usd": ("Cost", dollars),
     "run_state": ("Run", str),
+    "left_s": ("Time left", format_duration),
+    "project": ("Project", str),
     "label": ("Label", str),
 }
 
@@ -82,9 +84,10 @@ def _row(found: Found, provider: Provider) -> dict[str, Any]:
     instance, now = found.instance, provider.now()
     price = provider.traits.known_price(instance.price_per_hour)
     age = None if instance.created_at is None else max(0.0, now - instance.created_at)
+    kept = found.kept
     return {
         "id": instance.id,
-        "gpu": instance.gpu,
+        "gpu": instance.gpu or (kept.offer.gpu if kept else ""),
         "status": instance.status.value,
         "age_s": age and round(age),
         "price_per_hour": price,
@@ -93,6 +96,8 @@ def _row(found: Found, provider: Provider) -> dict[str, Any]:
         "run_state": found.run_state.value,
         "expires": found.label.expires,
         "label": found.label.text,
+        "project": kept.root if kept else None,
+        "left_s": round(kept.until - now) if kept and kept.until > now else None,
     }
 
 
@@ -110,11 +115,17 @@ def ps(provider: Provider, options: argparse.Namespace) -> int:
 
 
 def reap(provider: Provider, options: argparse.Namespace) -> int:
+    if options.kept == "":
+        raise UsageError("--kept= names no folder. For all kept machines, leave out the `=`.")
     if options.label is not None and not options.label.strip():
         raise UsageError("--label is empty. To destroy all of this tool's machines, use --all.")
     machines = find_machines(provider)
     if options.label:
         chosen = [found for found in machines if found.label.text == options.label.strip()]
+    elif isinstance(options.kept, str) and not options.all:
+        root = str(Path(options.kept).expanduser().resolve())
+        kept_ones = (found for found in machines if found.run_state is RunState.KEPT)
+        chosen = [found for found in kept_ones if found.kept and found.kept.root == root]
     else:
         chosen = [
             found
@@ -122,7 +133,7 @@ def reap(provider: Provider, options: argparse.Namespace) -> int:
             if found.abandoned or options.all or (options.kept and found.run_state is RunState.KEPT)
         ]
     instances = [found.instance for found in chosen]
-    left = instances if options.dry_run else destroy_confirmed(provider, instances)
+    left = instances if options.dry_run else end_machines(provider, chosen)
     kept = "would destroy" if options.dry_run else "NOT DESTROYED"
     rows = [
         {**_row(found, provider), "result": kept if found.instance in left else "destroyed"}

@@ -63,15 +63,17 @@ def _routes(provider: Provider, instance: Instance, source: str, key: Path) -> l
 
 
 def _shell(options: argparse.Namespace) -> int:
-    from ..providers.base import MACHINE_HOME
+    from ..engine.reap import instances_of
     from ..settings import load_settings
     from ..state.warm_pool import kept_machines
     from ..text import format_duration
 
     here = Path.cwd().resolve()
     provider = load_provider(load_settings(options, os.environ, here))
+    if not provider.traits.has_shell:
+        raise UsageError(f"Provider {provider.name} gives no terminal. Use `remotegpu exec`.")
     known = sorted(kept_machines(provider.account), key=lambda kept: -kept.until)
-    listed = {(each.id, each.label): each for each in provider.instances()} if known else {}
+    listed = {(each.id, each.label): each for each in instances_of(provider)} if known else {}
     for kept in known:
         instance = listed.get((kept.instance.id, kept.instance.label))
         chosen = (
@@ -83,11 +85,12 @@ def _shell(options: argparse.Namespace) -> int:
             kept.release()
             continue
         left = format_duration(kept.until - provider.now())
-        print(
-            f"remotegpu: machine {instance.id} ({kept.offer.gpu}) ends in {left}", file=sys.stderr
-        )
+        what = kept.offer.gpu or kept.offer.host
+        print(f"remotegpu: machine {instance.id} ({what}) ends in {left}", file=sys.stderr)
         routes = _routes(provider, instance, "", kept.key)
-        source = _SHELL.format(home=MACHINE_HOME, command=list(_command(options)))
+        source = _SHELL.format(
+            home=routes[0].home if routes else "", command=list(_command(options))
+        )
         try:
             for probe, route in zip(
                 routes, _routes(provider, instance, source, kept.key), strict=True

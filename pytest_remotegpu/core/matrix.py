@@ -29,6 +29,8 @@ class Stop:
     by_pytest: EarlyEnd | None = None
     # Set if the job is at fault, and not a host: the step of the set-up that failed, or `pytest`.
     failed_step: str = ""
+    # The user is still at the desk, so `keep` holds for machines that are at work.
+    may_keep: bool = False
 
 
 @dataclass(eq=False)

@@ -130,6 +130,8 @@ class Instance:
     created_at: float | None = None
     # The host and port of each SSH route, the best first.
     addresses: tuple[tuple[str, int], ...] = ()
+    # When the provider itself ends it, if `launch` has set an earlier limit than `Launch.latest`.
+    ends_by: float | None = None
 
 
 @dataclass(frozen=True)
@@ -150,6 +152,8 @@ class Limits:
     hedges: bool = False
     # How long a request to destroy may be held back on purpose, as `selftest` does.
     destroy_delay: float = 0.0
+    # For how long later runs may go on taking a machine that was rented to be kept.
+    reuse: float = 0.0
 
 
 # Events: what the engine tells the core.

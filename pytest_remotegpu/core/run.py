@@ -162,12 +162,13 @@ class Run:
         fleet.inventory.step(now)
 
     def abandon(self, stop: Stop, now: float) -> None:
-        """End at once: destroy every machine, without waiting for anything from it."""
+        """End at once: destroy every machine, or keep it, without waiting for its results."""
         if self.over:
             return
         self.stop_reason = self.stop_reason or stop
-        self.fleet.inventory.keep_none(EndReason.STOPPED, now)
-        self._end(EndReason.STOPPED, now)
+        if not stop.may_keep:
+            self.fleet.inventory.keep_none(EndReason.STOPPED, now)
+        self._end(EndReason.STOPPED, now, stop.may_keep)
         self.fleet.inventory.step(now)
 
     def type_into(self, debugger: Debugging, line: str | None) -> None:
@@ -178,9 +179,9 @@ class Run:
     def settled(self, now: float) -> bool:
         return self.over and self.fleet.inventory.settled(now)
 
-    def _end(self, reason: EndReason, now: float) -> None:
+    def _end(self, reason: EndReason, now: float, may_keep: bool = False) -> None:
         self.over = True
-        self.fleet.halt(reason, now)
+        self.fleet.halt(reason, now, may_keep)
         for entry in self._going():
             entry.end()
 

@@ -272,7 +272,7 @@ class Performer:
             job["source"].update({"deleted": changes.to_delete, "partial": changes.is_partial})
             changed = dataclasses.replace(spec.tree, files=changes.to_send)
             upload = self._start_packing(changed, machine.name)
-            link = StreamLink(*common, self._pool.key_of(machine), upload, ask_cache)
+            link = StreamLink(*common, self._pool.key_of(machine), upload, ask_cache, was_kept=True)
         else:
             link = StreamLink(*common, self._key, self._whole_upload(), ask_cache)
         link.send(Start(do="start", job=job))

@@ -91,7 +91,8 @@ class Engine:
         self._inbox.put(None)
 
     def interrupt(self, cause: str) -> None:
-        self.stop(Stop(f"the run was interrupted by {cause}", exit_code=INTERRUPTED))
+        text = f"the run was interrupted by {cause}"
+        self.stop(Stop(text, exit_code=INTERRUPTED, may_keep=cause == "SIGINT"))
 
     def check_packing(self) -> None:
         """Ask whether the working tree may change from now on, without changing what is tested."""

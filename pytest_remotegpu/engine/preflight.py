@@ -8,7 +8,7 @@ from ..core.model import Notice
 from ..errors import KeyRefused, ProviderError, RemoteGpuError
 from ..providers.base import Provider, retrying
 from ..text import count, dollars
-from .reap import destroy_confirmed, find_machines, reap_command
+from .reap import end_machines, find_machines, reap_command
 
 
 def preflight(provider: Provider, show: Callable[[Notice], None]) -> float:
@@ -24,7 +24,7 @@ def preflight(provider: Provider, show: Callable[[Notice], None]) -> float:
     for caution in provider.cautions:
         if caution not in known_cautions:
             show(Notice(caution, warning=True))
-    if provider.traits.outlives_controller:
+    if provider.traits.outlives_controller or provider.traits.keeps:
         # A run must be able to list what it rents, so a failure here ends it.
         _sweep(provider, show)
     if credit is not None and credit <= 0:
@@ -38,10 +38,10 @@ def preflight(provider: Provider, show: Callable[[Notice], None]) -> float:
 
 def _sweep(provider: Provider, show: Callable[[Notice], None]) -> None:
     machines = retrying(provider.settings.poll)(find_machines, provider)
-    abandoned = [found.instance for found in machines if found.abandoned]
+    abandoned = [found for found in machines if found.abandoned]
     if not abandoned:
         return
-    left = destroy_confirmed(provider, abandoned)
+    left = end_machines(provider, abandoned)
     if gone := len(abandoned) - len(left):
         show(Notice(f"Destroyed {count(gone, 'machine')} that an earlier run had left.", True))
     if left:

@@ -8,10 +8,12 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from ..core.fleet.budget import seconds_for
 from ..core.fleet.labels import parse_label
 from ..core.fleet.machine import Machine
 from ..core.model import Instance, MachineSpec, WarmMachine
 from ..links.bundle import agent_digest
+from ..options import SETTINGS
 from ..project.worktree import WorkTree
 from ..state.warm_pool import KeptMachine, kept_machines
 from ..values import gpu_matches
@@ -20,6 +22,8 @@ from .spec import RunSpec
 # With less time left, a machine might end itself before our first lease arrives.
 _LEAST_LEFT_S = 5.0
 _SAME_SETTINGS = ("label", "cuda", "disk", "ram", "cores", "filter")
+_PLACE = ("hosts", "account")
+_CHOOSE_THE_GPU = ("type", "vram", "capability", "count", "max_price")
 # By name: how each file looks here. An empty stamp stands for a file that may not have arrived.
 Stamps = dict[str, list[int]]
 
@@ -62,7 +66,13 @@ class WarmPool:
         terms = {name: str(getattr(provider.settings, name)) for name in _SAME_SETTINGS}
         # What one profile has installed must not pass for another's.
         terms["profile"] = kind.variant.profile
+        place = [*(SETTINGS[name] for name in _PLACE), *provider.own_settings]
+        terms["place"] = str([value for each in place if (value := provider.settings[each])])
         return {**terms, "image": provider.image, "agent": agent_digest()}
+
+    def _request(self, kind: MachineSpec) -> str:
+        settings = self._spec.profile_of(kind).provider.settings
+        return str([kind.variant.model, *(getattr(settings, name) for name in _CHOOSE_THE_GPU)])
 
     def _claim(self) -> None:
         spec, counts = self._spec, Counter[MachineSpec]()
@@ -78,23 +88,32 @@ class WarmPool:
             counts[kind] += 1
             self._claimed[kept.instance.id] = kept
             offer = dataclasses.replace(kept.offer, transfer_usd=0.0, provider=spec.provider.name)
-            self.machines.append(WarmMachine(kind, offer, kept.instance))
+            instance = dataclasses.replace(kept.instance, ends_by=kept.terms.get("ends_by"))
+            self.machines.append(WarmMachine(kind, offer, instance))
 
     def _fits(self, kept: KeptMachine, kind: MachineSpec) -> bool:
         spec, offer, profile = self._spec, kept.offer, self._spec.profile_of(kind)
         settings = profile.provider.settings
         label = parse_label(kept.instance.label)
         needed_until = spec.provider.now() + settings.timeout + (settings.keep or 0)
+        # The provider's own limit must leave a fair part of the time that this run could pay for.
+        least_left = min(settings.timeout, seconds_for([offer], settings.budget) / 2)
         fits = (
             kept.root == str(spec.root)
-            and self._terms(kind).items() <= {"profile": "", **kept.terms}.items()
+            and self._terms(kind).items() <= {"profile": "", "place": "[]", **kept.terms}.items()
             and label is not None
             and label.expires > needed_until + 120
-            and offer.price_per_hour <= (settings.max_price or offer.price_per_hour)
-            and offer.vram_gb * 1024 >= settings.vram * 1000
-            and offer.capability >= (settings.capability or 0)
+            and (kept.terms.get("ends_by") or label.expires) > spec.provider.now() + least_left
             and (not offer.capability or profile.cuda_needs.runs_on(offer.capability))
             and kept.terms.get("driver", 0) >= (profile.cuda_needs.driver or 0)
+        )
+        # Not every provider's offers say what GPU they have.
+        if kept.terms.get("request") == self._request(kind):
+            return fits
+        fits &= (
+            offer.price_per_hour <= (settings.max_price or offer.price_per_hour)
+            and offer.vram_gb * 1024 >= settings.vram * 1000
+            and offer.capability >= (settings.capability or 0)
             and offer.count == max(settings.count, kept.needs.gpus)
         )
         if wanted := (kind.variant.model,) if kind.variant.model else settings.type:
@@ -108,6 +127,7 @@ class WarmPool:
         kept = self._claimed[instance_id]
         kept.until = 0.0
         kept.store()
+        self._spec.provider.take_kept(kept.instance, kept.terms.get("access", ""))
 
     def key_of(self, machine: Machine) -> Path:
         return self._claimed[machine.id or ""].key
@@ -121,13 +141,16 @@ class WarmPool:
         named = bool(profile.provider.settings.type or machine.kind.variant.model)
         # The least CUDA version of its driver, as the search for its offer demanded.
         driver = earlier.terms.get("driver", 0) if earlier else profile.cuda_needs.driver or 0
+        terms = {**self._terms(machine.kind), "named": named, "driver": driver}
+        terms["ends_by"] = machine.ends_by
+        terms.update(request=self._request(machine.kind), access=spec.provider.access_to(instance))
         KeptMachine(
             spec.provider.account,
             str(spec.root),
             instance,
             machine.offer,
             machine.kind.needs,
-            {**self._terms(machine.kind), "named": named, "driver": driver},
+            terms,
             machine.paid_until,
             self._files,
         ).store(None if earlier else key)

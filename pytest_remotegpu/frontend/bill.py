@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import shlex
 from collections import Counter
 from collections.abc import Mapping
+from pathlib import Path
 
 from ..core.fleet.budget import likely_cost, worst_cost_of
 from ..core.fleet.machine import State
@@ -38,7 +40,7 @@ def budget_alert(ended: Ended) -> str:
     return f"The budget ran out. {estimate}; raise it with --remote-gpu-budget."
 
 
-def last_line(settled: Settled, provider: Provider, seconds: float) -> str:
+def last_line(settled: Settled, provider: Provider, root: Path, seconds: float) -> str:
     used = [machine for machine in settled.progress.machines if machine.id]
     gpus = Counter(machine.gpu for machine in used if machine.gpu)
     models = ", ".join(f"{number} x {gpu}" for gpu, number in gpus.items())
@@ -54,9 +56,10 @@ def last_line(settled: Settled, provider: Provider, seconds: float) -> str:
     if kept:
         left = max(machine.paid_until for machine in kept) - settled.progress.now
         most = sum(worst_cost_of(m.offer, left) - m.offer.transfer_usd for m in kept)
+        cost = f", at most {dollars(most)} more" if most else ""
         parts.append(
-            f"{len(kept)} kept for {format_duration(left)}, at most {dollars(most)} more "
-            f"(`{reap_command(provider)} --kept` ends that)"
+            f"{len(kept)} kept for {format_duration(left)}{cost} "
+            f"(`{reap_command(provider)} --kept={shlex.quote(str(root))}` ends that)"
         )
     elif provider.traits.billed and used and not settled.survivors:
         parts.append(provider.traits.when_released)

@@ -185,7 +185,8 @@ class RemoteRun:
         if settled and job and self.ended:
             if self.ended.is_out_of_money and self.record.is_incomplete:
                 console.alert(bill.budget_alert(self.ended))
-            console.last_line(bill.last_line(settled, job.provider, time.monotonic() - self._began))
+            seconds = time.monotonic() - self._began
+            console.last_line(bill.last_line(settled, job.provider, job.layout.root, seconds))
         return code
 
     def _result(self, code: int, outcome: Outcome) -> str:

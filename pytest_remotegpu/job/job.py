@@ -135,4 +135,5 @@ class Job:
             traits.typical_boot,
             settings.keep or 0.0,
             hedges=traits.may_hedge,
+            reuse=traits.reuse_window,
         )

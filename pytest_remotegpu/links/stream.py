@@ -46,6 +46,7 @@ class StreamLink(Link):
         key: Path | None,
         upload: Future[Path] | None,
         ask_cache: Callable[[bytes], Future[tuple[cache.Answer, bytes]]] | None = None,
+        was_kept: bool = False,
     ) -> None:
         super().__init__(machine, validator, post)
         self._provider = provider
@@ -65,7 +66,10 @@ class StreamLink(Link):
         self._was_ready = False
         # Why there is no point in connecting again, once that is known.
         self._gone: str | None = None
-        self._connection_numbers = itertools.count(1)
+        # A kept machine's gateway has seen an earlier run's numbers, and takes only higher ones.
+        self._connection_numbers = itertools.count(time.time_ns() // 1_000_000)
+        # Its log has the journal of that first run alone, whose results must not pass for ours.
+        self._log_has_journal = provider.traits.mirrors_journal and not was_kept
         # The connection counts as frozen at this time. None while flow control stops our reads.
         self._expect_by: float | None = None
         self._silence = max(5.0, min(15.0, provider.settings.lease / 3))
@@ -107,7 +111,7 @@ class StreamLink(Link):
                     failing_since, pause = time.monotonic(), 0.25
                 if worked or self._gone or self._closed.is_set():
                     break
-            if traits.mirrors_journal and self._was_ready and not self._closed.is_set():
+            if self._log_has_journal and self._was_ready and not self._closed.is_set():
                 self._recover_from_log()
             if self._gone:
                 return self._gone

@@ -98,6 +98,8 @@ class Keep(TypedDict):
 
     do: Literal["keep"]
     until: float
+    # The same from now, for a host that has no provider's clock.
+    seconds: float
 
 
 # The link sends the following by itself, and sends them again after a reconnect.

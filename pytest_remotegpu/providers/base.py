@@ -251,6 +251,13 @@ class Provider(abc.ABC):
         """The tail of the machine's log. The logs link needs it."""
         raise ProviderError(f"{self.name} keeps no logs")
 
+    def access_to(self, instance: Instance) -> str:
+        """What a later run needs to reach a kept machine, such as a token. It is stored here."""
+        return ""
+
+    def take_kept(self, instance: Instance, access: str) -> None:  # noqa: B027
+        """Called in place of `launch` for a machine that an earlier run has kept."""
+
     def transfer_costs(self, since: float) -> dict[str, float]:
         """Dollars billed for traffic, by machine, as far as the provider knows them yet."""
         return {}
@@ -276,6 +283,9 @@ class OwnedProvider(Provider):
         instance = Instance(launch.label.split()[0], launch.label, Status.RUNNING, offer.host)
         self._in_use[instance.id] = instance
         return instance
+
+    def take_kept(self, instance: Instance, access: str) -> None:
+        self._in_use[instance.id] = instance
 
     def instances(self, labels: Collection[str] | None = None) -> list[Instance]:
         return list(self._in_use.values())

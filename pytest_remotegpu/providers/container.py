@@ -9,6 +9,7 @@ import sys
 from ..agent.boot import container
 from ..agent.boot.packets import hash_token
 from ..agent.boot.watchdog import Watchdog
+from ..core.model import Instance
 from ..settings import Settings
 from .base import Launch, Provider, Workload
 from .boot import literal, python_script, standalone, watchdog_orders
@@ -27,6 +28,8 @@ class ContainerProvider(Provider):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._seed = os.urandom(32)
+        # By label: those of the machines that earlier runs have kept.
+        self._tokens: dict[str, str] = {}
         self._choose_platform(Workload())
 
     @property
@@ -43,7 +46,13 @@ class ContainerProvider(Provider):
 
     def token(self, label: str) -> str:
         """The gateway's token. It differs by machine, so no host can control another's."""
-        return hmac.new(self._seed, label.encode(), "sha256").hexdigest()
+        return self._tokens.get(label) or hmac.new(self._seed, label.encode(), "sha256").hexdigest()
+
+    def access_to(self, instance: Instance) -> str:
+        return self.token(instance.label)
+
+    def take_kept(self, instance: Instance, access: str) -> None:
+        self._tokens[instance.label] = access
 
     def token_hash(self, label: str) -> str:
         return hash_token(self.token(label))

@@ -102,7 +102,9 @@ def _failure_of(route: Route) -> str:
 
 class SshProvider(OwnedProvider):
     name = "ssh"
-    traits = MachineTraits(tenancy=Tenancy.OWNED, typical_boot=30.0, worker_per_gpu=True)
+    traits = MachineTraits(
+        tenancy=Tenancy.OWNED, typical_boot=30.0, worker_per_gpu=True, keeps=True
+    )
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)

@@ -48,8 +48,11 @@ class MachineTraits:
     usual_machines: int | None = None
     # Every GPU of a machine gets workers, even if `count` asks for only one.
     worker_per_gpu: bool = False
-    # A machine can be left up for a later run, which reaches it with the same SSH key.
+    # A machine can be left up for a later run, which reaches it with the same SSH key, or with
+    # what `Provider.access_to` has returned.
     keeps: bool = False
+    # For how long later runs may go on taking it. It adds to a time limit that is set at launch.
+    reuse_window: float = 8 * 3600.0
     # How a run's last line says that its machines are gone.
     when_released: str = "all destroyed"
     # What a test could steal or damage there, beyond its own machine.
@@ -108,6 +111,11 @@ class MachineTraits:
     def needs_ssh_key(self) -> bool:
         """The run makes a key pair. The user's own hosts are reached with the user's own keys."""
         return self.billed and "ssh" in self.links
+
+    @property
+    def has_shell(self) -> bool:
+        """Its `Route` is a plain `ssh` command, which can be given a terminal."""
+        return "ssh" in self.links and self.tenancy is not Tenancy.SCHEDULED
 
     @property
     def default_check(self) -> str:

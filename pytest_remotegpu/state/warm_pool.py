@@ -42,7 +42,7 @@ class KeptMachine:
     instance: Instance
     offer: Offer
     needs: Requirements
-    # What a run must have in common with the one that rented it.
+    # What a run must have in common with the one that rented it, and needs to reach it.
     terms: dict[str, Any]
     # On the provider's clock. It is 0 from when a run takes the machine until that run keeps it.
     until: float
@@ -81,7 +81,7 @@ class KeptMachine:
                 shutil.copy(path, self.folder)
         record = {**dataclasses.asdict(self), "version": _VERSION}
         # `account` names the provider.
-        del record["instance"]["status"], record["offer"]["provider"]
+        del record["instance"]["status"], record["instance"]["ends_by"], record["offer"]["provider"]
         with tempfile.NamedTemporaryFile("w", dir=self.folder, delete=False) as draft:
             json.dump(record, draft)
         os.replace(draft.name, self.folder / "machine.json")

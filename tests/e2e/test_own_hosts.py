@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.e2e.keeping import KEEP, interrupt_then_reuse
 from tests.e2e.suites import passing
 from tests.e2e.test_vast_logs import midway
 from tests.harness import gate, is_running, reached, wait_until
@@ -219,3 +220,24 @@ def test_a_matrix_finds_the_host_for_each_model(project, add_host):
     hosts = {machine["model"]: machine["host"] for machine in result.report["machines"]}
     assert (result.code, hosts) == (3, {"4090": "new", "A100": "old"}), result
     assert "did not run on T4: no host has only that model: old has NVIDIA A100" in result.output
+
+
+def test_a_kept_host_is_reused_and_cleans_itself(project, add_host):
+    host = add_host("gpu1")
+    interrupt_then_reuse(project, "--remote-gpu-hosts=gpu1")
+    assert_left_clean(host)
+    assert json.loads(project.remotegpu("ps", "--json").output) == []
+
+
+@pytest.mark.slow
+def test_a_kept_host_that_has_lost_its_files_starts_afresh_and_reap_clears_it(project, add_host):
+    host, options = add_host("gpu1"), (*KEEP, "--remote-gpu-hosts=gpu1")
+    project.write(passing(2))
+    assert project.pytest(*options).code == 0
+    shutil.rmtree(host.container.home / ".cache/remotegpu")
+    result = project.pytest(*options)
+    fates = [each["fate"].partition(":")[0] for each in result.report["machines"]]
+    assert (result.code, fates) == (0, ["lost", "kept"]), result
+    assert "test_01.py" in project.remotegpu("shell", "--", "ls").output
+    assert project.remotegpu("reap", "--kept=.").code == 0
+    assert_left_clean(host)

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import select
+import shlex
 import signal
 import subprocess
 import sys
@@ -200,6 +201,37 @@ def test_a_kept_machine_is_taken_only_if_the_projects_torch_runs_on_its_gpu(proj
         machines.append((machine["gpu"], machine["instance"], machine["provider"]))
     assert len({each.request["image"] for each in sim.instances}) == 1
     assert machines == [("RTX 5060 Ti", "7001", "vast"), ("RTX 4090", "7002", "vast"), machines[0]]
+
+
+@pytest.mark.slow
+def test_the_hint_ends_only_this_projects_machines(project, sim):
+    project.write({"one's/test_a.py": "def test(): pass", "two/test_b.py": "def test(): pass"})
+    hints = []
+    for name in ("one's", "two"):
+        command = (SCRIPTS / "pytest", *project.load, *KEEP, "--remote-gpu-root=.")
+        result = project.spawn("env", "-C", name, *command).finish()
+        hints += re.findall("`remotegpu (reap .*)` ends that", result.output)
+    assert project.remotegpu(*shlex.split(hints[0])).code == 0
+    assert sim.billing() == sim.instances[1:] != []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("sent", "fate"), [(signal.SIGINT, "kept"), (signal.SIGTERM, "stopped")])
+def test_ctrl_c_in_the_build_keeps_the_install(project, sim, sent, fate):
+    began, installs = project.base / "began", project.base / "installs"
+    project.write({**passing(1), "slow": ""})
+    options = (
+        f"--remote-gpu-install=printf x >> {installs}",
+        f"--remote-gpu-build=mkdir out; test ! -e sl?w || {{ touch {began} out/half; sleep 600; }}",
+    )
+    run = project.start(*KEEP, *options)
+    run.wait_for(began.exists)
+    run.process.send_signal(sent)
+    assert run.finish().report["machines"][0]["fate"] == fate
+    (project.path / "slow").unlink()
+    project.write(test_clean="import os\ndef test_clean(): assert os.listdir('out') == []")
+    assert project.pytest(*SSH, *options).code == 0
+    assert installs.read_text() == ("x" if fate == "kept" else "xx")
 
 
 def test_reap_destroys_a_kept_machine_whose_record_is_cut_short(project, sim):

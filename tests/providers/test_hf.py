@@ -25,6 +25,7 @@ from pytest_remotegpu.errors import (
 from pytest_remotegpu.providers import Launch
 from pytest_remotegpu.providers.hf import api
 from pytest_remotegpu.testing import ProviderContract
+from tests.e2e.keeping import interrupt_then_reuse
 from tests.e2e.suites import passing
 from tests.e2e.test_sharding import tally
 from tests.harness import gate, reached, wait_until
@@ -94,7 +95,6 @@ def test_prices_and_availability_are_live(waiting):
         # Two cards of 24 GB are listed as 48 GB.
         ({"vram": "40", "count": "2"}, NoOffers, "vram=40"),
         ({"max_price": "0.2"}, NoOffers, r"max-price=0.2.*T4 \(16 GB\) at \$0.410/h"),
-        ({"keep": "5m"}, UsageError, "cannot honour --remote-gpu-keep"),
         ({"image_login": "me:secret"}, UsageError, "image-login"),
         ({"account": "alice/../bob"}, UsageError, "`account`"),
     ],
@@ -449,3 +449,10 @@ def test_the_simulator_suits_hugging_faces_own_client(project, backend):
         assert backend.calls("create")[-1].body.get(name) == backend.calls("create")[2].body.get(
             name
         )
+
+
+@pytest.mark.slow
+def test_a_kept_machine_is_reused_and_ends_itself(project, backend):
+    interrupt_then_reuse(project)
+    wait_until(lambda: not backend.billing())
+    assert len(backend.jobs) == 1

@@ -26,6 +26,7 @@ from pytest_remotegpu.protocol.frames import encode_frame
 from pytest_remotegpu.providers import Launch
 from pytest_remotegpu.providers.runpod import logs
 from pytest_remotegpu.testing import ProviderContract
+from tests.e2e.keeping import KEEP, interrupt_then_reuse
 from tests.e2e.suites import passing
 from tests.harness import gate, reached, wait_until
 from tests.providers.batch import aim, checked_offers, listed, load, rent
@@ -75,7 +76,6 @@ def test_offers(held, settings, gpus):
     [
         ({"filter": ["inet_down>5"]}, UsageError, "RunPod has no filter 'inet_down>5'"),
         ({"image_login": "me:hush"}, UsageError, "the id of that credential"),
-        ({"keep": "5m"}, UsageError, "cannot honour --remote-gpu-keep"),
         ({"filter": ["cloud=community"], "count": "8"}, NoOffers, "meets count=8"),
     ],
 )
@@ -336,3 +336,33 @@ def test_a_lost_pod_repeats_no_finished_test(project, backend, fate):
     assert (result.code, result.totals, backend.billing()) == (0, {"passed": 2}, []), result
     assert (runs.read_text(), reached(first), reached(second)) == ("a", 1, 2)
     assert ("vanished" if fate == "vanishes" else "container was restarted") in result.output
+
+
+def test_a_kept_machine_is_reused_and_ends_itself(project, backend):
+    interrupt_then_reuse(project)
+    wait_until(lambda: not backend.billing())
+    assert len(backend.jobs) == 1
+
+
+@pytest.mark.slow
+def test_a_pod_whose_key_is_refused_is_not_kept(project, backend):
+    project.write(passing(1))
+    backend.pod_key_may = set()
+    result = project.pytest(*KEEP)
+    assert (result.code, backend.billing()) == (0, []), result
+    assert "cannot be kept: the provider's API answers it with HTTP 403" in result.output
+
+
+@pytest.mark.slow
+def test_the_first_runs_log_never_passes_for_the_second_runs_results(project, backend):
+    project.write(test_a="def test_a(): pass")
+    assert project.pytest(*KEEP).code == 0
+    held = project.base / "held"
+    project.write(test_a=f"def test_a():\n    {gate(held)}\n    assert False")
+    run = project.start("--remote-gpu")
+    run.wait_for(lambda: reached(held))
+    assert project.remotegpu("reap", "--all").code == 0
+    held.touch()
+    result = run.finish()
+    assert (result.code, result.totals) == (1, {"failed": 1}), result
+    assert not backend.calls("logs")

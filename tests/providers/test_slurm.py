@@ -20,6 +20,7 @@ from pytest_remotegpu.providers import Launch, load_provider
 from pytest_remotegpu.providers.slurm import holder
 from pytest_remotegpu.settings import load_settings
 from pytest_remotegpu.testing import Backend, ProviderContract
+from tests.e2e.keeping import interrupt_then_reuse
 from tests.e2e.suites import passing
 from tests.e2e.test_vast_logs import midway
 from tests.harness import gate, is_running, reached
@@ -387,3 +388,10 @@ def test_a_step_gets_a_session_of_its_own_on_condas_python(monkeypatch):
         pid = holder.start(door)
         assert os.waitpid(pid, 0)[1] == 0
         assert int(ours.recv(20)) == pid
+
+
+@pytest.mark.slow
+def test_a_kept_job_is_reused_and_ends_itself(project, cluster):
+    interrupt_then_reuse(project)
+    cluster.wait_until(lambda: not cluster.billing())
+    assert_left_clean(cluster)

@@ -15,25 +15,32 @@ import threading
 import time
 from typing import IO
 
-from ...protocol.commands import Attach, Command, Stop
+from ...protocol.commands import Attach, Command, Keep, Stop
 from ...protocol.events import Hello, Kept, Phase
 from ...protocol.journal import GONE, HEARTBEAT, READY, Journal
 from ..cache.channel import Channel
+from ..setup.sync import RECEIVED, RECORDING
 from ..setup.upload import archive_path
 from ..setup.venv import remove_home
+from .janitor import OWNER_VARIABLE, start_janitor
 from .lease import ask_watchdog, set_deadline
 from .process import kill_descendants
 from .supervisor import Supervisor
 
 HEARTBEAT_S = 1.0
-_OWNER_VARIABLE = "REMOTE_GPU_AGENT"
+# For the fixtures of an interrupted test to be torn down.
+_TEARDOWN_S = 3
+# For the upload of a run that is interrupted at its very start to be unpacked.
+_UNPACKING_S = 8
+# For a kept machine's last record to reach the controller.
+_LAST_RECORD_S = 10
 
 
 class Agent:
     def __init__(self, home: str, disposable: bool) -> None:
         self.home = home
         self.disposable = disposable
-        os.environ[_OWNER_VARIABLE] = home
+        os.environ[OWNER_VARIABLE] = home
         self.journal = Journal(os.path.join(home, "journal"))
         self.supervisor = Supervisor(home, self.journal)
         self.cache_channel = self.supervisor.cache_channel = Channel(self.journal.changed)
@@ -55,7 +62,7 @@ class Agent:
                     break
                 self.receive(json.loads(line), reader, writer)
         if self.kept:
-            os.killpg(0, signal.SIGKILL)
+            self.quit()
 
     def receive(self, command: Command, reader: IO[bytes], writer: IO[bytes]) -> None:
         if command["do"] == "follow":
@@ -72,7 +79,7 @@ class Agent:
         elif command["do"] == "cache":
             self.cache_channel.receive(command, reader.read(command["size"]))
         elif command["do"] == "keep":
-            self.keep(command["until"])
+            self.keep(command)
         elif command["do"] == "quit":
             self.quit()
         else:
@@ -102,32 +109,46 @@ class Agent:
                     self.supervisor.needs_answer.wait(0.03)
                 self.supervisor.needs_answer.clear()
 
-    def keep(self, until: float) -> None:
+    def keep(self, command: Keep) -> None:
         """Leave the machine as the next run, or a shell, needs it. We end with the connection."""
-        self.supervisor.stopped = self.kept = True
-        kill_descendants(_OWNER_VARIABLE, self.home)
+        if not RECEIVED.wait(_UNPACKING_S):
+            self.journal.append(Kept(t="kept", obstacle="the project has not arrived on it"))
+            return
+        RECORDING.acquire()
+        self.end_processes()
         machine, job = self.supervisor.machine, self.supervisor.job
         variables = {k: v for k, v in machine.environment.items() if k not in job["secrets"]}
         with open(os.path.join(self.home, "shell"), "w") as file:
             json.dump([os.path.join(job["root"], job["cwd"]), variables], file)
-        set_deadline(self.home, str(until))
         for name in ("socket", "journal", os.path.basename(archive_path(self.home))):
             os.unlink(os.path.join(self.home, name))
-        self.journal.append(Kept(t="kept", obstacle=ask_watchdog(self.home)))
+        if self.disposable:
+            set_deadline(self.home, str(command["until"]))
+            obstacle = ask_watchdog(self.home)
+        else:
+            set_deadline(self.home, f"+{command['seconds']}")
+            obstacle = start_janitor(self.home, command["seconds"])
+        obstacle = obstacle and f"{obstacle}, so it could not end itself"
+        self.kept = not obstacle
+        self.journal.append(Kept(t="kept", obstacle=obstacle))
+        # Behind a gateway, the connection outlasts the controller.
+        threading.Timer(_LAST_RECORD_S, self.quit).start()
+
+    def end_processes(self) -> None:
+        self.supervisor.obey(Stop(do="stop"))
+        deadline, workers = time.monotonic() + _TEARDOWN_S, self.supervisor.workers
+        while any(worker.session for worker in workers) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        self.supervisor.end_servers()
+        kill_descendants(OWNER_VARIABLE, self.home)
 
     def quit(self) -> None:
-        """Leave no process behind, and no file on a machine that stays."""
+        """Leave no process behind, and no file on a machine that stays, unless it is kept."""
         try:
-            self.supervisor.obey(Stop(do="stop"))
-            # A moment for the fixtures of an interrupted test to be torn down.
-            deadline = time.monotonic() + 3
-            workers = self.supervisor.workers
-            while any(worker.session for worker in workers) and time.monotonic() < deadline:
-                time.sleep(0.02)
-            self.supervisor.end_servers()
-            kill_descendants(_OWNER_VARIABLE, self.home)
-            if not self.disposable:
-                remove_home(self.home)
+            if not self.kept:
+                self.end_processes()
+                if not self.disposable:
+                    remove_home(self.home)
         finally:
             # The group holds the install and check commands, where /proc is missing.
             os.killpg(0, signal.SIGKILL)
@@ -156,7 +177,7 @@ def main(home: str, start: Attach) -> None:
     except OSError:
         os.write(1, b"\n" + GONE + b"\n")
         if not start["disposable"]:
-            kill_descendants(_OWNER_VARIABLE, home)
+            kill_descendants(OWNER_VARIABLE, home)
             remove_home(home)
         return
     _relay(connection)

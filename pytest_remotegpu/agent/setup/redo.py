@@ -87,6 +87,8 @@ class Review:
         yield from _because_of(Redo.PACKAGES, filter(inputs.LISTS_PACKAGES.search, edited))
         if self.recipe != record.recipe:
             yield Redo.PACKAGES, "the settings of the install or the build have changed"
+        if record.listing is None:
+            yield Redo.PACKAGES, "the last install was cut short"
         if record.listing != packages.list_packages(record.package_folders):
             yield Redo.PACKAGES, "its packages were changed after the install"
         # Any other script or table of the install may list packages too.
@@ -97,7 +99,7 @@ class Review:
         yield from _because_of(Redo.PACKAGES, causes - native)
 
         if not record.is_installed:
-            yield Redo.INSTALL, "the last install has failed"
+            yield Redo.INSTALL, "the last install did not succeed"
         causes = native | copied | stale.intersection(install.written)
         causes.update(filter(self._has_binary, edited))
         if job["install"]:

@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 # Held while the record is changed. The agent takes it for good before it kills a running step, so
 # that what the step leaves is never recorded as finished.
 RECORDING = threading.Lock()
+# Set once the machine has this run's files, and a record of them.
+RECEIVED = threading.Event()
 # What the agent installs into, in its own folder.
 _OWN_ENVIRONMENTS = ("venv", "venv-on-host", "tools")
 _LOG = re.compile(r"(\b|_)log\b|Log\b|\.ninja_")
@@ -50,6 +52,7 @@ def receive(job: Job, prepared: str) -> KeptProject | None:
     with RECORDING:
         project = KeptProject(job, Path(prepared))
         project.update()
+    RECEIVED.set()
     return project
 
 

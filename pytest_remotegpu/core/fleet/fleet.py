@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -38,8 +39,6 @@ _SHORTEST_RENTAL_S = 3.0
 # A taken offer costs nothing, so it does not count towards `retries`. Vast's own QA allows 12.
 _MOST_OFFERS_MISSED = 12
 _LABEL_GRACE_S = 60
-# For how long later runs may go on taking a machine that was rented to be kept.
-_REUSE_S = 8 * 3600
 
 
 @dataclass
@@ -68,7 +67,7 @@ class Fleet:
         self.limits = limits
         self.deadline = started + limits.timeout
         # No machine that this run rents lives longer, whoever renews its lease.
-        self.latest = self.deadline + (limits.keep + _REUSE_S if limits.keep else 0)
+        self.latest = self.deadline + (limits.keep + limits.reuse if limits.keep else 0)
         self.inventory = Inventory(limits, actions, self._trouble)
         self.offers = OfferPool(last_gpu)
         self.warm = list(warm)
@@ -109,25 +108,29 @@ class Fleet:
             self.inventory.release(machine, End(reason), now)
 
     def _keep(self, machine: Machine, now: float) -> bool:
-        if not self.limits.keep or machine.state is not State.UP or machine.gpus is None:
+        has_project = machine.gpus is not None or machine.was_warm
+        if not (self.limits.keep and machine.state is State.UP and has_project):
             return False
-        machine.paid_until = self._affordable(machine, now + self.limits.keep, now)
+        until = min(now + self.limits.keep, machine.ends_by or math.inf)
+        machine.paid_until = self._affordable(machine, until, now)
         if machine.paid_until < now + _SHORTEST_RENTAL_S:
             return False
         self.inventory.keep(machine, now)
         return True
 
-    def halt(self, reason: EndReason, now: float) -> None:
+    def halt(self, reason: EndReason, now: float, may_keep: bool = False) -> None:
         """Close every slot, for good."""
         self._halted = True
         for slot in self._slots:
-            self.close_slot(slot, reason, now)
+            self.close_slot(slot, reason, now, may_keep)
         self.inventory.close(now)
 
     def lose(self, machine: Machine, cause: str, now: float, suspect_test: bool = True) -> None:
         """Give up on a machine and its host. Its slot gets a replacement."""
         if machine.is_wanted:
-            self.offers.failed(machine.offer)
+            # A kept machine that cannot be taken up says nothing against a fresh one there.
+            if not machine.was_warm or machine.gpus is not None:
+                self.offers.failed(machine.offer)
             self._release_from_slot(machine, End(EndReason.LOST, one_line(cause)), now)
             self.events.lost.append((machine, suspect_test))
             self._actions.append(Notice(f"{machine.name} is {machine.end}", warning=True))
@@ -169,6 +172,7 @@ class Fleet:
         offers = self.offers.of(event.kind)
         offers.searching = False
         busy = {machine.offer.host for machine in self.machines if machine.state is not State.GONE}
+        busy |= {warm.offer.host for warm in self.warm}
         self.offers.refill(event.kind, event.offers, busy)
         if offers.available:
             offers.gone_at_last_search = None

@@ -74,7 +74,10 @@ class Inventory:
     def keep(self, machine: Machine, now: float) -> None:
         """Leave a machine up until its paid-until time, provided that it confirms it."""
         machine.mark_released(End(EndReason.KEPT), now)
-        self._actions.append(Send(machine.number, Keep(do="keep", until=machine.paid_until)))
+        until = machine.paid_until
+        self._actions.append(
+            Send(machine.number, Keep(do="keep", until=until, seconds=until - now))
+        )
 
     def _being_kept(self) -> list[Machine]:
         return [m for m in self.machines if m.end_reason is EndReason.KEPT and m.state is State.UP]
@@ -84,7 +87,7 @@ class Inventory:
         if machine not in self._being_kept():
             return
         if obstacle:
-            self._destroy_instead(machine, f"{one_line(obstacle)}, so it could not end itself", now)
+            self._destroy_instead(machine, one_line(obstacle), now)
         else:
             machine.fire(Trigger.KEPT)
             machine.gone_at = now
@@ -110,6 +113,7 @@ class Inventory:
 
     def adopt(self, machine: Machine, instance: Instance, now: float) -> None:
         """Take note that an attempt has turned into this instance."""
+        machine.ends_by = machine.ends_by or instance.ends_by
         if machine.id is not None:
             return
         machine.id = instance.id

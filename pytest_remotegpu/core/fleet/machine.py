@@ -181,6 +181,7 @@ class Machine:
     id: str | None = None
     status: Status | None = None
     detail: str = ""
+    ends_by: float | None = None
     # When the create request was answered.
     answered_at: float | None = None
     # The latest listing that showed it: at all, as queued, and as not yet running.

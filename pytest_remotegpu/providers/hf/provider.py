@@ -50,9 +50,8 @@ class HuggingFaceProvider(ApiProvider, ContainerProvider):
     api: JobsApi
     name = "hf"
     key_variables = KEY_VARIABLES
-    traits = replace(ContainerProvider.traits, mirrors_journal=True)
+    traits = replace(ContainerProvider.traits, mirrors_journal=True, keeps=True)
     unsupported: ClassVar = {
-        "keep": "a job's time limit is fixed when it starts. Leave it out",
         "filter": "choose hardware with `type`, `vram`, `ram` or `cores`",
         "instance-type": "name the flavor in `type`",
         "rate": "it has prices of its own. Leave it out",
@@ -135,8 +134,9 @@ class HuggingFaceProvider(ApiProvider, ContainerProvider):
             "labels": {"name": name, _RUN_TAG: _run_of(launch.label), **tags_of(launch.label)},
             "expose": {"ports": [PORT], "portsPublic": [] if self._proxy_token else [PORT]},
         }
+        ends_by = self.now() + seconds
         job = self.api.create(request, self.renting_stopped)
-        return Instance(job["id"], launch.label, Status.STARTING)
+        return Instance(job["id"], launch.label, Status.STARTING, ends_by=ends_by)
 
     def instances(self, labels: Collection[str] | None = None) -> list[Instance]:
         """An ended job is listed, with the reason, if `labels` names it and until `destroy`."""

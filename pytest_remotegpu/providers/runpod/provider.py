@@ -41,7 +41,11 @@ class RunpodProvider(ApiProvider, ContainerProvider):
     name = "runpod"
     key_variables = KEY_VARIABLES
     traits = replace(
-        ContainerProvider.traits, most_machines=16, takes_image_login=True, mirrors_journal=True
+        ContainerProvider.traits,
+        most_machines=16,
+        takes_image_login=True,
+        mirrors_journal=True,
+        keeps=True,
     )
 
     def __init__(self, settings: Settings) -> None:

@@ -87,6 +87,9 @@ class Arguments:
             "mem": settings.ram and f"{math.ceil(settings.ram * 1024)}M",
         }
         self._given = [f"--{name}={value}" for name, value in named.items() if value]
+        if settings.keep:
+            # Slurm may then cut the rest, to fit the partition or to start the job sooner.
+            self._given.append(f"--time-min={math.ceil(settings.timeout / 60)}")
         self._other_gres: list[str] = []
         self.partition = settings[PARTITION]
         for option in options:

@@ -2,7 +2,8 @@
 
 Slurm kills all that a step started when its `srun` goes away, and the agent must outlive a
 connection. So a step only hands its stdin and stdout to this process, which starts the program.
-It gives the GPUs back once the controller has stopped renewing the agent's lease.
+It gives the GPUs back once the controller has stopped renewing the agent's lease, or the time
+of `keep` is over.
 """
 
 from __future__ import annotations
@@ -79,9 +80,12 @@ def serve(listener: socket.socket, lease_file: str, lease_s: float) -> None:
             while pid := os.waitpid(-1, os.WNOHANG)[0]:
                 if pid in steps:
                     steps.pop(pid).close()
-        with contextlib.suppress(OSError):
-            if (changed := os.stat(lease_file).st_mtime_ns) != renewal:
-                renewal, expires = changed, time.monotonic() + lease_s
+        with contextlib.suppress(OSError), open(lease_file) as file:
+            if (changed := os.fstat(file.fileno()).st_mtime_ns) != renewal:
+                lease = file.read()
+                # For a kept job, the agent has written `+SECONDS`.
+                seconds = float(lease) if lease.startswith("+") else lease_s
+                renewal, expires = changed, time.monotonic() + seconds
 
 
 def kill_descendants() -> None:

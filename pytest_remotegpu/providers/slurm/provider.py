@@ -33,14 +33,19 @@ _POLLS_PER_LISTING = 6
 class SlurmProvider(Provider):
     name = "slurm"
     own_settings = OWN_SETTINGS
-    # Only a few machines by default, since the cluster is shared.
-    traits = MachineTraits(tenancy=Tenancy.SCHEDULED, typical_boot=60.0, most_machines=4)
+    # Only a few machines by default, and a short reuse, since the cluster is shared.
+    traits = MachineTraits(
+        tenancy=Tenancy.SCHEDULED,
+        typical_boot=60.0,
+        most_machines=4,
+        keeps=True,
+        reuse_window=3600.0,
+    )
     unsupported: ClassVar[Mapping[str, str]] = {
         "cuda": "Slurm does not know a node's driver. Use slurm-args='--constraint=...'",
         **dict.fromkeys(("image", "image-login"), "jobs run without a container. Set `python`"),
         "disk": "ask for it in `slurm-args`, as your site does, such as '--tmp=50G'",
         "filter": "use slurm-args='--constraint=...'",
-        "keep": "a job ends with its run",
     }
 
     def __init__(self, settings: Settings) -> None:
@@ -128,6 +133,9 @@ class SlurmProvider(Provider):
         self._names[ids[-1]] = name
         self._launched.add(ids[-1])
         return Instance(ids[-1], launch.label, Status.QUEUED)
+
+    def take_kept(self, instance: Instance, access: str) -> None:
+        self._launched.add(instance.id)
 
     def _is_listed(self, job: Job) -> bool:
         if job.id not in self._cancelled_at:

@@ -214,7 +214,8 @@ class World:
         self.trace.append((self.now, type(event).__name__))
         run.handle(event, self.now)
         if step == self.signal_at:
-            run.abandon(Stop("the run was interrupted", exit_code=2), self.now)
+            stop = Stop("the run was interrupted", exit_code=2, may_keep=step % 2 == 0)
+            run.abandon(stop, self.now)
         if step == self.sleeps_at:
             self.asleep_until = self.now + self.random.uniform(5, 100)
         actions, run.actions[:] = run.actions[:], []
