@@ -31,7 +31,10 @@ Stamps = dict[str, list[int]]
 def stamps_of(tree: WorkTree) -> Stamps:
     """Taken before any file is read, so that an edit in between is seen next time."""
     statuses = {name: os.lstat(tree.root / name) for name in tree.files}
-    return {n: [s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_mode] for n, s in statuses.items()}
+    return {
+        name: [status.st_size, status.st_mtime_ns, status.st_ctime_ns, tree.mode_of(name, status)]
+        for name, status in statuses.items()
+    }
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from pytest_remotegpu.agent.setup.upload import archive_path, unpack
+from pytest_remotegpu.engine.warm_pool import changes_since, stamps_of
 from pytest_remotegpu.errors import UsageError
 from pytest_remotegpu.job.arguments import relocate
 from pytest_remotegpu.project.archive import pack
@@ -112,6 +113,15 @@ def test_modes_come_from_git_where_the_file_system_has_none(project):
     there = sent(project)
     assert [os.access(there / name, os.X_OK) for name in ("run", "plain")] == [True, False]
     assert os.readlink(there / "link") == "plain"
+
+
+def test_a_mode_that_has_changed_only_in_gits_index_goes_to_a_kept_machine(project):
+    project.write({"run": "#!/bin/sh", "plain": ""})
+    project.commit()
+    project.git("config", "core.fileMode", "false")
+    before = stamps_of(tree_of(project))
+    project.git("update-index", "--chmod=+x", "run")
+    assert changes_since(before, stamps_of(tree_of(project))).to_send == ["run"]
 
 
 def test_scripts_with_crlf_are_named(project):
