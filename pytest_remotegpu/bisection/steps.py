@@ -20,7 +20,7 @@ from ..cli.launcher import with_last_options
 from ..cli.selection import moved_argument, without_missing_files
 from ..core.fleet.budget import DESTROY_MARGIN_S
 from ..core.fleet.machine import EndReason
-from ..engine.reap import destroy_confirmed, find_machines, reap_command
+from ..engine.reap import destroy_confirmed, end_machines, find_machines, reap_kept_command
 from ..engine.signals import Signals
 from ..errors import INCOMPLETE, USAGE, ProviderError, RemoteGpuError, UsageError
 from ..job.source import choose_link
@@ -124,9 +124,8 @@ class Steps:
         if not root.is_relative_to(checkout.source):
             raise UsageError(f"`root` is {root}, outside the repository that is to be bisected.")
         checkout.include(root, settings.include)
-        self.keeps = (
-            provider.traits.keeps and choose_link(provider) != "logs" and bool(shutil.which("ssh"))
-        )
+        lacks_ssh = provider.traits.needs_ssh_key and not shutil.which("ssh")
+        self.keeps = provider.traits.keeps and choose_link(provider) != "logs" and not lacks_ssh
         self._root, self._table = checkout.moved(root), self._settings_for_steps(root)
         self._deadline = time.monotonic() + settings.timeout - spent.seconds
         self.purse = Purse(settings.budget - spent.dollars)
@@ -284,22 +283,24 @@ class Steps:
         """Destroy what the steps have left. Returns a warning if something may still be billing."""
         provider = self._provider
         try:
-            if not (self.count and provider.traits.outlives_controller):
+            if not (self.count and (provider.traits.outlives_controller or self.keeps)):
                 return ""
             kept = [m for m in kept_machines(provider.account) if m.root == str(self._root)]
             ours = {*self.purse.instances, *(each.instance.id for each in kept)}
             try:
                 found = retrying(self._settings.poll)(find_machines, provider)
-                doomed = [f.instance for f in found if f.instance.id in ours or f.abandoned]
             except ProviderError:
-                doomed = [each.instance for each in kept]
-            left = [each.id for each in destroy_confirmed(provider, doomed)]
+                survivors = destroy_confirmed(provider, [each.instance for each in kept])
+            else:
+                doomed = [each for each in found if each.instance.id in ours or each.abandoned]
+                survivors = end_machines(provider, doomed)
+            left = [each.id for each in survivors]
             for each in kept:
                 if each.instance.id not in left and each.claim():
                     each.forget()
             return ", ".join(left) and (
                 f"NOT CONFIRMED DESTROYED, and maybe still billing: {', '.join(left)}. "
-                f"Run: {reap_command(provider)} --kept"
+                f"Run: {reap_kept_command(provider, self._root)}"
             )
         finally:
             self.signals.restore()

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import shlex
 import subprocess
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from ..accounts import command_for
 from ..core.fleet.labels import Label, RunState, parse_label, run_state
@@ -40,6 +42,11 @@ class Found:
 
 def reap_command(provider: Provider) -> str:
     return command_for("reap", {**provider.settings.for_report(), "provider": provider.name})
+
+
+def reap_kept_command(provider: Provider, root: Path) -> str:
+    """It ends only the machines that are kept for this project."""
+    return f"{reap_command(provider)} --kept={shlex.quote(str(root))}"
 
 
 def _states_of_kept(provider: Provider, listed: set[tuple[str, str]]) -> dict[str, RunState]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 from ..core.fleet.budget import likely_cost, worst_cost_of
 from ..core.fleet.machine import State
 from ..engine.events import Ended, Progress, Settled
-from ..engine.reap import reap_command
+from ..engine.reap import reap_command, reap_kept_command
 from ..providers.base import Provider
 from ..text import count, dollars, format_duration
 
@@ -59,7 +58,7 @@ def last_line(settled: Settled, provider: Provider, root: Path, seconds: float) 
         cost = f", at most {dollars(most)} more" if most else ""
         parts.append(
             f"{len(kept)} kept for {format_duration(left)}{cost} "
-            f"(`{reap_command(provider)} --kept={shlex.quote(str(root))}` ends that)"
+            f"(`{reap_kept_command(provider, root)}` ends that)"
         )
     elif provider.traits.billed and used and not settled.survivors:
         parts.append(provider.traits.when_released)

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.bisection.test_command import INSTALL, bisect, history
 from tests.e2e.keeping import KEEP, interrupt_then_reuse
 from tests.e2e.suites import passing
 from tests.e2e.test_vast_logs import midway
@@ -240,4 +241,14 @@ def test_a_kept_host_that_has_lost_its_files_starts_afresh_and_reap_clears_it(pr
     assert (result.code, fates) == (0, ["lost", "kept"]), result
     assert "test_01.py" in project.remotegpu("shell", "--", "ls").output
     assert project.remotegpu("reap", "--kept=.").code == 0
+    assert_left_clean(host)
+
+
+@pytest.mark.slow
+def test_bisect_keeps_a_host_between_its_steps_and_clears_it_at_the_end(project, add_host):
+    host, installs = add_host("gpu1"), project.base / "installs"
+    good, _ = history(project, {"test_it.py": "def test_sum(): assert False"})
+    result = bisect(project, "--hosts=gpu1", f"{INSTALL}; printf x >> {installs}", f"--good={good}")
+    assert (result.code, installs.read_text()) == (0, "x"), result
+    assert not list(host.container.home.glob(".cache/remotegpu/*"))
     assert_left_clean(host)
