@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import shutil
 import subprocess
 import sys
 
@@ -172,3 +173,121 @@ def test_jax_workers_share_one_card(project, tmp_path):
     result = project.local("-n2", "--remote-gpu-shards=1")
     assert result.totals == {"passed": 2}, result
     assert "No test used the GPU" not in result.output
+
+
+COMPILING = {
+    "kernels.py": """
+        import triton, triton.language as tl
+        @triton.jit
+        def scale(x): tl.store(x, tl.load(x) * FACTOR)
+        def graph(x): return x.relu() * FACTOR
+        """,
+    "factor.cuh": "constexpr int factor = FACTOR;",
+    "scale.cu": """
+        #include "factor.cuh"
+        __global__ void kernel(float *x) { *x *= factor; }
+        extern "C" void scale(float *x) { kernel<<<1, 1>>>(x); }
+        """,
+    "scale.cpp": """
+        #include <ATen/core/Tensor.h>
+        #include <torch/library.h>
+        extern "C" void scale(float *x);
+        TORCH_LIBRARY(mine, m) { m.def("scale", [](at::Tensor x) { scale(x.data_ptr<float>()); }); }
+        """,
+    "test_it.py": """
+        import os, pathlib, pytest, torch, kernels
+        from torch.utils.cpp_extension import load
+
+        @pytest.fixture
+        def x():
+            return torch.ones(1, device="cuda")
+
+        def test_triton(x, record_property):
+            folder = pathlib.Path(os.environ["TRITON_CACHE_DIR"])
+            before = {path: path.stat().st_mtime for path in folder.glob("*/*.cubin")}
+            kernels.scale[(1,)](x)
+            after = {path: path.stat().st_mtime for path in folder.glob("*/*.cubin")}
+            record_property("warm", int(before == after))
+            assert x.item() == int(os.environ["WANTED"])
+
+        def test_inductor(x, record_property):
+            assert torch.compile(kernels.graph)(x).item() == int(os.environ["WANTED"])
+            record_property("warm", torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"])
+
+        def test_extension(x, record_property, monkeypatch, tmp_path):
+            monkeypatch.setenv("CCACHE_STATSLOG", str(tmp_path / "log"))
+            load("mine", ["scale.cpp", "scale.cu"], is_python_module=False)
+            record_property("warm", (tmp_path / "log").read_text().count("_cache_hit"))
+            torch.ops.mine.scale(x)
+            assert x.item() == int(os.environ["WANTED"])
+        """,
+}
+
+
+def test_the_cache_carries_kernels_and_notices_an_edit(project):
+    needs("triton")
+    if missing := [name for name in ("nvcc", "ninja", "ccache") if not shutil.which(name)]:
+        pytest.skip(f"needs {', '.join(missing)}")
+
+    def warm(factor):
+        """For Triton, Inductor and the extension: how many compiles the cache has served."""
+        project.write({n: text.replace("FACTOR", str(factor)) for n, text in COMPILING.items()})
+        options = ("--remote-gpu-cache=compile", f"--remote-gpu-env=WANTED={factor}")
+        result = project.local(*options, "--remote-gpu-shards=1", "--durations=3")
+        print(result.output)
+        assert result.totals == {"passed": 3}, result
+        return [test["numbers"]["warm"] for test in result.tests.values()]
+
+    assert [warm(2), warm(2), warm(3)] == [[0, 0, 0], [1, 1, 2], [0, 0, 1]]
+
+
+# Each defines `run`, and `is_warm` for after it.
+JITS = {
+    "cupy": """
+        import cupy, os
+        before = set(os.listdir(os.environ["CUPY_CACHE_DIR"]))
+        source = '#include "factor.cuh"\\nextern "C" __global__ void k(int* p) { *p = factor; }'
+        def run():
+            x = cupy.zeros(1, "i")
+            cupy.RawKernel(source, "k", options=(f"-I{os.getcwd()}",))((1,), (1,), (x,))
+            return x.item()
+        def is_warm(): return before == set(os.listdir(os.environ["CUPY_CACHE_DIR"]))
+        """,
+    "jax": """
+        import jax, numpy
+        from constants import factor
+        events = []
+        jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        def run(): return jax.jit(lambda x: x * factor)(numpy.ones(1)).item()
+        def is_warm(): return "/jax/compilation_cache/cache_hits" in events
+        """,
+    "numba": """
+        import numba
+        from constants import factor
+        @numba.njit(cache=True)
+        def run(): return factor
+        def is_warm(): return bool(run.stats.cache_hits)
+        """,
+}
+
+
+@pytest.mark.parametrize("framework", JITS)
+def test_the_cache_carries_other_frameworks_kernels(project, framework):
+    """CuPy and Numba alone would not notice these edits."""
+    needs(framework)
+    project.write(
+        kernels=JITS[framework],
+        test_it="""
+        import kernels
+        def test_it(record_property):
+            record_property("factor", kernels.run())
+            record_property("warm", int(kernels.is_warm()))
+        """,
+    )
+    for factor, warm in [(2, 0), (2, 1), (30, 0)]:
+        if not warm:
+            header = f"constexpr int factor = {factor};"
+            project.write({"factor.cuh": header}, constants=f"factor = {factor}")
+        result = project.local("--remote-gpu-cache=compile")
+        assert result.tests["test_it"].get("numbers") == {"factor": factor, "warm": warm}, result

@@ -238,6 +238,9 @@ class Caches:
                 for name, status in list_files(folder).items()
             }
             compiled = self._clock.total(written)
+            self._clock.writes = sorted(
+                when for each in self._folders if each.area.variable for when in each.write_times()
+            )
         for folder in self._folders:
             with self._guarded():
                 saved += folder.seconds_saved()

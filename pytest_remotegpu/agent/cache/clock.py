@@ -29,6 +29,8 @@ class CompileClock:
         self.began = time.time()
         # The times at which a compiler was seen running.
         self.busy: list[float] = []
+        # When any tool wrote a file, in order. The compiling before it was for that file alone.
+        self.writes: list[float] = []
         self.stopped = threading.Event()
         self._interval = interval
         threading.Thread(target=self._watch, daemon=True).start()
@@ -46,6 +48,8 @@ class CompileClock:
         costs, last = {}, self.began
         for name in sorted(written, key=written.__getitem__):
             now = max(last, written[name])
+            if earlier := bisect.bisect_left(self.writes, now):
+                last = max(last, self.writes[earlier - 1])
             costs[name] = max(min(now - last, _LONGEST_STAGE_S), self._busy_between(last, now))
             last = now
         return costs

@@ -227,6 +227,9 @@ class CachedFolder:
     def _travelling(self) -> dict[str, os.stat_result]:
         return {n: s for n, s in list_files(self.area.folder).items() if self._may_travel(n, s)}
 
+    def write_times(self) -> list[float]:
+        return [status.st_ctime for status in self._travelling().values()]
+
     def has_changed(self) -> bool:
         return not all(self._is_stored(*each) for each in self._travelling().items())
 

@@ -79,7 +79,7 @@ def main(folder: str, compiler: str, *given: str) -> int:
         settings = json.load(file)
     arguments = [_with_steady_path(folder, each) for each in given]
     facts = [settings["headers"], *map(environment.get, _NVCC_VARIABLES)]
-    if any(each.endswith("native") for each in given):
+    if any(each == "native" or "=native" in each for each in given):
         facts.append(settings["cpu"])
     environment.update(settings["variables"])
     environment["CCACHE_COMPILERCHECK"] = f"%compiler% --version; echo {_checksum(facts)}"

@@ -169,3 +169,6 @@ def test_a_file_costs_the_compiling_that_led_up_to_it():
         "cubin": 0.25,
     }
     assert clock.total({"object": 17}) == 8
+    # Another tool's file has taken the first four seconds.
+    clock.writes = [15, 17]
+    assert clock.costs({"object": 17}) == {"object": 2}
