@@ -76,10 +76,11 @@ def warm(shared_account, tmp_path, monkeypatch):
     if not sim.endpoints:
         assert main(["endpoint", "create", "--max-workers=2"]) == 0
     warm_up(sim, 2)
+    sim.requests.clear()
+    for worker in sim.workers():
+        worker.calls.clear()
     yield sim
     sim.disturbances.clear()
     sim.foreign.clear()
-    sim.requests.clear()
     for worker in sim.workers():
         worker.end_sessions()
-        worker.calls.clear()
