@@ -125,7 +125,7 @@ class CommonSettings:
         values.names, "", "profiles, comma-separated; the suite runs once under each"
     )
     vram: float = _setting(values.size, f"{DEFAULT_VRAM_GB}GB", "least memory per GPU")
-    count: int = _setting(values.whole(1, 16), "1", "GPUs per machine")
+    count: int = _setting(values.bounded_int(1, 16), "1", "GPUs per machine")
     cuda: float | None = _setting(
         values.version, None, "least CUDA version of the driver; by default the image's"
     )
@@ -134,7 +134,7 @@ class CommonSettings:
     )
     disk: float = _setting(values.size, "32GB", "disk per machine")
     ram: float | None = _setting(values.size, None, "least host memory")
-    cores: int | None = _setting(values.whole(1, 1024), None, "least CPU cores")
+    cores: int | None = _setting(values.bounded_int(1, 1024), None, "least CPU cores")
     filter: tuple[str, ...] = _setting(
         values.lines,
         "",
@@ -161,7 +161,7 @@ class CommonSettings:
         "how long a machine outlives this process, or waits after its last result",
     )
     poll: float = _setting(values.duration, "5s", "interval between polls of the provider")
-    retries: int = _setting(values.whole(0, 100), "3", "replacement machines per shard")
+    retries: int = _setting(values.bounded_int(0, 100), "3", "replacement machines per shard")
 
     # On the machine.
     image: str | None = _setting(
@@ -250,7 +250,7 @@ class CommonSettings:
         values.duration, None, "limit for each test, enforced from outside its process"
     )
     reruns: int = _setting(
-        values.whole(0, 100), "0", "reruns of a failed test, each in a fresh process"
+        values.bounded_int(0, 100), "0", "reruns of a failed test, each in a fresh process"
     )
     keep: float | None = _setting(
         values.duration, None, "keep the machines up this long, for the next run"

@@ -82,7 +82,7 @@ def version(value: object) -> float:
     return _positive(float(found[1]) if found else 0, "a version such as 8.9 or 12.4")
 
 
-def whole(least: int, most: int) -> Callable[[object], int]:
+def bounded_int(least: int, most: int) -> Callable[[object], int]:
     def parse(value: object) -> int:
         spelled = _scalar(value)
         if not re.fullmatch(r"[0-9]{1,9}", spelled) or not least <= int(spelled) <= most:
@@ -94,7 +94,7 @@ def whole(least: int, most: int) -> Callable[[object], int]:
 
 def shards(value: object) -> int | None:
     try:
-        return None if _scalar(value).lower() == "auto" else whole(1, 64)(value)
+        return None if _scalar(value).lower() == "auto" else bounded_int(1, 64)(value)
     except ValueError as error:
         raise ValueError(f"{error}, or auto") from None
 
@@ -102,14 +102,14 @@ def shards(value: object) -> int | None:
 def workers(value: object) -> int:
     """0 for auto, which pytest-xdist also calls logical."""
     try:
-        return 0 if _scalar(value).lower() in ("auto", "logical") else whole(1, 64)(value)
+        return 0 if _scalar(value).lower() in ("auto", "logical") else bounded_int(1, 64)(value)
     except ValueError as error:
         raise ValueError(f"{error}, or auto") from None
 
 
 def gpus_per_worker(value: object) -> int | Literal["all"]:
     try:
-        return "all" if _scalar(value).lower() == "all" else whole(1, 16)(value)
+        return "all" if _scalar(value).lower() == "all" else bounded_int(1, 16)(value)
     except ValueError as error:
         raise ValueError(f"{error}, or all") from None
 

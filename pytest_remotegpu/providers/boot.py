@@ -78,9 +78,9 @@ def watchdog_orders(launch: Launch, lease: float) -> dict[str, Any]:
     }
 
 
-def literal(orders: dict[str, Any]) -> str:
+def literal(data: dict[str, Any]) -> str:
     """Python source for plain data, in double quotes, which a shell script need not escape."""
-    return f"dict({','.join(f'{name}={_constant(value)}' for name, value in orders.items())})"
+    return f"dict({','.join(f'{name}={_constant(value)}' for name, value in data.items())})"
 
 
 def _constant(value: object) -> str:

@@ -47,7 +47,7 @@ class Image:
         """The driver must know the toolkit, even where torch would run on an older one.
 
         With an older driver, the container gets the toolkit's forward-compatibility libcuda,
-        which GeForce cards refuse with error 804.
+        which GeForce GPUs refuse with error 804.
         """
         toolkit = CudaNeeds.of_toolkit(self.cuda)
         return self.torch.needs.together_with(toolkit) if self.torch else toolkit

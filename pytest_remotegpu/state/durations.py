@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from ..results.model import Entry, card, is_own_result
-from ..values import gpu_matches
+from ..results.model import Entry, is_own_result
+from ..values import gpu_key, gpu_matches
 
 _VERSION = 1
 _MOST_MODELS = 8
@@ -36,7 +36,7 @@ def _key(provider: str) -> str:
 
 
 def _read(cache: Cache | None, provider: str) -> _Models:
-    """It only guides the plan, so whatever is wrong in it is passed over."""
+    """Invalid entries are skipped, since the history only guides the plan."""
     stored = cache.get(_key(provider), None) if cache else None
     if not isinstance(stored, dict) or stored.get("version") != _VERSION:
         return {}
@@ -67,7 +67,7 @@ def load_history(cache: Cache | None, provider: str, model: str | None = None) -
 def save_history(
     cache: Cache, provider: str, entries: Iterable[Entry], whole_files: Collection[str]
 ) -> None:
-    """Tests of `whole_files` that were not measured no longer exist."""
+    """Drops stored tests of `whole_files` that were not measured, as they no longer exist."""
     measured: _Models = defaultdict(dict)
     for entry in filter(is_own_result, entries):
         measured[entry.get("gpu") or ""][entry["nodeid"]] = entry["duration_s"]
@@ -75,7 +75,7 @@ def save_history(
         return
     existing = {nodeid for durations in measured.values() for nodeid in durations}
     models = {
-        card(name): (
+        gpu_key(name): (
             name,
             {
                 nodeid: seconds
@@ -86,8 +86,8 @@ def save_history(
         for name, durations in _read(cache, provider).items()
     }
     for name in sorted(measured, key=lambda name: len(measured[name])):
-        _, kept = models.pop(card(name), (name, {}))
-        models = {card(name): (name, {**kept, **measured[name]}), **models}
+        _, kept = models.pop(gpu_key(name), (name, {}))
+        models = {gpu_key(name): (name, {**kept, **measured[name]}), **models}
     (gpu, durations), *others = list(models.values())[:_MOST_MODELS]
     latest = {"version": _VERSION, "gpu": gpu or None, "durations": durations}
     cache.set(_key(provider), {**latest, "others": dict(others)})

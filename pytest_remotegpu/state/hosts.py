@@ -1,7 +1,7 @@
 """The history of hosts: one file of JSON lines in the user's cache, shared by all projects.
 
 Runs only append to it, so they need no lock. It only guides the choice of offers, so a line that
-cannot be read is passed over, and so is a file that cannot be written.
+cannot be read is skipped, and a failure to write is ignored.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ def hosts_file() -> Path:
 
 
 def _digest(text: str | None) -> str:
-    """The names of a private image and of a private endpoint are nobody's business."""
+    """Only a hash is stored, since the name of an image or an endpoint may be private."""
     return hashlib.sha256((text or "").encode(errors="replace")).hexdigest()[:12]
 
 

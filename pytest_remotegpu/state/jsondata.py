@@ -1,6 +1,6 @@
 """Dataclasses and named tuples as JSON objects, and back, checked against their annotations.
 
-A field that has its default is left out, and a key that is no field is passed over. So a field with
+A field that has its default is left out, and a key that is no field is ignored. So a field with
 a default can be added to a stored class. Renaming one, or changing a default, changes the format.
 A field that may be of several types is a pair of the type's name and the value.
 """

@@ -21,7 +21,7 @@ from .jsondata import read_versioned, versioned_text
 
 RUNNING, KILLED = "running", "killed"
 _VERSION = 1
-# With more records than the first number, only the second is kept. The rest become monthly totals.
+# Past `_MOST_RUNS` records, all but the latest `_RUNS_KEPT` are merged into monthly totals.
 _MOST_RUNS, _RUNS_KEPT = 1100, 1000
 _RUN_FILES = "[0-9a-f]" * 12 + ".json"
 # Readers take a lock for a moment too, so one failed attempt does not show that a run is alive.
@@ -205,7 +205,7 @@ def _billed_for(labels: Collection[str]) -> Iterator[str]:
 def end_billing(labels: Collection[str], now: float) -> None:
     """These machines, which a run left up, have been destroyed or taken by another run."""
     for run_id in _billed_for(labels) if labels else ():
-        # A run that is still alive keeps its own account.
+        # A run that is still alive updates its own record.
         with contextlib.suppress(OSError), _lock(run_id, patience=1):
             if (record := _read(run_id)) and record.cost_usd is not None:
                 ended = [each for each in record.billing if each.label in labels]

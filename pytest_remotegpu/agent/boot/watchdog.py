@@ -39,6 +39,7 @@ class Watchdog:
     trusts_host = True
 
     def __init__(self, orders: dict[str, Any]) -> None:
+        # Its configuration. Other packages' subclasses read it by this name.
         self.orders = orders
         self.home = os.path.expanduser(orders["home"])
         self.started = time.monotonic()

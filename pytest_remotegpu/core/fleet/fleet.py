@@ -247,7 +247,7 @@ class Fleet:
         return len(refused) > 1 and not any(each.running_at for each in peers)
 
     def heard(self, machine: Machine, now: float) -> None:
-        """A record has arrived from the machine. If it was in a race, it has won."""
+        """A record has arrived from the machine. If its slot has a hedge, it has won the race."""
         machine.heard_at = now
         self.inventory.note_running(machine, now)
         slot = self._slot_of[machine]

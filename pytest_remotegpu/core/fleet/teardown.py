@@ -20,7 +20,7 @@ class _Attempt:
     answered_at: float | None = None
     accepted_at: float | None = None
     # Success for a batch does not prove that each machine in it was destroyed.
-    accepted_alone: bool = False
+    accepted_singly: bool = False
     failed: bool = False
 
 
@@ -55,18 +55,18 @@ class Teardown:
                 attempt.answered_at, attempt.failed = now, event.error is not None
                 if not event.error:
                     attempt.accepted_at = now
-                    attempt.accepted_alone |= len(event.ids) == 1
+                    attempt.accepted_singly |= len(event.ids) == 1
 
     def absent(self, machine: Machine, asked_at: float, now: float) -> None:
         """A listing that was requested at `asked_at` lacks this machine.
 
         New machines are listed late. So one that was never listed counts as gone only if the
-        provider has also accepted a request to destroy it alone.
+        provider has also accepted a request to destroy only it.
         """
         attempt = self._attempts[machine]
         accepted = attempt.accepted_at is not None and attempt.accepted_at <= asked_at
         was_listed = machine.listed_at is not None
-        if was_listed or (accepted and attempt.accepted_alone):
+        if was_listed or (accepted and attempt.accepted_singly):
             machine.fire(Trigger.ABSENT)
             machine.confirmed_at = now
             seen_since = was_listed and (machine.listed_at or 0) > (attempt.accepted_at or 0) + 2
@@ -75,7 +75,7 @@ class Teardown:
 
     def step(self, now: float) -> None:
         together: list[str] = []
-        alone: list[str] = []
+        singly: list[str] = []
         for machine, attempt in self._attempts.items():
             assert machine.id is not None
             fresh = attempt.answered_at is None
@@ -84,13 +84,13 @@ class Teardown:
             )
             if due or (self._urgent and fresh):
                 attempt.in_flight += 1
-                (together if fresh else alone).append(machine.id)
+                (together if fresh else singly).append(machine.id)
         self._urgent = False
         if together:
             self._actions.append(Destroy(tuple(together)))
-        failed = [m.id for m, a in self._attempts.items() if m.id in alone and a.failed]
+        failed = [m.id for m, a in self._attempts.items() if m.id in singly and a.failed]
         # After an error, many machines would take too long one by one.
         if len(failed) > 4:
             self._actions.append(Destroy(tuple(filter(None, failed))))
-            alone = [each for each in alone if each not in failed]
-        self._actions.extend(Destroy((each,)) for each in alone)
+            singly = [each for each in singly if each not in failed]
+        self._actions.extend(Destroy((each,)) for each in singly)

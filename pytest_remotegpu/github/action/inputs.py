@@ -53,7 +53,7 @@ def trusted() -> bool | None:
 
 def pull_request() -> int | None:
     def parse(text: str) -> int | None:
-        return values.whole(1, 999_999_999)(text.removeprefix("#")) if text else None
+        return values.bounded_int(1, 999_999_999)(text.removeprefix("#")) if text else None
 
     number: int | None = _parsed("pull-request", parse)
     return number

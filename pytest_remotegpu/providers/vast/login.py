@@ -18,7 +18,7 @@ class LoginWatchdog(VastWatchdog):
     def tend(self) -> None:
         super().tend()
         if not os.path.exists(self.home + "/python"):
-            # Or Vast's hook in .bashrc starts tmux in place of our command, on Debian's images.
+            # Without this file, Vast's .bashrc starts tmux in place of our command on Debian.
             write(os.path.expanduser("~/.no_auto_tmux"), "")
             write(self.home + "/environment", json.dumps(self.environment))
             script = f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n'

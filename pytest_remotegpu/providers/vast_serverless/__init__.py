@@ -25,7 +25,7 @@ ENDPOINT: Setting[str | None] = Setting(
 )
 SESSION_COST = Setting(
     "session-cost",
-    values.whole(1, 1_000_000),
+    values.bounded_int(1, 1_000_000),
     "100",
     "the load that a session declares to the Vast serverless endpoint",
 )

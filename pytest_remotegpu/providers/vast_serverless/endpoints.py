@@ -118,7 +118,7 @@ def usable_endpoint(api: ServerlessApi, name: str) -> Endpoint:
 
 
 def _onstart(api: ServerlessApi, plan: Plan, token: str) -> str:
-    orders = {
+    config = {
         "api": api.http.base,
         "router": api.router,
         "port": WORKER_PORT,
@@ -126,7 +126,7 @@ def _onstart(api: ServerlessApi, plan: Plan, token: str) -> str:
         "probe": strip_source(_PROBE.read_text("utf-8")),
     }
     script = boot.python_script_without_dollars(
-        boot.standalone(worker_program), f"main({boot.literal(orders)})", ":"
+        boot.standalone(worker_program), f"main({boot.literal(config)})", ":"
     )
     record = json.dumps({"version": _VERSION, **dataclasses.asdict(plan)})
     script = f"{script}\n{_RECORD}{record}\n"

@@ -35,7 +35,7 @@ _ONE_MODEL = "the router chooses the worker. Make an endpoint for each GPU model
 
 
 def _for_each(work: Callable[[_Item], None], items: Iterable[_Item]) -> None:
-    """All at once, so that a worker that does not answer holds up no other."""
+    """Calls `work` in parallel, so that a worker that does not answer delays no other."""
     with ThreadPoolExecutor(64) as threads:
         for done in [threads.submit(work, item) for item in items]:
             done.result()
@@ -141,7 +141,7 @@ class VastServerlessProvider(ApiProvider, ContainerProvider):
         request = Request(
             lambda place: self.api.route(endpoint.name, endpoint.key, cost, place),
             lambda url: self._pool.worker(endpoint, url),
-            lambda: self._order(launch),
+            lambda: self._start_body(launch),
             self.renting_stopped,
         )
         if self.renting_stopped.is_set():
@@ -157,7 +157,7 @@ class VastServerlessProvider(ApiProvider, ContainerProvider):
             raise
         return self._instance(session)
 
-    def _order(self, launch: Launch) -> Row:
+    def _start_body(self, launch: Launch) -> Row:
         now = self.now()
         if launch.paid_until <= now:
             # `paid_until` passed while we waited for a worker, and has been renewed since.

@@ -27,7 +27,7 @@ class Request:
     route: Callable[[int], Row]
     worker_at: Callable[[str], Worker]
     # Makes the request that starts the program in the session.
-    order: Callable[[], Row]
+    start_body: Callable[[], Row]
     cancelled: threading.Event
 
 
@@ -102,7 +102,7 @@ class Session:
         """Safe to repeat: a worker starts one program for a session."""
         assert self._request
         if not self._started:
-            self._call("/start", label=self.label, **self._request.order())
+            self._call("/start", label=self.label, **self._request.start_body())
             self._started = True
 
     def exchange(self, body: bytes) -> bytes:

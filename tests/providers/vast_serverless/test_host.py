@@ -31,8 +31,8 @@ def worker(tmp_path, monkeypatch):
 
 
 def start(worker, session):
-    order = {"token": "token", "session": session, "label": "", "seconds": 100, "command": []}
-    return worker.host.answer("/start", order)[0]
+    request = {"token": "token", "session": session, "label": "", "seconds": 100, "command": []}
+    return worker.host.answer("/start", request)[0]
 
 
 def open_at(worker, *times):

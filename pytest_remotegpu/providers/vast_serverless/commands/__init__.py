@@ -36,7 +36,7 @@ def add_commands(commands: Commands) -> None:
     create = add_command(actions, "create", text, _run, *_ACCOUNT, *FOR_HARDWARE)
     create.add_argument(
         "--max-workers",
-        type=_checked(values.whole(1, 64)),
+        type=_checked(values.bounded_int(1, 64)),
         help="the most workers at once (default: the `shards` setting, or 4)",
     )
     create.add_argument(

@@ -49,49 +49,49 @@ def _settings(options: argparse.Namespace) -> Settings:
 
 def run(options: argparse.Namespace) -> int:
     settings = _settings(options)
-    provider, market = VastServerlessProvider(settings), VastProvider(settings)
-    with masking(provider, market):
+    provider, vast = VastServerlessProvider(settings), VastProvider(settings)
+    with masking(provider, vast):
         if options.action == "list":
             return _list(provider.api, options.json)
         name = endpoints.checked_name(settings[ENDPOINT])
         if options.action == "create":
-            return _create(provider, market, name, options)
-        return _delete(provider, market, name, options.force)
+            return _create(provider, vast, name, options)
+        return _delete(provider, vast, name, options.force)
 
 
-def _make_plan(market: VastProvider, options: argparse.Namespace) -> Plan:
-    settings = market.settings
+def _make_plan(vast: VastProvider, options: argparse.Namespace) -> Plan:
+    settings = vast.settings
     workers = options.max_workers or settings.shards or _DEFAULT_WORKERS
-    cheapest = sorted(market.offers(), key=lambda offer: offer.price_per_hour)[:workers]
+    cheapest = sorted(vast.offers(), key=lambda offer: offer.price_per_hour)[:workers]
     limit = price_condition(settings)
     usual = math.ceil(cheapest[-1].price_per_hour * _PRICE_HEADROOM * 100) / 100
     return Plan(
-        image=market.image,
+        image=vast.image,
         max_price=limit.value if limit else usual,
         transfer_usd=round(max(offer.transfer_usd for offer in cheapest), 4),
         idle_s=math.ceil(options.idle),
         max_workers=workers,
         types=list(settings.type),
         count=settings.count,
-        least=least_of(settings, market.platform.needs.driver),
+        least=least_of(settings, vast.platform.needs.driver),
         filters=list(settings.filter),
     )
 
 
 def _create(
-    provider: VastServerlessProvider, market: VastProvider, name: str, options: argparse.Namespace
+    provider: VastServerlessProvider, vast: VastProvider, name: str, options: argparse.Namespace
 ) -> int:
-    if market.settings.image_login:
+    if vast.settings.image_login:
         raise UsageError("An endpoint cannot keep an `image-login`. Use a public image.")
     if endpoints.find_endpoint(provider.api, name):
         raise UsageError(
             f"Endpoint {name} exists already. To change it, run "
             f"`remotegpu endpoint delete {name}` first."
         )
-    prepare_for_project_here(market)
-    plan = _make_plan(market, options)
+    prepare_for_project_here(vast)
+    plan = _make_plan(vast, options)
     if not options.dry_run:
-        search = search_text(market.settings, market.platform.needs, plan.max_price)
+        search = search_text(vast.settings, vast.platform.needs, plan.max_price)
         endpoints.create_endpoint(provider.api, name, plan, search)
     most = plan.max_workers * plan.max_price
     lines = [
@@ -108,7 +108,7 @@ def _create(
     return 0
 
 
-def _delete(provider: VastServerlessProvider, market: VastProvider, name: str, force: bool) -> int:
+def _delete(provider: VastServerlessProvider, vast: VastProvider, name: str, force: bool) -> int:
     api = provider.api
     endpoint = endpoints.find_endpoint(api, name)
     if not endpoint:
@@ -116,7 +116,7 @@ def _delete(provider: VastServerlessProvider, market: VastProvider, name: str, f
         return 0
     endpoints.refuse_if_shared(api, endpoint)
     workers: set[str] = set()
-    # Neither question may stand in the way of ending the bill.
+    # A failure of either listing must not prevent the delete, which ends the bill.
     with contextlib.suppress(ProviderError):
         workers = {str(row["id"]) for row in api.workers(endpoint.id)}
         in_use = endpoint.plan and not force
@@ -127,8 +127,8 @@ def _delete(provider: VastServerlessProvider, market: VastProvider, name: str, f
             )
     workers.update(api.delete_endpoint(endpoint.id))
     try:
-        stayed = [each for each in market.instances() if each.id in workers] if workers else []
-        left = [each.id for each in destroy_confirmed(market, stayed)]
+        stayed = [each for each in vast.instances() if each.id in workers] if workers else []
+        left = [each.id for each in destroy_confirmed(vast, stayed)]
     except ProviderError:
         stayed, left = [], sorted(workers)
     print(f"Deleted endpoint {name}, with {count(len(workers) - len(left), 'worker')}.")

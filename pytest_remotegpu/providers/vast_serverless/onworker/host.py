@@ -43,9 +43,9 @@ def _post(port: int, path: str, body: bytes) -> tuple[int, bytes]:
 
 
 class Program:
-    def __init__(self, session: str, order: Message, folder: str) -> None:
-        self.session, self.label = session, order["label"]
-        self.deadline = time.monotonic() + order["seconds"]
+    def __init__(self, session: str, request: Message, folder: str) -> None:
+        self.session, self.label = session, request["label"]
+        self.deadline = time.monotonic() + request["seconds"]
         self.home = tempfile.mkdtemp(dir=folder)
         os.mkdir(self.home + "/tmp")
         with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -53,7 +53,7 @@ class Program:
         kept = {name: value for name, value in os.environ.items() if not _WITHHELD.fullmatch(name)}
         own = {"HOME": self.home, "TMPDIR": self.home + "/tmp"}
         self.process = subprocess.Popen(
-            order["command"],
+            request["command"],
             cwd=self.home,
             env={**kept, **own, "REMOTE_GPU_LISTEN": f"127.0.0.1:{self.port}"},
             stdin=subprocess.DEVNULL,
@@ -109,15 +109,15 @@ class Host:
             for name, label in labels.items()
         ]
 
-    def _start(self, order: Message) -> tuple[int, Message]:
+    def _start(self, request: Message) -> tuple[int, Message]:
         with self._lock:
             self._tidy()
-            if order["session"] not in self.backend.sessions:
+            if request["session"] not in self.backend.sessions:
                 return 410, {"error": "invalid session"}
             if self._dirty:
                 return 503, {"error": "the last session has left something behind"}
             if not self._program:
-                self._program = Program(order["session"], order, self._cleaner.sessions)
+                self._program = Program(request["session"], request, self._cleaner.sessions)
         return 200, {}
 
     def _tunnel(self, message: Message) -> tuple[int, Message]:

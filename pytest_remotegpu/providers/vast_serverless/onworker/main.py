@@ -73,17 +73,17 @@ def _fetch_certificate(api: str) -> None:
             file.write(content)
 
 
-def _serve(orders: dict[str, Any], cleaner: Cleaner) -> None:
+def _serve(config: dict[str, Any], cleaner: Cleaner) -> None:
     adopt_orphans()
     _load_sdk(os.path.abspath("sdk"))
-    _fetch_certificate(orders["api"])
+    _fetch_certificate(config["api"])
     vastai, web = importlib.import_module("vastai"), importlib.import_module("aiohttp.web")
-    host = Host(orders["token_hash"], cleaner)
+    host = Host(config["token_hash"], cleaner)
 
     @contextlib.asynccontextmanager
     async def working_gpu() -> AsyncIterator[None]:
         """Fails on a broken GPU, or the router would send every replacement here again."""
-        command = [sys.executable, "-I", "-c", orders["probe"], "first"]
+        command = [sys.executable, "-I", "-c", config["probe"], "first"]
         probe = subprocess.run(command, capture_output=True)
         if probe.returncode:
             raise RuntimeError(probe.stderr.decode(errors="replace")[-300:])
@@ -121,13 +121,13 @@ def _serve(orders: dict[str, Any], cleaner: Cleaner) -> None:
     worker.run()
 
 
-def main(orders: dict[str, Any]) -> None:
+def main(config: dict[str, Any]) -> None:
     with contextlib.suppress(OSError), open("/proc/1/environ", errors="replace") as file:
         for name, _, value in (entry.partition("=") for entry in file.read().split("\0")):
             if name:
                 os.environ.setdefault(name, value)
-    os.environ.setdefault("REPORT_ADDR", orders["router"])
-    os.environ.setdefault("WORKER_PORT", str(orders["port"]))
+    os.environ.setdefault("REPORT_ADDR", config["router"])
+    os.environ.setdefault("WORKER_PORT", str(config["port"]))
     os.environ["USE_SSL"] = "true"
     folder = os.path.expanduser("~/remotegpu-worker")
     temporary = os.environ.get("TMPDIR")
@@ -139,7 +139,7 @@ def main(orders: dict[str, Any]) -> None:
         cleaner.clean()
         if not (child := os.fork()):
             try:
-                _serve(orders, cleaner)
+                _serve(config, cleaner)
             except BaseException:
                 traceback.print_exc()
             os._exit(1)
