@@ -113,13 +113,12 @@ class Inspection:
         long_lines = enumerate(probes.LONG_LINES, probes.RULER_LINES)
         widths = [width for n, width in long_lines if probes.ruler_line(n, width) in lines]
         evidence = (
-            f"{whole} of {probes.RULER_LINES} lines of {probes.RULER_WIDTH} characters are left"
+            f"it kept {whole} of {probes.RULER_LINES} lines of {probes.RULER_WIDTH} characters, "
+            f"and we need {LINES_PER_INTERVAL}"
         )
         if widths:
-            evidence += f", and one of {max(widths)}"
-        return Check.judged(
-            "log", whole >= LINES_PER_INTERVAL, f"{evidence}; we need {LINES_PER_INTERVAL}"
-        )
+            evidence += f"; the longest line that stayed whole had {max(widths)}"
+        return Check.judged("log", whole >= LINES_PER_INTERVAL, evidence)
 
     def _wait_for_its_end(self, ends_in: float) -> Check:
         name, trouble = "self-destruct", ""
