@@ -131,6 +131,17 @@ def test_a_lost_request_and_a_lost_reply_are_repeated(project, sim):
 
 
 @pytest.mark.slow
+def test_files_arrive_while_the_install_runs(project, sim):
+    project.write(test_it="def test_it(): assert open('data/blob').read() == 'content'")
+    options = (*PLAIN, "--remote-gpu-cache=./data")
+    fill = "mkdir data; printf content > data/blob"
+    assert project.pytest(*options, f"--remote-gpu-build={fill}").code == 0
+    wait = "until find ~ -path '*/arriving-*' -type f | grep -q .; do sleep 0.1; done"
+    result = project.pytest(*options, f"--remote-gpu-install={wait}")
+    assert result.totals == {"passed": 1}, result
+
+
+@pytest.mark.slow
 def test_half_a_download_is_not_stored(project, sim):
     project.write(
         test_it="""

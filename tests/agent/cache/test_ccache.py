@@ -1,6 +1,7 @@
 """Real compilers behind the launcher. Each build is on a new machine, with one cache."""
 
 import ctypes
+import hashlib
 import os
 import shutil
 import subprocess
@@ -72,3 +73,32 @@ def test_an_edit_to_the_hosts_side_of_a_cuda_file(build, flags):
 
     assert [with_cuda(1, 10), with_cuda(1, 10)] == [(11, False), (11, True)]
     assert [with_cuda(1, 20), with_cuda(2, 20)] == [(21, False), (22, False)]
+
+
+@pytest.mark.skipif(not shutil.which("apt-get"), reason="needs apt")
+def test_an_image_without_ccache_gets_its_distributions_package(tmp_path):
+    control = "Package: ccache\nVersion: 1\nArchitecture: all\nMaintainer: x\nDescription: x\n"
+    files = {
+        "package/DEBIAN/control": control,
+        "package/usr/bin/ccache": "",
+        "sources.list": f"deb [trusted=yes] copy:{tmp_path} ./\n",
+        "status": "",
+        "apt.conf": f'Dir::Etc "{tmp_path}"; Dir::State::status "{tmp_path}/status";\n',
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    environment = {**os.environ, "APT_CONFIG": str(tmp_path / "apt.conf")}
+
+    def ask(*command):
+        subprocess.run(command, cwd=tmp_path, env=environment)
+
+    ccache = Ccache(SimpleNamespace(home=str(tmp_path / "home"), ask=ask, which=lambda name: None))
+    assert not ccache.find(may_fetch=True)
+    ask("dpkg-deb", "--build", "package", "ccache.deb")
+    deb = (tmp_path / "ccache.deb").read_bytes()
+    where = f"Filename: ./ccache.deb\nSize: {len(deb)}\nSHA256: {hashlib.sha256(deb).hexdigest()}\n"
+    (tmp_path / "Packages").write_text(control + where)
+    assert not ccache.find(may_fetch=False)
+    assert ccache.find(may_fetch=True)
+    assert not (tmp_path / "status").read_text()

@@ -39,10 +39,10 @@ class Visit:
         home.mkdir()
         self.path, self.channel, self._tools = home / "folder", DirectChannel(base / "v1/s"), tools
         self._write(dict(has))
-        clock = CompileClock(1000)
-        clock.stopped.set()
+        self.clock = CompileClock(1000)
+        self.clock.stopped.set()
         area = Area("name", self.path, digest(), **area)
-        self.folder = CachedFolder(area, self.channel, clock, str(home), lambda: False)
+        self.folder = CachedFolder(area, self.channel, self.clock, str(home), lambda: False)
         self.folder.fetch()
         self.folder.unpack(tools)
 
@@ -159,16 +159,15 @@ def test_a_transfer_must_pay(monkeypatch, worth, is_awaited, gives_up):
             pace.moved(100)
 
 
-def test_a_file_costs_the_compiling_that_led_up_to_it():
-    clock = CompileClock(2)
-    clock.stopped.set()
-    clock.began, clock.busy = 0, [12, 14, 16, 200]
-    assert clock.costs({"object": 17, "ptx": 100, "cubin": 100.25}) == {
-        "object": 6,
-        "ptx": 1,
-        "cubin": 0.25,
-    }
-    assert clock.total({"object": 17}) == 8
-    # Another tool's file has taken the first four seconds.
-    clock.writes = [15, 17]
-    assert clock.costs({"object": 17}) == {"object": 2}
+def test_only_files_that_are_read_again_count_as_saved(tmp_path):
+    first = Visit(tmp_path, variable="V")
+    first.clock.costs = lambda written: {"used": 200, "unused": 30}
+    first.leave({"used": b"1", "unused": b"2"})
+    second = Visit(tmp_path, variable="V")
+    assert second.folder.seconds_saved() == 0
+    if os.statvfs(tmp_path).f_flag & os.ST_NOATIME:
+        pytest.skip("this disk records no reads")
+    (second.path / "used").read_bytes()
+    report = {"ask": "report", "compiled": 0, "setbacks": []}
+    second.channel.ask({**report, "saved": round(second.folder.seconds_saved())})
+    assert "The cache saved about 3m20s of compiling" in second.channel.service.close()[0].text
