@@ -19,7 +19,7 @@ from ..protocol.commands import Attach, Quit
 from ..protocol.journal import dump
 from ..providers.base import Provider, Route
 from ..state.ledger import recorded_runs
-from ..state.spending import end_billing
+from ..state.spending import end_billing, note_listing
 from ..state.warm_pool import KeptMachine, has_unreadable_record, kept_machines
 
 _ROUNDS = 4
@@ -89,7 +89,10 @@ def find_machines(provider: Provider) -> list[Found]:
                 state = RunState.KEPT
             found.append(Found(instance, label, state, records.get(instance.id)))
     for run in runs.values():
-        if not run.alive and now > run.expires and all(f.label.run != run.id for f in found):
+        if run.alive:
+            continue
+        note_listing(run.id, {each.label for each, _ in labelled}, time.time())
+        if now > run.expires and all(f.label.run != run.id for f in found):
             run.forget()
     return found
 

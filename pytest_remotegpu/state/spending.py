@@ -26,6 +26,8 @@ _MOST_RUNS, _RUNS_KEPT = 1100, 1000
 _RUN_FILES = "[0-9a-f]" * 12 + ".json"
 # Readers take a lock for a moment too, so one failed attempt does not show that a run is alive.
 _LOCK_PATIENCE_S = 0.1
+# A run may have died while it was renting a machine, which then shows only in a later listing.
+_LISTED_WITHIN_S = 30.0
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class StillBilling:
     label: str
     price_per_hour: float
     since: float
-    # When it ends itself.
+    # When it ends itself, or was seen to be gone.
     until: float
 
     def cost(self, now: float) -> float:
@@ -212,3 +214,19 @@ def end_billing(labels: Collection[str], now: float) -> None:
                 cost = record.cost_usd + sum(each.cost(now) for each in ended)
                 rest = tuple(each for each in record.billing if each not in ended)
                 _write(run_id, dataclasses.replace(record, cost_usd=cost, billing=rest))
+
+
+def note_listing(run_id: str, listed: Collection[str], now: float) -> None:
+    """A dead run's machines whose labels its account no longer lists have ended by now."""
+    if not (record := _read(run_id)) or not record.is_billing(now):
+        return
+    with contextlib.suppress(OSError), _lock(run_id):
+        record = _read(run_id) or record
+        billing = tuple(
+            each
+            if each.label in listed or now < each.since + _LISTED_WITHIN_S
+            else dataclasses.replace(each, until=min(each.until, now))
+            for each in record.billing
+        )
+        if billing != record.billing:
+            _write(run_id, dataclasses.replace(record, billing=billing))

@@ -136,6 +136,15 @@ def test_after_kill_9_the_machine_ends_itself(project, sim):
     wait_until(lambda: not sim.billing())
     assert sim.instances[0].destroyed_by != "account"
 
+    # As if the user came back a minute later.
+    (path,) = project.base.glob("home/.local/state/remotegpu/spending/*.json")
+    record = json.loads(path.read_text())
+    record["billing"][0]["since"] -= 60
+    path.write_text(json.dumps(record))
+    assert project.remotegpu("cancel").code == 0
+    (listed,) = json.loads(project.remotegpu("runs", "--json").output)["runs"]
+    assert (listed["still_billing"], listed["cost_is_upper_bound"]) == (False, True)
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize("link", [SSH, LOGS], ids=["ssh", "logs"])

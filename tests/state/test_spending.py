@@ -70,6 +70,16 @@ def test_a_killed_run_counts_until_its_machines_end_themselves(runs):
     assert not reaped["cost_is_upper_bound"]
 
 
+def test_a_machine_that_is_no_longer_listed_stops_counting(runs):
+    machines = tuple(StillBilling(label, 3.6, MARCH, MARCH + 600) for label in "ab")
+    killed = record(1, result="running", exit_code=None, billing=machines)
+    store(killed)
+    # The first listing is too early to tell, and the last changes nothing.
+    for seconds in (1, 50, 90):
+        spending.note_listing(killed.id, {"b"}, MARCH + seconds)
+    assert "up to $0.90" in runs()
+
+
 def test_a_kept_machine_bills_on_and_only_it_is_ended():
     machines = tuple(StillBilling(label, 3.6, MARCH, MARCH + 600) for label in "ab")
     store(record(1, billing=machines))
