@@ -10,8 +10,9 @@ from pathlib import Path
 from benchmarks import fleet, processes
 from benchmarks.slowdowns import slowdowns
 from benchmarks.timing import Bench
+from benchmarks.upload import upload
 
-ON_A_BENCH = {**processes.BENCHMARKS, "slowdowns": slowdowns}
+ON_A_BENCH = {**processes.BENCHMARKS, "upload": upload, "slowdowns": slowdowns}
 
 
 def main():

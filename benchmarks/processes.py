@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import random
 import re
 import shutil
@@ -9,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 
 from benchmarks.timing import Figure, table
 from scripts.suites import download
@@ -34,6 +36,11 @@ def _forget(bench):
     shutil.rmtree(bench.project.path / ".pytest_cache", ignore_errors=True)
 
 
+def _first_run(bench, tests, args, **options):
+    _forget(bench)
+    return bench.time(tests, args, **options)
+
+
 def _against_xdist(figures):
     xdist = figures["xdist"].seconds
     rows = [[n, f"{f.seconds:.1f} s", f"{f.seconds / xdist:.2f}"] for n, f in figures.items()]
@@ -44,6 +51,11 @@ def _trivial(files, tests):
     cases = f"@pytest.mark.parametrize('n', range({tests // files}))"
     body = f"import pytest\n{cases}\ndef test_it(n): pass"
     return {f"{files}x{tests}/test_{number:04d}.py": body for number in range(files)}
+
+
+def _with_torch():
+    body = "import torch\ndef test_it(): assert torch.ones(3).sum() == 3"
+    return {f"with_torch/test_{number:02d}.py": body for number in range(40)}
 
 
 def skewed(bench):
@@ -65,31 +77,16 @@ def skewed(bench):
         groups = [("--splits=8", f"--group={group}", *options) for group in range(1, 9)]
         return lambda: bench.time(tests, *groups)
 
-    def ours(*options, history=True):
-        def run():
-            if not history:
-                _forget(bench)
-            return bench.time(tests, options)
-
-        return run
-
     shards = (*LOCAL, "--remote-gpu-shards=8")
-    over_ssh = (*SSH, "--remote-gpu-shards=8")
-    with _simulator(bench):
-        figures = bench.side_by_side(
-            {
-                "xdist": lambda: bench.time(tests, ["-n8"]),
-                "xdist, worksteal": lambda: bench.time(tests, ["-n8", "--dist=worksteal"]),
-                "pytest-split, no durations": split(),
-                "pytest-split, durations": split("--durations-path=durations.json"),
-                "8 shards, no history": ours(*shards, history=False),
-                "8 shards, history": ours(*shards),
-                "8 workers, history": ours(*LOCAL, "--remote-gpu-shards=1", "-n8"),
-                "8 simulated machines over SSH, no history": ours(*over_ssh),
-            }
-        )
-    files = [[f"test_{number}.py"] for number in range(10)]
-    figures["one process per file, once"] = bench.time(tests, *files)
+    workers = (*LOCAL, "--remote-gpu-shards=1", "-n8")
+    figures = bench.side_by_side(
+        {
+            "xdist": lambda: bench.time(tests, ["-n8"]),
+            "pytest-split, durations": split("--durations-path=durations.json"),
+            "8 shards, no history": lambda: _first_run(bench, tests, shards),
+            "8 workers, history": lambda: bench.time(tests, workers),
+        }
+    )
     bound, xdist = SLEEP_S / 8, figures["xdist"].seconds
     rows = [
         [name, f"{f.seconds:.1f} s", f"{f.seconds / bound:.2f}", f"{f.seconds / xdist:.2f}"]
@@ -111,18 +108,47 @@ def trivial(bench):
 
 def torch(bench):
     """40 files that each import torch."""
-    body = "import torch\ndef test_it(): assert torch.ones(3).sum() == 3"
-    bench.project.write({f"test_{number:02d}.py": body for number in range(40)})
-    runners = {
-        "xdist": ["-n2"],
-        "remotegpu": TWO_WORKERS,
-        "remotegpu, isolate=file": [*TWO_WORKERS, "--remote-gpu-isolate=file"],
-    }
-    figures = bench.side_by_side({n: lambda a=a: bench.time(40, a) for n, a in runners.items()})
-    figures["remotegpu, preload=off, once"] = bench.time(
-        40, [*TWO_WORKERS, "--remote-gpu-preload=off"]
+    bench.project.write(_with_torch())
+    runners = {"xdist": ["-n2"], "remotegpu": TWO_WORKERS}
+    yield _against_xdist(
+        bench.side_by_side({n: lambda a=a: bench.time(40, a) for n, a in runners.items()})
     )
-    yield _against_xdist(figures)
+
+
+def crashes(bench):
+    """The same, and in every other file a test that kills its process."""
+    files = _with_torch()
+    for name in [*files][::2]:
+        files[name] += "\ndef test_crash(): import os; os.kill(os.getpid(), 9)"
+    bench.project.write(files)
+    # By default xdist gives up after 8 crashes.
+    runners = {"xdist": ["-n2", "--max-worker-restart=20"], "remotegpu": TWO_WORKERS}
+    yield _against_xdist(
+        bench.side_by_side(
+            {n: lambda a=a: bench.time(40, a, failed=20) for n, a in runners.items()}
+        )
+    )
+
+
+def isolate_file(bench):
+    """A process for each file, beside the last release, whose default that was."""
+    suites = {
+        "10,000 trivial tests in 100 files": (_trivial(100, 10_000), 10_000),
+        "40 files that import torch": (_with_torch(), 40),
+    }
+    rows = []
+    for name, (files, tests) in suites.items():
+        bench.project.write(files)
+        args = [*TWO_WORKERS, "--remote-gpu-isolate=file", os.path.dirname(next(iter(files)))]
+        before, now = bench.side_by_side(
+            {
+                "released": partial(_first_run, bench, tests, args, env=bench.released),
+                "now": partial(_first_run, bench, tests, args),
+            }
+        ).values()
+        ratio = now.seconds / before.seconds
+        rows.append([name, f"{before.seconds:.1f} s", f"{now.seconds:.1f} s", f"{ratio:.2f}"])
+    yield table(["Suite", "Released", "Now", "Ratio"], rows)
 
 
 def more_itertools(bench):
@@ -130,31 +156,39 @@ def more_itertools(bench):
     listing = bench.start("--collect-only", "-q").finish().output
     tests = int(re.search(r"(\d+) tests collected", listing)[1])
 
-    def ours():
-        _forget(bench)
-        return bench.time(tests, TWO_WORKERS)
-
     contenders = {
         "xdist": lambda: bench.time(tests, ["-n2"]),
-        "remotegpu, no history": ours,
+        "remotegpu, no history": lambda: _first_run(bench, tests, TWO_WORKERS),
         "remotegpu, history": lambda: bench.time(tests, TWO_WORKERS),
     }
     yield _against_xdist(bench.side_by_side(contenders))
 
 
+def _at_scale(bench, files, tests):
+    bench.project.write(_trivial(files, tests))
+    runners = {"xdist": ["-n2"], "remotegpu": TWO_WORKERS}
+    figures = bench.side_by_side(
+        {n: partial(_first_run, bench, tests, a) for n, a in runners.items()}
+    )
+    xdist = figures["xdist"]
+    rows = [
+        [
+            *(name, f"{f.seconds:.1f} s", f"{f.seconds / xdist.seconds:.2f}"),
+            *(f"{f.megabytes:.0f} MB", f"{f.megabytes / xdist.megabytes:.2f}"),
+        ]
+        for name, f in figures.items()
+    ]
+    return table(["Runner", "Time", "x xdist", "Memory", "x xdist"], rows)
+
+
 def large(bench):
-    """10,000 and 100,000 trivial tests, once each."""
-    rows = []
-    for files, tests in ((1, 10_000), (1, 100_000), (100, 10_000), (1000, 100_000)):
-        bench.project.write(_trivial(files, tests))
-        row = [f"{tests:,}", f"{files:,}"]
-        for args in (["-n2"], TWO_WORKERS, [*TWO_WORKERS, "--remote-gpu-isolate=file"]):
-            _forget(bench)
-            figure = bench.time(tests, [*args, f"{files}x{tests}"])
-            row += [f"{figure.seconds:.1f} s", f"{figure.megabytes:.0f} MB"]
-        rows.append(row)
-    runners = [text for name in ("xdist", "remotegpu", "isolate=file") for text in (name, "Memory")]
-    yield table(["Tests", "Files", *runners], rows)
+    """100,000 trivial tests in 1,000 files."""
+    yield _at_scale(bench, 1000, 100_000)
+
+
+def larger(bench):
+    """300,000 trivial tests in 3,000 files."""
+    yield _at_scale(bench, 3000, 300_000)
 
 
 def switched_off(bench):
@@ -203,5 +237,16 @@ def warm(bench):
 
 BENCHMARKS = {
     each.__name__.replace("_", "-"): each
-    for each in (skewed, trivial, torch, more_itertools, large, switched_off, warm)
+    for each in (
+        skewed,
+        trivial,
+        torch,
+        crashes,
+        isolate_file,
+        more_itertools,
+        large,
+        larger,
+        switched_off,
+        warm,
+    )
 }
