@@ -15,11 +15,8 @@ def upload(bench):
     """200,000 committed files of about 300 bytes, in 2,000 folders."""
     project = bench.project
     project.write({f"data/{n // 100}/{n}.txt": f"line {n}\n" * 25 for n in range(FILES)})
-    project.write(
-        {
-            "tests/test_it.py": f"def test_it(): open('data/{FILES // 100 - 1}/{FILES - 1}.txt').close()"
-        }
-    )
+    last = f"data/{FILES // 100 - 1}/{FILES - 1}.txt"
+    project.write({"tests/test_it.py": f"def test_it(): open({last!r}).close()"})
     project.commit()
     target = bench.folder / "unpacked"
 

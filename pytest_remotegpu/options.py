@@ -238,7 +238,7 @@ class CommonSettings:
         "none: each worker collects the whole suite; file: a process per file",
     )
     preload: tuple[str, ...] = _setting(
-        values.names, "auto", "with isolate=file: modules to import once for all files; auto or off"
+        values.names, "auto", "modules to import once for many test processes; auto or off"
     )
     local_plugins: tuple[str, ...] = _setting(
         values.names,

@@ -1,4 +1,4 @@
-"""Which heavy modules are worth importing once, ahead of the process of each file."""
+"""Which heavy modules are worth importing once, ahead of the processes that need them."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def modules_to_preload(
     settings: Settings, rootdir: Path, files: Collection[str], frameworks: Collection[str]
 ) -> list[str]:
     words = [name.lower() for name in settings.preload]
-    if words == ["off"] or settings.isolate == "none":
+    if words == ["off"]:
         return []
     if words != ["auto"]:
         for name in settings.preload:

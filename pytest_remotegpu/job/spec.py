@@ -88,6 +88,7 @@ def _for_pytest(job: Job, profile: Profile) -> SessionSpec:
         "debugger": False,
         "sync_back": rules_of(job.settings.sync_back, "`sync-back`"),
         "preload": [],
+        "preload_after_crash": [],
         "command": list(job.arguments.command),
         "isolate": policy.isolate,
         "maxfail": policy.maxfail,
@@ -158,6 +159,8 @@ class Specs:
             spec["workers"], spec["gpus_per_worker"] = 1, 0
         if live and spec["isolate"] == "file":
             spec["shortcuts"], spec["preload"] = True, self._profile.preload
+        elif live:
+            spec["preload_after_crash"] = self._profile.preload
         return spec
 
     def for_logs_link(self, shard: Shard, gpus: int) -> tuple[str, dict[str, str]]:

@@ -112,6 +112,8 @@ class SessionSpec(TypedDict):
     # ahead of them.
     shortcuts: bool
     preload: list[str]
+    # With `isolate=none` on a live link: what to import ahead of the processes that follow a crash.
+    preload_after_crash: list[str]
     maxfail: int
     reruns: int
     test_timeout: float | None

@@ -220,3 +220,24 @@ def test_the_narrowed_listing_loses_no_file(project, args):
     plain, remote = project.pytest(*args), project.local(*args)
     assert (remote.code, remote.totals) == (1, {"failed": 5}), remote
     assert remote.cases == plain.cases
+
+
+@pytest.mark.parametrize(("mode", "imports"), [(None, 2), ("early", 5)])
+def test_in_one_collection_the_processes_after_a_crash_share_an_import(
+    project, tmp_path, mode, imports
+):
+    project.write(
+        {"../site/heavy.py": HEAVY},
+        conftest=f"import os; os.environ['HEAVY_MODE'] = {mode!r}" if mode else "",
+        test_it=f"""
+        import heavy, os, pytest
+        @pytest.mark.parametrize("n", range(3))
+        def test_crash(n): heavy.touched = True; os.abort()
+        def test_last(): assert (heavy.MODE, hasattr(heavy, "touched")) == ({mode!r}, False)
+        """,
+    )
+    variables = {"PYTHONPATH": str(tmp_path / "site"), "IMPORTS": str(tmp_path / "imports")}
+    args = ("--remote-gpu-isolate=none", "--remote-gpu-preload=heavy", "--remote-gpu-shards=1")
+    result = project.local(*args, env=variables)
+    assert list(result.outcomes.values()) == ["failed"] * 3 + ["passed"], result
+    assert len((tmp_path / "imports").read_text()) == imports

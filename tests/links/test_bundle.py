@@ -42,7 +42,8 @@ def test_two_thousand_file_names_fit():
 
 
 def test_a_job_with_every_feature_leaves_room_for_its_arguments():
-    only_live = ("shortcuts", "preload", "command", "keep", "own_environment")
+    only_live = ("shortcuts", "preload", "preload_after_crash", "command", "keep")
+    only_live += ("own_environment",)
     only_live += ("caches", "setup_output", "adopt_orphans", "watch_files", "sync_back", "debugger")
     settings = {name: True for name in JobSpec.__annotations__ if name not in only_live}
     job = make_job(**{**settings, "isolate": "file", "workers": 4, "check": None, "source": {}})

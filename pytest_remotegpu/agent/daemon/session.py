@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import re
 import shutil
 import signal
@@ -112,6 +113,11 @@ class Session:
             warnings=[],
             waits=False,
         )
+
+    def has_taken_preloaded(self) -> bool:
+        """Whether it has collected, and has by then imported all that its server had preloaded."""
+        marker = os.path.join(self.process.scratch, runner.ALL_TAKEN)
+        return self.collected["waits"] and os.path.exists(marker)
 
     def _crash_report(self, when: str, path: str, what: str = "", stack: str = "") -> Report:
         what = what or describe_exit(self.process.code or 0)

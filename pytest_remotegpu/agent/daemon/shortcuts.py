@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...protocol.commands import Collect
-from ...protocol.runner import ALL_TAKEN
 from ..setup.resources import usable_memory
 from .process import ForkServer
 from .session import Session
@@ -85,12 +84,10 @@ class Shortcuts:
 
     def _plain_server(self) -> ForkServer:
         """One without preloaded modules, started when the first file needs it."""
-        job, machine = self.supervisor.job.copy(), self.supervisor.machine
-        if not job["preload"]:
+        if not self.supervisor.job["preload"]:
             return self.supervisor.server
         with self._lock:
-            job["preload"] = []
-            self._plain = self._plain or ForkServer(job, machine.python, machine.environment)
+            self._plain = self._plain or self.supervisor.new_server([])
             return self._plain
 
     def _start_preloaded(self, worker: Worker, command: Collect) -> Session | None:
@@ -101,12 +98,11 @@ class Shortcuts:
             # The server ends if it finds that it cannot be forked.
             self.preloads = False
             return None
-        has_collected = session.collected["waits"]
-        if has_collected and os.path.exists(os.path.join(session.process.scratch, ALL_TAKEN)):
+        if session.has_taken_preloaded():
             return session
         if file:
             self.not_preloaded.add(file)
-        if self.supervisor.stopped or (has_collected and command["only"]):
+        if self.supervisor.stopped or (session.collected["waits"] and command["only"]):
             return session
         with contextlib.suppress(RuntimeError):
             session.process.release()

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from ..cache.channel import Channel
     from .debugger import DebuggerRelay
     from .isolation import FileIsolation
+    from .restarts import Restarts
     from .session import Session
 
 _FALLOC_FL_KEEP_SIZE = 1
@@ -46,6 +47,8 @@ class Supervisor:
         self.journal = journal
         self.workers: list[Worker] = []
         self.isolation: FileIsolation | None = None
+        self.restarts: Restarts | None = None
+        self._servers: list[ForkServer] = []
         # One for each stay of a process in the debugger.
         self.debuggers: list[DebuggerRelay] = []
         self.stopped = self.gpu_used = False
@@ -129,7 +132,7 @@ class Supervisor:
             from .sync_back import ChangeSender
 
             self.before_end.append(ChangeSender(self).send)
-        self.server = ForkServer(job, machine.python, machine.environment)
+        self.server = self.new_server(job["preload"])
         self._add_features()
         self.workers = [Worker(self, index) for index in range(len(machine.worker_variables))]
         # While the server loads pytest.
@@ -143,12 +146,22 @@ class Supervisor:
             self.isolation.discover(ready)
         self.answer(self.journal.fit(ready))
 
+    def new_server(self, preload: list[str]) -> ForkServer:
+        job, machine = self.job.copy(), self.machine
+        job["preload"] = preload
+        self._servers.append(server := ForkServer(job, machine.python, machine.environment))
+        return server
+
     def _add_features(self) -> None:
         job = self.job
         if job["isolate"] == "file":
             from .isolation import FileIsolation
 
             self.isolation = FileIsolation(self)
+        if job["preload_after_crash"]:
+            from .restarts import Restarts
+
+            self.restarts = Restarts(self)
         if job["coverage"]:
             from .coverage import CoverageSender
 
@@ -185,7 +198,8 @@ class Supervisor:
 
     def end_servers(self) -> None:
         if self.workers:
-            self.server.close()
+            for server in self._servers:
+                server.close()
             shutil.rmtree(self.temp, ignore_errors=True)
 
     def has_quick_tests(self) -> bool:

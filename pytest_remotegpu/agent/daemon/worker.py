@@ -93,6 +93,8 @@ class Worker:
 
     def _open_suite(self, command: Collect) -> Session:
         supervisor = self.supervisor
+        if supervisor.restarts and (session := supervisor.restarts.open(self, command)):
+            return session
         while True:
             session = Session(
                 self, supervisor.server, self.order(command, None), command["alone"], ""
