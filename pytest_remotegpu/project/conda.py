@@ -15,7 +15,7 @@ from ..settings import read_text, read_toml
 from .environments import Environment, Finder, relative_path
 from .locks import LARGEST_LOCK, Locked
 from .metadata import Project, names_in, table, texts
-from .selection import TEST_NAMES, Selection, backend_rank
+from .selection import DEV_NAMES, TEST_NAMES, Selection, backend_rank
 
 _PLATFORM = "linux-64"
 _ENVIRONMENT_FILES = tuple(
@@ -28,6 +28,7 @@ _PACKAGE = re.compile(
     r"(?:[\w/.-]+::)?([A-Za-z][\w.-]*) *(?:==? *([\d.]+(?:\+\w+)?)?\*?(?:=(\S+))?)?"
 )
 _LOCKED_URL = re.compile(rf"/(?:{_PLATFORM}|noarch)/(\S+)-([^-\s]+)-([^-\s]+)\.(?:conda|tar\.bz2)")
+_CATEGORY = re.compile(r"^ +category: *['\"]?([\w-]+)", re.M)
 # conda's names for what the rest of this package knows by their names on the package index.
 _RENAMED = {"pytorch": "torch", "pytorch-gpu": "torch", "pytorch-cuda": "cuda-version"}
 
@@ -160,6 +161,13 @@ def _dependencies_in(text: str) -> list[str]:
     return [item.strip("\"' ") for item in items]
 
 
+def _category_arguments(text: str) -> list[str]:
+    """Of a conda-lock.yml, micromamba installs only the category `main` unless it is told."""
+    locked = set(_CATEGORY.findall(text))
+    wanted = [name for name in ("cuda", "gpu", *TEST_NAMES, *DEV_NAMES) if name in locked]
+    return ["--category", "main", *wanted] if wanted else []
+
+
 def _from_file(file: Path, project: Project) -> Environment:
     text = read_text(file, LARGEST_LOCK)
     items = _dependencies_in(text)
@@ -172,6 +180,7 @@ def _from_file(file: Path, project: Project) -> Environment:
         "--prefix=./.venv",
         "-f",
         relative_path(file, project),
+        *_category_arguments(text),
     ]
     return Environment(
         "micromamba",

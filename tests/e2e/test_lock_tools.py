@@ -3,8 +3,10 @@
 These tests download from the package index and from conda-forge.
 """
 
+import json
 import os
 import sys
+import textwrap
 
 import pytest
 
@@ -84,6 +86,8 @@ IN_CONDA = """
         assert six.__version__ == "1.16.0"
         assert (os.environ["CONDA_PREFIX"], os.environ["MINE"]) == (sys.prefix, "set")
 """
+# The image demands a virtual environment of pip, which does not know conda's as one.
+PIP_IN_CONDA = "--remote-gpu-env=PIP_REQUIRE_VIRTUALENV=0"
 SETUP = "import setuptools\nsetuptools.setup(name='library', package_dir={'': 'src'})"
 
 
@@ -123,6 +127,31 @@ def test_an_environment_yml(project, sim, link):
         {"environment.yml": environment, "src/library.py": ""}, test_a=IN_CONDA, setup=SETUP
     )
     project.push()
-    # The image demands a virtual environment of pip, which does not know conda's as one.
-    result = project.pytest(*link, "--remote-gpu-env=PIP_REQUIRE_VIRTUALENV=0")
+    result = project.pytest(*link, PIP_IN_CONDA)
     assert_green(result, "micromamba create")
+
+
+def test_a_conda_lock_with_its_test_dependencies(project, sim, run_here):
+    solve = "micromamba create -p ../unused -c conda-forge --dry-run --json python=3.12 six=1.16"
+    run_here(f"{solve} > ../solved")
+    lock = textwrap.dedent("""
+        version: 1
+        metadata:
+          content_hash: {linux-64: none}
+          platforms: [linux-64]
+          channels: [{url: conda-forge, used_env_vars: []}]
+          sources: [environment.yml]
+        package:
+    """).rstrip(" ")
+    for each in json.loads((project.base / "solved").read_text())["actions"]["LINK"]:
+        # conda-lock lists a package once for each category that needs it.
+        for category in {"six": ["dev"], "python": ["main", "dev"]}.get(each["name"], ["main"]):
+            lock += (
+                f"- name: {each['name']}\n  version: '{each['version']}'\n  manager: conda\n"
+                f"  platform: linux-64\n  dependencies: {{}}\n  url: {each['url']}\n"
+                f"  hash: {{md5: '{each['md5']}', sha256: '{each['sha256']}'}}\n"
+                f"  category: {category}\n  optional: {str(category != 'main').lower()}\n"
+            )
+    project.write({"conda-lock.yml": lock, "src/library.py": ""}, test_a=IN_CONDA, setup=SETUP)
+    result = project.pytest(*SSH, PIP_IN_CONDA, "--remote-gpu-env=MINE=set")
+    assert_green(result, "-f conda-lock.yml --category main dev")
