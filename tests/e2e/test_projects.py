@@ -372,6 +372,29 @@ def test_a_dry_run_explains_its_choices_and_names_gaps(project, sim):
         assert words in output
 
 
+def test_a_run_warns_before_renting_as_the_dry_run_does(project, sim):
+    project.write(
+        pyproject()
+        | {".gitignore": "uv.lock", "uv.lock": "", ".env": ""}
+        | {"CMakeLists.txt": 'option(WITH_CUDA "Use CUDA" OFF)'},
+        test_a="import os\ndef test_a(): assert os.environ['MY_DEVICE']",
+    )
+    (project.path / "build.sh").write_bytes(b"true\r\n")
+    project.commit()
+    sim.inject("loose_search", variant="no_offers", times=None)
+    for option in ("--remote-gpu-dry-run", "-q"):
+        output = project.pytest(*SSH, option, env={"MY_DEVICE": "cuda"}).output
+        for words in (
+            "uv.lock is ignored by git",
+            "look like credentials: .env",
+            "-DWITH_CUDA=ON. Pass that",
+            'env = ["MY_DEVICE"]',
+            "can't run them: build.sh",
+        ):
+            assert output.count(words) == 1, output
+    assert not sim.instances
+
+
 def test_a_committed_config_is_harmless_without_the_plugin(project):
     config = "[tool.pytest.ini_options]\n[tool.remotegpu]\nbudget = 1\nprofiles.ci.shards = 2"
     project.write({"pyproject.toml": config}, test_a="def test_a(): pass")

@@ -244,6 +244,18 @@ def test_other_lock_files_are_installed_by_their_tools(project, files, command, 
     assert not recipe.workload.wants_torch
 
 
+@pytest.mark.parametrize(
+    ("files", "remedy"),
+    [
+        ({"pdm.lock": f'metadata.groups = ["default"]\n{LOCKED}'}, "Run `pdm lock`."),
+        ({"pylock.toml": LOCKED.replace("package", "packages")}, "Export it again."),
+    ],
+)
+def test_other_locks_that_are_out_of_date_are_named(project, files, remedy):
+    (notice,) = detect(project, package(["x>=2"]) | files).notices
+    assert notice.endswith(f"x>=2 (locked: 1.0). The machines install what it needs. {remedy}")
+
+
 def test_poetrys_lock_is_refused_if_poetry_would_refuse_it(project):
     with pytest.raises(UsageError, match=r"x>=1 \(locked: 0.9\). Run `poetry lock`"):
         detect(project, TESTED | {"poetry.lock": LOCKED.replace("1.0", "0.9")})
@@ -320,6 +332,32 @@ def test_an_environment_yml_with_paths_that_are_sent(project):
     assert (recipe.install, recipe.notices) == (CREATE, [])
 
 
+CONDA_LOCK = """
+package:
+- name: pytorch
+  url: https://example.invalid/linux-64/pytorch-2.9.1-cuda129_mkl_300.conda
+  category: main
+- name: pytorch
+  url: https://example.invalid/osx-arm64/pytorch-2.9.1-cpu_generic_100.conda
+  category: main
+- name: checker
+  url: https://example.invalid/noarch/checker-1.0-py_0.conda
+  category: {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("category", "arguments"),
+    [("docs", ""), ("dev", " --category main dev"), ("test", " --category main test")],
+)
+def test_a_conda_lock_is_installed_with_its_test_dependencies(project, category, arguments):
+    recipe = detect(project, {"conda-lock.yml": CONDA_LOCK.format(category)})
+    assert recipe.install == CREATE.replace("environment", "conda-lock") + arguments
+    assert recipe.frameworks_used == ["torch"]
+    with pytest.raises(UsageError, match="CPU-only"):
+        detect(project, {"conda-lock.yml": CONDA_LOCK.replace("cuda129", "cpu")})
+
+
 PIXI = """
 [workspace]
 platforms = ["linux-64", "osx-arm64"]
@@ -358,3 +396,10 @@ def test_the_pixi_environment_with_pytest_and_cuda(project):
         detect(project, {}, extras="laptop")
     with pytest.raises(UsageError, match="no environment for linux-64"):
         detect(project, {"pixi.toml": PIXI.replace('"linux-64", ', "")})
+
+
+def test_a_pixi_manifest_without_a_lock_counts_if_pip_has_nothing_to_install(project):
+    assert detect(project, {"pixi.toml": PIXI}).install == "pixi install --environment=full"
+    recipe = detect(project, package(["x"], "optional-dependencies.test = ['pytest']"))
+    assert recipe.install == f"{PIP} -e '.[test]'"
+    assert "run `pixi lock`" in recipe.notices[0]
