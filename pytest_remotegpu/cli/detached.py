@@ -54,7 +54,7 @@ def _attach(options: argparse.Namespace) -> int:
 
 def _cancel(options: argparse.Namespace) -> int:
     from ..frontend.detached import journal
-    from ..state.detached import find_detached
+    from ..state.detached import alive_in, find_detached
     from ..state.spending import find_run
 
     folder, submission = find_detached(options.name, Path.cwd())
@@ -69,6 +69,8 @@ def _cancel(options: argparse.Namespace) -> int:
         print(f"Run {folder.id} has ended. `remotegpu attach {folder.id}` shows its results.")
     else:
         print(f"Run {folder.id} had ended already{f': {spending.result}' if spending else ''}.")
+    for other in alive_in(submission.root):
+        print(f"Run {other.id} of this project goes on. `remotegpu cancel {other.id}` ends it.")
     is_settled = spending and spending.exit_code is not None and not spending.billing
     if submission.account is None or is_settled:
         return 0

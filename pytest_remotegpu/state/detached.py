@@ -132,6 +132,12 @@ def find_detached(name: str | None, here: Path) -> tuple[RunFolder, Submission]:
     return found[0], submission
 
 
+def alive_in(root: Path) -> list[RunFolder]:
+    """The detached runs of one project that are still going on."""
+    runs = ((folder, folder.submission()) for folder in _folders())
+    return [folder for folder, each in runs if each and each.root == root and folder.is_alive()]
+
+
 def _latest(here: Path) -> tuple[RunFolder, Submission]:
     runs = [(folder, each) for folder in _folders() if (each := folder.submission())]
     around = [run for run in runs if here.is_relative_to(run[1].root)]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from pytest_remotegpu.cli import main
 from pytest_remotegpu.core import outputs
 from pytest_remotegpu.engine.events import Ended
 from pytest_remotegpu.errors import UsageError
@@ -104,6 +105,17 @@ def test_the_default_is_the_nearest_projects_latest():
         find_detached(None, Path("/"))
     with pytest.raises(UsageError, match="not a run's id"):
         find_detached("../runs", Path("/a"))
+
+
+def test_cancel_names_the_projects_other_runs_that_go_on(capsys):
+    earlier, latest, foreign = submitted("/a", 1), submitted("/a", 2), submitted("/b", 3)
+    with earlier.lock(), foreign.lock():
+        assert main(["cancel", latest.id]) == 0
+    assert capsys.readouterr().out.splitlines() == [
+        f"Run {latest.id} had ended already.",
+        f"Run {earlier.id} of this project goes on. `remotegpu cancel {earlier.id}` ends it.",
+    ]
+    assert not earlier.is_cancelled()
 
 
 def test_old_runs_are_deleted_unless_they_are_alive(monkeypatch):
