@@ -67,6 +67,8 @@ class Engine:
         self.destroys_answered = threading.Event()
         # The answer to the latest `check_packing`.
         self.has_packed = False
+        for notice in pool.notices():
+            self._events.put(notice)
         if provider.settings.debug:
             provider.debug = lambda line: self._events.put(model.Notice(line))
 

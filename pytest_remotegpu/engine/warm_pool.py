@@ -11,11 +11,12 @@ from typing import Any
 from ..core.fleet.budget import seconds_for
 from ..core.fleet.labels import parse_label
 from ..core.fleet.machine import Machine
-from ..core.model import Instance, MachineSpec, WarmMachine
+from ..core.model import Instance, MachineSpec, Notice, WarmMachine
 from ..links.bundle import agent_digest
 from ..options import SETTINGS
 from ..project.worktree import WorkTree
 from ..state.warm_pool import KeptMachine, kept_machines
+from ..text import format_duration
 from ..values import gpu_matches
 from .spec import RunSpec
 
@@ -24,6 +25,11 @@ _LEAST_LEFT_S = 5.0
 _SAME_SETTINGS = ("label", "cuda", "disk", "ram", "cores", "filter")
 _PLACE = ("hosts", "account")
 _CHOOSE_THE_GPU = ("type", "vram", "capability", "count", "max_price")
+_WORDS_FOR_TERMS = {
+    "agent": "the plugin's version",
+    "image": "the image",
+    "place": "`hosts`, `account` or a setting of the provider",
+}
 # By name: how each file looks here. An empty stamp stands for a file that may not have arrived.
 Stamps = dict[str, list[int]]
 
@@ -58,6 +64,8 @@ class WarmPool:
         self._settings = spec.provider.settings
         self._claimed: dict[str, KeptMachine] = {}
         self._taken: set[str] = set()
+        # The project's machines that do not fit this run, each with the reason.
+        self._passed_over: list[tuple[KeptMachine, str]] = []
         self.machines: list[WarmMachine] = []
         if spec.tree and spec.provider.traits.keeps:
             self._claim()
@@ -80,9 +88,14 @@ class WarmPool:
     def _claim(self) -> None:
         spec, counts = self._spec, Counter[MachineSpec]()
         for kept in kept_machines(spec.provider.account):
-            kinds = (MachineSpec(variant, kept.needs) for variant in spec.plans)
+            if kept.root != str(spec.root):
+                continue
+            kinds = [MachineSpec(variant, kept.needs) for variant in spec.plans]
+            misfits = {kind: self._misfit(kept, kind) for kind in kinds}
+            if all(misfits.values()) and kept.until > spec.provider.now():
+                self._passed_over.append((kept, next(iter(misfits.values()))))
             wanting = (k for k in kinds if counts[k] < spec.plans[k.variant].most_shards)
-            kind = next((each for each in wanting if self._fits(kept, each)), None)
+            kind = next((each for each in wanting if not misfits[each]), None)
             if not kind or not kept.claim():
                 continue
             if kept.until < spec.provider.now() + _LEAST_LEFT_S:
@@ -94,35 +107,50 @@ class WarmPool:
             instance = dataclasses.replace(kept.instance, ends_by=kept.terms.get("ends_by"))
             self.machines.append(WarmMachine(kind, offer, instance))
 
-    def _fits(self, kept: KeptMachine, kind: MachineSpec) -> bool:
-        spec, offer, profile = self._spec, kept.offer, self._spec.profile_of(kind)
-        settings = profile.provider.settings
+    def notices(self) -> list[Notice]:
+        """Why the run starts afresh although the project has kept machines."""
+        now, notices = self._spec.provider.now(), []
+        for kept, why in () if self.machines else self._passed_over:
+            left = format_duration(kept.until - now)
+            text = f"Kept machine {kept.instance.id} is not used, since {why}. It ends in {left}."
+            notices.append(Notice(text, warning=True))
+        return notices
+
+    def _misfit(self, kept: KeptMachine, kind: MachineSpec) -> str:
+        """Why it cannot serve as a machine of this kind, or nothing."""
+        offer, profile, now = kept.offer, self._spec.profile_of(kind), self._spec.provider.now()
+        settings, needs = profile.provider.settings, profile.cuda_needs
+        terms = {"profile": "", "place": "[]", **kept.terms}
+        for name, value in self._terms(kind).items():
+            if name not in terms or terms[name] != value:
+                return f"{_WORDS_FOR_TERMS.get(name, f'`{name}`')} has changed"
         label = parse_label(kept.instance.label)
-        needed_until = spec.provider.now() + settings.timeout + (settings.keep or 0)
         # The provider's own limit must leave a fair part of the time that this run could pay for.
         least_left = min(settings.timeout, seconds_for([offer], settings.budget) / 2)
-        fits = (
-            kept.root == str(spec.root)
-            and self._terms(kind).items() <= {"profile": "", "place": "[]", **kept.terms}.items()
-            and label is not None
-            and label.expires > needed_until + 120
-            and (kept.terms.get("ends_by") or label.expires) > spec.provider.now() + least_left
-            and (not offer.capability or profile.cuda_needs.runs_on(offer.capability))
-            and kept.terms.get("driver", 0) >= (profile.cuda_needs.driver or 0)
-        )
+        if (
+            label is None
+            or label.expires <= now + settings.timeout + (settings.keep or 0) + 120
+            or (terms.get("ends_by") or label.expires) <= now + least_left
+        ):
+            return "its time limit leaves too little for this run"
+        runs = not offer.capability or needs.runs_on(offer.capability)
+        if not runs or terms.get("driver", 0) < (needs.driver or 0):
+            return "the project's CUDA packages may not run on it"
         # Not every provider's offers say what GPU they have.
-        if kept.terms.get("request") == self._request(kind):
-            return fits
-        fits &= (
-            offer.price_per_hour <= (settings.max_price or offer.price_per_hour)
-            and offer.vram_gb * 1024 >= settings.vram * 1000
-            and offer.capability >= (settings.capability or 0)
-            and offer.count == max(settings.count, kept.needs.gpus)
-        )
-        if wanted := (kind.variant.model,) if kind.variant.model else settings.type:
-            return fits and any(gpu_matches(each, offer.gpu, offer.vram_gb) for each in wanted)
+        if terms.get("request") == self._request(kind):
+            return ""
+        wanted = (kind.variant.model,) if kind.variant.model else settings.type
+        is_met = {
+            "max-price": offer.price_per_hour <= (settings.max_price or offer.price_per_hour),
+            "vram": offer.vram_gb * 1024 >= settings.vram * 1000,
+            "capability": offer.capability >= (settings.capability or 0),
+            "count": offer.count == max(settings.count, kept.needs.gpus),
+            "type": not wanted or any(gpu_matches(t, offer.gpu, offer.vram_gb) for t in wanted),
+        }
+        if unmet := [name for name in is_met if not is_met[name]]:
+            return f"it does not meet `{unmet[0]}`"
         # A GPU that was asked for by name may be too dear for a run that names none.
-        return fits and not kept.terms["named"]
+        return "it was rented by `type`" if terms["named"] and not wanted else ""
 
     def take(self, instance_id: str) -> None:
         """If we die now, the next sweep destroys it."""
