@@ -59,11 +59,14 @@ def pytest_load_initial_conftests(
     early_config.addinivalue_line("markers", _MARKER)
     early = early_config.known_args_namespace
     if early.remote_gpu:
-        from .frontend.early_config import hide_project, take_over
+        from .frontend.compat import quick_imports
 
-        hide_project(early_config)
-        _add_options_of_providers(early_config, parser)
-        take_over(early_config, parser, args)
+        with quick_imports(early_config):
+            from .frontend.early_config import hide_project, take_over
+
+            hide_project(early_config)
+            _add_options_of_providers(early_config, parser)
+            take_over(early_config, parser, args)
     elif early.help:
         _add_options_of_providers(early_config, parser)
     else:

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import fnmatch
+import gc
 import importlib
 import json
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO, TypeVar
 
@@ -32,6 +34,21 @@ def _too_new(feature: str) -> UsageError:
         f"{feature} does not work with pytest {pytest.__version__}. "
         "Update pytest-remotegpu, or install an earlier pytest on this computer."
     )
+
+
+@contextlib.contextmanager
+def quick_imports(config: pytest.Config) -> Iterator[None]:
+    """Imports skip the rewriting of asserts and the garbage collector. Otherwise just slower."""
+    hook: Any = getattr(config.pluginmanager, "rewrite_hook", None)
+    with contextlib.ExitStack() as stack:
+        if hook in sys.meta_path:
+            stack.callback(sys.meta_path.insert, sys.meta_path.index(hook), hook)
+            sys.meta_path.remove(hook)
+        if gc.isenabled():
+            stack.callback(gc.enable)
+            stack.callback(gc.freeze)
+            gc.disable()
+        yield
 
 
 def read_config(args: Sequence[str]) -> pytest.Config:

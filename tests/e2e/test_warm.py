@@ -199,6 +199,8 @@ def test_a_kept_machine_is_taken_only_if_the_projects_torch_runs_on_its_gpu(proj
         assert result.code == 0, result
         (machine,) = result.report["machines"]
         machines.append((machine["gpu"], machine["instance"], machine["provider"]))
+        why = "7001 is not used, since the project's CUDA packages may not run on it"
+        assert (why in result.output) == (version == "2.7.0"), result
     assert len({each.request["image"] for each in sim.instances}) == 1
     assert machines == [("RTX 5060 Ti", "7001", "vast"), ("RTX 4090", "7002", "vast"), machines[0]]
 
@@ -232,6 +234,26 @@ def test_ctrl_c_in_the_build_keeps_the_install(project, sim, sent, fate):
     project.write(test_clean="import os\ndef test_clean(): assert os.listdir('out') == []")
     assert project.pytest(*SSH, *options).code == 0
     assert installs.read_text() == ("x" if fate == "kept" else "xx")
+
+
+@pytest.mark.slow
+def test_a_kept_machine_has_its_repository_and_is_checked_again(project, sim):
+    project.write(
+        test_it="""
+        import subprocess
+        def test_git(): assert subprocess.getoutput("git show -s --format=%s") == "A"
+        """
+    )
+    project.commit("A")
+    options, fates = (*KEEP[:-1], "--remote-gpu-workers=1"), []
+    for has_failed in (False, False, True):
+        if has_failed:
+            (home,) = sim.folder.glob("instance-*/home")
+            (home / "gpu-lost").touch()
+        result = project.pytest(*options)
+        assert result.code == 0, result
+        fates.append([each["fate"].partition(":")[0] for each in result.report["machines"]])
+    assert fates == [["kept"], ["kept"], ["lost", "kept"]]
 
 
 def test_reap_destroys_a_kept_machine_whose_record_is_cut_short(project, sim):

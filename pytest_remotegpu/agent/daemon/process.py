@@ -12,7 +12,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from ...protocol.journal import dump
 from ...protocol.runner import PROCESS_VARIABLE, Batch, Begin, Message, Order
@@ -75,7 +75,14 @@ def kill_trees(roots: set[int]) -> None:
 class ForkServer:
     """The process in the project's Python that `runner/forkserver.py` runs."""
 
-    def __init__(self, job: Job, python: str, environment: dict[str, str]) -> None:
+    def __init__(
+        self,
+        job: Job,
+        python: str,
+        environment: dict[str, str],
+        meanwhile: Iterable[Callable[[], None]] = (),
+    ) -> None:
+        """The steps of `meanwhile` run while it imports pytest, and before it loads any plugin."""
         self.home = job["home"]
         self.log = os.path.join(self.home, "forkserver.log")
         self.socket, theirs = socket.socketpair()
@@ -95,6 +102,8 @@ class ForkServer:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
+        for step in meanwhile:
+            step()
         assert self.process.stdin
         with contextlib.suppress(OSError), self.process.stdin as pipe:
             pipe.write(dump(job))

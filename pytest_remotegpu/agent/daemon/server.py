@@ -19,7 +19,6 @@ from ...protocol.commands import Attach, Command, Keep, Stop
 from ...protocol.events import Hello, Kept, Phase
 from ...protocol.journal import GONE, HEARTBEAT, READY, Journal
 from ..cache.channel import Channel
-from ..setup.sync import RECEIVED, RECORDING
 from ..setup.upload import archive_path
 from ..setup.venv import remove_home
 from .janitor import OWNER_VARIABLE, start_janitor
@@ -111,6 +110,8 @@ class Agent:
 
     def keep(self, command: Keep) -> None:
         """Leave the machine as the next run, or a shell, needs it. We end with the connection."""
+        from ..setup.sync import RECEIVED, RECORDING
+
         if not RECEIVED.wait(_UNPACKING_S):
             self.journal.append(Kept(t="kept", obstacle="the project has not arrived on it"))
             return

@@ -12,7 +12,7 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, cast
 
 from ...protocol import events, runner
@@ -132,7 +132,7 @@ class Supervisor:
             from .sync_back import ChangeSender
 
             self.before_end.append(ChangeSender(self).send)
-        self.server = self.new_server(job["preload"])
+        self.server = self.new_server(job["preload"], machine.postponed)
         self._add_features()
         self.workers = [Worker(self, index) for index in range(len(machine.worker_variables))]
         # While the server loads pytest.
@@ -146,10 +146,13 @@ class Supervisor:
             self.isolation.discover(ready)
         self.answer(self.journal.fit(ready))
 
-    def new_server(self, preload: list[str]) -> ForkServer:
+    def new_server(
+        self, preload: list[str], meanwhile: Iterable[Callable[[], None]] = ()
+    ) -> ForkServer:
         job, machine = self.job.copy(), self.machine
         job["preload"] = preload
-        self._servers.append(server := ForkServer(job, machine.python, machine.environment))
+        server = ForkServer(job, machine.python, machine.environment, meanwhile)
+        self._servers.append(server)
         return server
 
     def _add_features(self) -> None:

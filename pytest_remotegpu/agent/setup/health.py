@@ -33,6 +33,9 @@ class Health:
         self.cuda = self.driver = self.first_answer = ""
         # By its name in CUDA_VISIBLE_DEVICES: each GPU's model, MiB and compute capability.
         self.gpus: dict[str, list[Any]] = {}
+
+    def list_gpus(self) -> None:
+        shell = self.shell
         query = "--query-gpu=name,memory.total,driver_version,uuid"
         # Older drivers refuse the last field.
         listing = shell.ask("nvidia-smi", query + ",compute_cap", "--format=csv,noheader")
@@ -52,13 +55,23 @@ class Health:
     def check_driver(self) -> None:
         if self.job["check"] is None:
             try:
-                self.first_answer = self.probe("check", "first")
+                self.probe_driver()
             except SetupError as error:
                 if not re.search("CUDA error 80[34]", error.args[1]):
                     raise
                 self.prefer_host_driver()
-                self.first_answer = self.probe("check", "first")
-            self.cuda = self.first_answer.split()[-1]
+                self.probe_driver()
+            else:
+                if self.job["keep"]:
+                    open(self.shell.home + "/driver-works", "w").close()
+
+    def needs_no_repair(self) -> bool:
+        """Whether an earlier run's check has passed with the environment as it is."""
+        return self.job["check"] is None and os.path.exists(self.shell.home + "/driver-works")
+
+    def probe_driver(self) -> None:
+        self.first_answer = self.probe("check", "first")
+        self.cuda = self.first_answer.split()[-1]
 
     def prefer_host_driver(self) -> None:
         """The container may put the image's newer libcuda first, which GeForce GPUs refuse.

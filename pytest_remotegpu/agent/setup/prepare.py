@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import glob
 import json
 import os
@@ -9,6 +10,7 @@ import re
 import shlex
 import shutil
 import sys
+import threading
 from collections.abc import Callable
 
 from ...protocol.events import MachineInfo, Phase
@@ -54,6 +56,8 @@ class Machine:
         self.worker_variables: list[dict[str, str]] = []
         self.header: list[str] = []
         self.shared = self.newly_installed = False
+        # What `prepare` has left to be done before pytest starts.
+        self.postponed: list[Callable[[], None]] = []
 
     def describe(self, python: str) -> tuple[str, dict[str, str]]:
         """An interpreter's version, and those of its packages."""
@@ -66,21 +70,29 @@ class Machine:
         # A restarted container and a kept machine have this file, and skip the install.
         saved, uploaded = os.path.join(self.home, "prepared"), "deleted" in self.source
         if uploaded:
+            (listing := threading.Thread(target=self.health.list_gpus)).start()
             from .sync import receive
 
             kept = receive(job, saved)
             self.header += kept.header if kept else ()
+            listing.join()
+        else:
+            self.health.list_gpus()
         self.journal.append(
             MachineInfo(t="machine", root=self.root, gpus=[*self.health.gpus.values()])
         )
-        self.health.check_driver()
+        self.newly_installed = not os.path.exists(saved)
+        has_nothing_to_run = uploaded and not (self.newly_installed or job["build"])
+        if uploaded and has_nothing_to_run and self.health.needs_no_repair():
+            self.postponed.append(self.health.probe_driver)
+        else:
+            self.health.check_driver()
         self.assign_gpus()
         if not self.in_place:
             self.fit_to_hardware()
         if job["install"] or job["pythons"] or not self.in_place:
             path = self.environment.get("PATH", os.defpath)
             self.environment["PATH"] = f"{path}:{self.home}/tools/bin"
-        self.newly_installed = not os.path.exists(saved)
         if self.newly_installed and "clone" in self.source:
             self.journal.append(Phase(t="phase", name="cloning"))
             shell.folder = self.root
@@ -98,7 +110,13 @@ class Machine:
         if uploaded:
             from .repository import restore_repositories
 
-            restore_repositories(self.home, self.root, self.environment)
+            restore = functools.partial(
+                restore_repositories, self.home, self.root, dict(self.environment)
+            )
+            if has_nothing_to_run:
+                self.postponed.append(restore)
+            else:
+                restore()
         shell.folder = self.project if os.path.isdir(self.project) else self.root
         if job["version_env"] and not self.ask("git", "-C", shell.folder, "describe", "--tags"):
             self.install_env.update(job["version_env"])

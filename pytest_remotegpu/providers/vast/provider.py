@@ -217,6 +217,9 @@ class VastProvider(ApiProvider):
     def destroy(self, ids: Sequence[str]) -> None:
         self.api.destroy(ids)
 
+    def take_kept(self, instance: Instance, access: str) -> None:
+        self._attached.add(instance.id)
+
     def connect(self, instance: Instance, source: str, key: Path | None) -> list[Route]:
         assert key
         if instance.id not in self._attached:

@@ -64,6 +64,8 @@ class Host:
         self.machine = Machine({**job, **settings}, self.journal)
         try:
             self.machine.prepare()
+            for step in self.machine.postponed:
+                step()
         except SetupError as error:
             return error.args[0]
         return None
