@@ -22,7 +22,7 @@ SLEEP_S = 160
 
 
 @contextlib.contextmanager
-def _simulator(bench):
+def simulated_vast(bench):
     offers = [make_offer(number) for number in range(1, 40)]
     with VastSimulator(bench.folder / "vast", Image(bench.folder / "images"), offers) as simulator:
         before = dict(bench.project.environment)
@@ -228,7 +228,7 @@ def warm(bench):
         assert run.finish().code == 0
         return Figure(seconds, 0)
 
-    with _simulator(bench) as simulator:
+    with simulated_vast(bench) as simulator:
         first_result()
         (figure,) = bench.side_by_side({"": first_result}).values()
         assert len(simulator.instances) == 1
