@@ -16,12 +16,19 @@ _WANTS_MORE_GPUS = re.compile(
     re.IGNORECASE,
 )
 _MOST_REASONS = 10
+_SHOW_ALL = (
+    "--remote-gpu-gpus-per-worker=all shows each test all of a machine's cards, "
+    "and --remote-gpu-count=2 asks for a machine with two."
+)
+_RAISE_COUNT = "Each test saw all of its machine's cards; --remote-gpu-count asks for more."
 
 
 class GpuHints:
     def __init__(self) -> None:
         # The matrix entries whose machines are checked for a GPU.
         self.expect_gpu: set[Variant] = set()
+        # Those whose workers have `gpus-per-worker=all`.
+        self.see_all_gpus: set[Variant] = set()
         self._skips: defaultdict[Variant, Counter[str]] = defaultdict(Counter)
         self._ran: set[Variant] = set()
         self.used_gpu: set[Variant] = set()
@@ -51,9 +58,8 @@ class GpuHints:
         for variant, reasons in self._skips.items():
             wanting = sum(n for why, n in reasons.items() if _WANTS_MORE_GPUS.search(why))
             if wanting:
+                advice = _RAISE_COUNT if variant in self.see_all_gpus else _SHOW_ALL
                 yield (
                     f"{count(wanting, 'test')} skipped for want of more GPUs{variant.where}. "
-                    "--remote-gpu-gpus-per-worker=all shows each test all of a machine's cards, "
-                    "and `count` says how many it has. Or mark only those tests with "
-                    "@pytest.mark.remote_gpu(count=2)."
+                    f"{advice} Or mark only those tests with @pytest.mark.remote_gpu(count=2)."
                 )

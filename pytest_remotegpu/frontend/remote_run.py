@@ -89,6 +89,11 @@ class RemoteRun:
         if not request.arguments.command:
             checked = (each for each in job.plans if job.profiles[each.profile].check != "")
             self.record.hints.expect_gpu = set(checked)
+            self.record.hints.see_all_gpus = {
+                each
+                for each in job.plans
+                if job.profiles[each.profile].settings.gpus_per_worker == "all"
+            }
         console.quiet_about_machines = job.source.in_place
         for line in opening_lines(job):
             console.show(Notice(line))
