@@ -265,7 +265,20 @@ class Replay:
             self._fold_if_module_is_missing(report)
             self.hook.pytest_runtest_logreport(report=report)
         self.hook.pytest_runtest_logfinish(nodeid=item.nodeid, location=location)
+        self._forget_silent_phases()
         return built
+
+    def _forget_silent_phases(self) -> None:
+        """pytest keeps each passed setup and teardown, which is a third of a large run's memory.
+
+        It needs them only to show times, or if they have output.
+        """
+        reporter = self.config.pluginmanager.get_plugin("terminalreporter")
+        if not reporter or self.config.getini("console_output_style") == "times":
+            return
+        if self.config.option.durations is None:
+            phases = reporter.stats.get("", [])
+            phases[-2:] = [report for report in phases[-2:] if report.sections]
 
     def _extra(self, machine: Origin, record: records.Extra) -> None:
         match record:

@@ -422,3 +422,18 @@ def test_new_first_says_that_it_has_no_effect(project):
     project.write(test_a="def test_a(): pass")
     result = project.local("--nf")
     assert (result.code, "--nf has no effect" in result.output) == (0, True), result
+
+
+def test_quiet_setups_and_teardowns_are_kept_where_pytest_shows_them(project):
+    project.write(
+        test_it="""
+        import pytest
+        @pytest.fixture
+        def talks(): yield; print("said in teardown")
+        def test_a(talks): assert False
+        def test_b(): pass
+        """
+    )
+    assert "said in teardown" in assert_same(project).output
+    rows = re.findall(r"s (\w+) +test_it.py::test_b", project.local("--durations=0", "-vv").output)
+    assert sorted(rows) == ["call", "setup", "teardown"]
