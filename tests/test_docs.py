@@ -9,7 +9,7 @@ from pytest_remotegpu.cli import main
 from pytest_remotegpu.registry import all_settings
 
 TOP = Path(__file__).parents[1]
-PAGES = [TOP / "README.md", *sorted((TOP / "docs").rglob("*.md"))]
+PAGES = [*sorted(TOP.glob("*.md")), *sorted((TOP / "docs").rglob("*.md"))]
 
 
 def prose(page):
