@@ -24,7 +24,7 @@ from ..project.changes import digest_of_changes
 from ..project.git import git
 from ..providers import Provider, load_provider
 from ..registry import all_settings
-from ..results.model import FAILING, Entry, Report, SavedJob, SavedProfile, card, profiles_of
+from ..results.model import FAILING, Entry, Report, SavedJob, SavedProfile, model_key, profiles_of
 from ..results.reading import read_results
 from ..settings import Settings, as_config, load_settings
 from ..text import MASK, abbreviate, count, dollars, make_safe
@@ -194,8 +194,8 @@ def _pins(
     if job.get("image") and not provider.traits.in_place:
         pins["image"] = job["image"]
     if matrix := job["settings"].get("matrix"):
-        wanted = {card(entry.get("model")) for entry in entries}
-        failed_on = [model for model in matrix if card(model) in wanted]
+        wanted = {model_key(entry.get("model")) for entry in entries}
+        failed_on = [model for model in matrix if model_key(model) in wanted]
         every = len(entries) == len(tests) or "" in wanted
         pins["matrix"] = matrix if every or not failed_on else failed_on
     elif provider.traits.billed:

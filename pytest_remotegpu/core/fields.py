@@ -74,9 +74,9 @@ def number(value: object, least: float = 0.0, most: float = 1e9) -> float:
 
 
 def _needs(value: object) -> Requirements:
-    vram, cards, capability, exclusive = row(value, 4)
+    vram, gpus, capability, exclusive = row(value, 4)
     return Requirements(
-        number(vram), whole(cards, 99, 1), number(capability), expect(exclusive, bool)
+        number(vram), whole(gpus, 99, 1), number(capability), expect(exclusive, bool)
     )
 
 

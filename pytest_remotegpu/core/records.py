@@ -76,7 +76,7 @@ class Phase:
 
 @dataclass(frozen=True)
 class MachineInfo:
-    cards: tuple[Gpu, ...]
+    gpus: tuple[Gpu, ...]
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class Result:
     cold: bool = False
     # What pytest-benchmark has measured.
     numbers: tuple[tuple[str, float], ...] = ()
-    # It ran out of GPU memory on a card that other workers were using.
+    # It ran out of GPU memory on a GPU that other workers were using.
     crowded: bool = False
     fatal: bool = False
 

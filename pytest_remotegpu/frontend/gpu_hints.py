@@ -17,10 +17,10 @@ _WANTS_MORE_GPUS = re.compile(
 )
 _MOST_REASONS = 10
 _SHOW_ALL = (
-    "--remote-gpu-gpus-per-worker=all shows each test all of a machine's cards, "
+    "--remote-gpu-gpus-per-worker=all shows each test all of a machine's GPUs, "
     "and --remote-gpu-count=2 asks for a machine with two."
 )
-_RAISE_COUNT = "Each test saw all of its machine's cards; --remote-gpu-count asks for more."
+_RAISE_COUNT = "Each test saw all of its machine's GPUs; --remote-gpu-count asks for more."
 
 
 class GpuHints:

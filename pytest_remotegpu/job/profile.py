@@ -121,23 +121,23 @@ class Profile:
             )
 
     def _check_gpus_per_worker(self) -> None:
-        traits, size, cards = (
+        traits, size, gpus = (
             self.provider.traits,
             self.settings.gpus_per_worker,
             self.settings.count,
         )
-        # The user's own hosts have the cards that they have, whatever `count` says.
+        # The user's own hosts have the GPUs that they have, whatever `count` says.
         if size == "all" or traits.in_place or traits.worker_per_gpu:
             return
-        if size > cards:
+        if size > gpus:
             raise UsageError(
-                f"`gpus-per-worker` is {size}, but each machine would have {count(cards, 'GPU')}. "
+                f"`gpus-per-worker` is {size}, but each machine would have {count(gpus, 'GPU')}. "
                 f"Add --remote-gpu-count={size}."
             )
-        if cards % size:
+        if gpus % size:
             self.notices.append(
-                f"With `gpus-per-worker` at {size}, no worker sees {cards % size} of each "
-                f"machine's {cards} GPUs. Make `count` a multiple of it."
+                f"With `gpus-per-worker` at {size}, no worker sees {gpus % size} of each "
+                f"machine's {gpus} GPUs. Make `count` a multiple of it."
             )
 
     def gpus_per_worker(self, offered: int) -> int:

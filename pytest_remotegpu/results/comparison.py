@@ -14,11 +14,11 @@ from .model import (
     Entry,
     Labelled,
     Report,
-    card,
     did_not_run,
     dotted,
     is_own_result,
     is_whole_file,
+    model_key,
     outcome_word,
     parents,
 )
@@ -50,7 +50,7 @@ def _by_test(entries: Iterable[Entry], key: Callable[[str], str]) -> dict[str, l
     """
     worst: dict[tuple[str, str, str, str | None, str | None], Entry] = {}
     for entry in entries:
-        gpus = card(entry.get("model")), card(entry.get("gpu"))
+        gpus = model_key(entry.get("model")), model_key(entry.get("gpu"))
         where = (key(entry["nodeid"]), *gpus, entry.get("profile"), entry.get("suite"))
         other = worst.get(where, entry)
         worst[where] = max(other, entry, key=_severity)
@@ -95,9 +95,9 @@ class Comparison:
             ]
         if len(candidates) > 1:
             for field in ("gpu", "model"):
-                wanted = card(entry.get(field))
+                wanted = model_key(entry.get(field))
                 if same := [
-                    each for each in candidates if wanted and card(each.get(field)) == wanted
+                    each for each in candidates if wanted and model_key(each.get(field)) == wanted
                 ]:
                     return same
         return candidates
@@ -246,7 +246,7 @@ class Comparison:
 
 def _conditions(entry: Entry) -> tuple[str, str | None]:
     """What two results must have in common, for their times to be compared."""
-    return card(entry.get("gpu")), entry.get("profile")
+    return model_key(entry.get("gpu")), entry.get("profile")
 
 
 def _timing(old: Entry, new: Entry, warm_up: float) -> Timing:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from .model import FAILING, Entry, Report, card, is_own_result, label
+from .model import FAILING, Entry, Report, is_own_result, label, model_key
 
 # By the key in a run report.
 WORDS = {
@@ -31,7 +31,9 @@ def _diagnosis(entry: Entry, peers: Sequence[Entry]) -> str | None:
     if passes := [each for each in elsewhere if each["passed"]]:
         if not here:
             return "flaky or host"
-        is_same_model = any(card(each.get("gpu")) == card(entry.get("gpu")) for each in passes)
+        is_same_model = any(
+            model_key(each.get("gpu")) == model_key(entry.get("gpu")) for each in passes
+        )
         return "host" if is_same_model else "host or model"
     passes_on_other_models = any(each["outcome"] == "passed" for each in peers)
     if elsewhere or any(each["outcome"] in FAILING for each in peers):

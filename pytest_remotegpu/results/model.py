@@ -277,7 +277,7 @@ def variants_of(report: Report) -> list[Variant]:
 
 
 @lru_cache(maxsize=256)
-def card(name: str | None) -> str:
+def model_key(name: str | None) -> str:
     """A key that is equal for all spellings of one GPU model, and empty for none."""
     return gpu_key(name or "")
 

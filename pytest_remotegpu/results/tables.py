@@ -22,10 +22,10 @@ from .model import (
     Change,
     Entry,
     Report,
-    card,
     is_own_result,
     is_whole_file,
     label,
+    model_key,
     outcome_word,
     variant_of,
     variants_of,
@@ -137,7 +137,7 @@ def matrix_tables(report: Report) -> Iterator[Table]:
 
 
 def _key(variant: Variant) -> tuple[str, str]:
-    return variant.profile, card(variant.model)
+    return variant.profile, model_key(variant.model)
 
 
 def _by_variant(report: Report) -> ByVariant:

@@ -69,7 +69,7 @@ def choose_victim(
     candidates = [
         (victim.seconds_left(now), worker, victim)
         for worker, victim in victims_for(thief, thief.process, workers)
-        if victim.pace and not victim.is_robbed and now >= victim.look_again
+        if victim.pace and not victim.is_releasing and now >= victim.look_again
     ]
     for left, worker, victim in sorted(candidates, key=lambda each: -each[0]):
         if left <= least:

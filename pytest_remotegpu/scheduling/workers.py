@@ -77,7 +77,7 @@ class Process:
         # When it began to keep its final test waiting, in the hope of stolen ones to follow.
         self.holds_since: float | None = None
         # A `Steal` is under way; and when it is next worth looking at what could be stolen.
-        self.is_robbed = False
+        self.is_releasing = False
         self.look_again = 0.0
 
     @property

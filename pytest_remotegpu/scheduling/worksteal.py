@@ -190,9 +190,9 @@ class Scheduler:
 
     def released(self, worker: Worker, indices: Sequence[int], now: float) -> None:
         process, tests = self.pending(worker, indices)
-        if not (process.is_robbed and self.wanted):
+        if not (process.is_releasing and self.wanted):
             raise Unexpected("tests that nobody asked for")
-        process.is_robbed, process.look_again = False, now + 0.1
+        process.is_releasing, process.look_again = False, now + 0.1
         if not tests:
             return
         for test in tests:
@@ -241,15 +241,15 @@ class Scheduler:
     def step(self, now: float) -> None:
         workers = self.workers
         self.expected = max(self.expected, len(workers))
-        hungry = [
+        thieves = [
             worker
             for worker in sorted(workers, key=lambda worker: worker.is_busy)
             if not self._supply(worker, now)
         ]
         if self.expected == 1:
             return
-        under_way = sum(bool(w.process and w.process.is_robbed) for w in workers)
-        for thief in hungry[under_way:]:
+        under_way = sum(bool(w.process and w.process.is_releasing) for w in workers)
+        for thief in thieves[under_way:]:
             if victim := choose_victim(thief, workers, self.restart_s, now):
                 self._steal(victim)
 
@@ -258,7 +258,7 @@ class Scheduler:
         process, host = worker.process, worker.host
         if not process:
             return self._restart(worker, now)
-        if not (process.collection and self.wanted) or process.is_closing or process.is_robbed:
+        if not (process.collection and self.wanted) or process.is_closing or process.is_releasing:
             return True
         while self._wants_more(process, now) and (unit := self._next_unit(worker)):
             self._hand_over(worker, unit, now)
@@ -420,8 +420,8 @@ class Scheduler:
             process.pace, process.file_pace = Pace(now), Pace(now)
 
     def _steal(self, victim: Worker) -> None:
-        if victim.process and victim.process.collection and not victim.process.is_robbed:
-            victim.process.is_robbed = True
+        if victim.process and victim.process.collection and not victim.process.is_releasing:
+            victim.process.is_releasing = True
             self.send(victim, Steal(do="steal", w=victim.index))
 
     def is_needed(self, host: Host) -> bool:
@@ -436,7 +436,7 @@ class Scheduler:
             if process and not (process.collection or process.scope in host.latest):
                 return True
         workers = self.workers
-        if any(each.process and each.process.is_robbed for each in workers):
+        if any(each.process and each.process.is_releasing for each in workers):
             return True
         return any(victims_for(host.workers[0], None, workers))
 

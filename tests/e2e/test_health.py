@@ -98,7 +98,7 @@ def test_an_unused_gpu_and_too_few_cards_are_pointed_out(project):
     assert "1 test skipped for want of more GPUs" in result.output
     assert "--remote-gpu-gpus-per-worker=all" in result.output
     again = project.local("--remote-gpu-gpus-per-worker=all")
-    assert "all of its machine's cards; --remote-gpu-count asks for more" in again.output
+    assert "all of its machine's GPUs; --remote-gpu-count asks for more" in again.output
 
 
 def test_a_sticky_error_fails_the_test_that_caused_it(project, remote):

@@ -64,8 +64,8 @@ def _torch_cuda() -> Any:
 
 def _on_each_gpu(cuda: Any, method: str) -> list[Any]:
     with contextlib.suppress(Exception):
-        call, cards = getattr(cuda, method), range(1, getattr(cuda, "device_count", int)())
-        return [call(card) for card in (0, *cards)] if cards else [call()]
+        call, gpus = getattr(cuda, method), range(1, getattr(cuda, "device_count", int)())
+        return [call(gpu) for gpu in (0, *gpus)] if gpus else [call()]
     return []
 
 
@@ -99,10 +99,10 @@ class GpuWatch:
                 return f"{type(error).__name__}: {error}"
         elif cuda := self.find_driver():
             code = cuda.cuCtxSynchronize()
-            for card in range(16):
+            for gpu in range(16):
                 flags, active = ctypes.c_uint(), ctypes.c_int()
                 with contextlib.suppress(AttributeError):
-                    cuda.cuDevicePrimaryCtxGetState(card, ctypes.byref(flags), ctypes.byref(active))
+                    cuda.cuDevicePrimaryCtxGetState(gpu, ctypes.byref(flags), ctypes.byref(active))
                 if active or not code:
                     found["gpu_used"] = True
             if code in _STICKY_CODES:
