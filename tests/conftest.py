@@ -3,6 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from pytest_remotegpu import registry
 from tests.harness import LOGS, PROVIDER_URLS, Project, slow_case
 from tests.simulators.vast import Image, VastSimulator
 
@@ -11,6 +12,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+KEY_VARIABLES = {name for entry in registry.providers().values() for name in entry.key_variables}
 
 collect_ignore = ["data"]
 
@@ -41,6 +43,8 @@ def _no_real_account(monkeypatch, tmp_path):
             ("VAST", "RUNPOD", "HF_", "NGC_", "NVCT", "SLURM", "REMOTE_GPU_", "GITHUB_", "XDG_")
         ):
             monkeypatch.delenv(name)
+    for name in KEY_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
     for name, url in PROVIDER_URLS.items():
         monkeypatch.setenv(name, url)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))

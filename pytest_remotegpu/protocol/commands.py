@@ -79,7 +79,7 @@ class Stop(TypedDict):
 
 
 class Finish(TypedDict):
-    """End all processes and send back the files. Answered by `events.End`."""
+    """End all processes and send back the files. Answered by the `events.Marker` `end`."""
 
     do: Literal["finish"]
 
