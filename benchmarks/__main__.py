@@ -7,13 +7,19 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import fleet, processes
+from benchmarks import cache, fleet, processes
 from benchmarks.kept import kept
 from benchmarks.slowdowns import slowdowns
 from benchmarks.timing import Bench
 from benchmarks.upload import upload
 
-ON_A_BENCH = {**processes.BENCHMARKS, "kept": kept, "upload": upload, "slowdowns": slowdowns}
+ON_A_BENCH = {
+    **processes.BENCHMARKS,
+    **cache.BENCHMARKS,
+    "kept": kept,
+    "upload": upload,
+    "slowdowns": slowdowns,
+}
 
 
 def main():
