@@ -13,7 +13,7 @@ import zlib
 from pytest_remotegpu.core.decode import Validator
 from pytest_remotegpu.core.records import Collected, Result
 from pytest_remotegpu.errors import ProtocolError
-from pytest_remotegpu.frontend import reports as rebuild
+from pytest_remotegpu.frontend.reporting import reports as rebuild
 from pytest_remotegpu.links.decoding import FrameDecoder, LineSplitter, StreamDecoder
 from pytest_remotegpu.protocol.frames import encode_frame
 from pytest_remotegpu.protocol.items import Item

@@ -21,7 +21,7 @@ import pytest
 from .. import values
 from ..errors import UsageError
 from ..frontend import compat
-from ..frontend.arguments import Launched
+from ..frontend.config.arguments import Launched
 from ..job.arguments import expand_files
 from ..registry import all_settings
 

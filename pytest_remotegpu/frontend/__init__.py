@@ -1,10 +1,12 @@
 """Shows a run to the user: as a pytest session, or as the output of a command.
 
-`RemoteRun` is what both have in common. It makes the job, starts the engine, shows its notices and
-its machines on the `Console`, and ends with the exit code, the run report and the last line.
-`RunRecord` keeps what has come of each test. None of these needs pytest.
+`session.py` is the pytest plugin, which `early_config.py` registers. It stands in for collection
+and for the test loop. `command.py` is `remotegpu exec`. What both have in common is in `run/` and
+`console/`: they make the job, start the engine, show its notices and its machines, and end with the
+exit code, the run report and the last line.
 
-`session.py` is the pytest plugin. It stands in for collection and for the test loop, and `Replay`
-passes each result through pytest's own hooks, so that its reporters show an ordinary run.
-`command.py` is `remotegpu exec`.
+The rest serves the session. `config/` reads pytest's options, `reporting/` passes each result
+through pytest's own hooks so that its reporters show an ordinary run, and `outputs/` completes
+their files. `editors/` is for the plugins that run on this side only, and `detached/` for a run
+that outlives its terminal.
 """

@@ -19,10 +19,10 @@ from ..protocol.spec import COMMAND, EXIT_CODE
 from ..results.model import variant_of
 from ..settings import load_settings
 from ..text import Masker
-from .record import RunRecord
-from .remote_run import RemoteRun
-from .startup import dry_run, make_job, report_refusal
-from .terminal import Console
+from .console.terminal import Console
+from .run.record import RunRecord
+from .run.remote_run import RemoteRun
+from .run.startup import dry_run, make_job, report_refusal
 
 
 def run_command(

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from . import compat
-from .arguments import in_editor, sort_arguments, started_as_module
+from .config.arguments import in_editor, sort_arguments, started_as_module
 
 
 def hide_project(config: pytest.Config) -> None:
@@ -48,7 +48,7 @@ def take_over(config: pytest.Config, parser: pytest.Parser, args: list[str]) -> 
             for source in early.cov_source
         ]
     if not early.help and not early.version:
-        from .reporters import adapt_reporters
+        from .outputs.reporters import adapt_reporters
         from .session import RemoteSession
 
         adapt_reporters(config)

@@ -22,18 +22,18 @@ from ..results.model import Report
 from ..settings import Settings, load_settings
 from ..text import Masker, count
 from . import compat
-from .arguments import in_editor, refuse_what_cannot_work
-from .baseline import Regressions
-from .coverage import silence_local_coverage
+from .config.arguments import in_editor, refuse_what_cannot_work
+from .config.request import make_request
+from .console.terminal import Console
 from .detached.submit import submit
-from .discovery import Discovery
-from .local_plugins import LocalHooks, LocalPlugins
-from .record import RunRecord
-from .remote_run import RemoteRun
-from .replay import Replay
-from .request import make_request
-from .startup import dry_run, make_job, report_refusal
-from .terminal import Console
+from .editors.discovery import Discovery
+from .editors.local_plugins import LocalHooks, LocalPlugins
+from .outputs.coverage import silence_local_coverage
+from .reporting.baseline import Regressions
+from .reporting.replay import Replay
+from .run.record import RunRecord
+from .run.remote_run import RemoteRun
+from .run.startup import dry_run, make_job, report_refusal
 
 # Where pytest's cache has the latest run report.
 _REPORT_KEY = "remotegpu/report"
@@ -97,6 +97,7 @@ class RemoteSession:
         # It would debug an internal error on this side, while the machines go on billing.
         config.pluginmanager.set_blocked("pdbinvoke")
         config.pluginmanager.register(self.replay, "remotegpu-replay")
+        config.pluginmanager.register(self.replay.summary, "remotegpu-summary")
         config.pluginmanager.register(self.regressions, "remotegpu-regressions")
         if self._local:
             config.pluginmanager.register(LocalHooks(session, self._local), "remotegpu-local")
@@ -187,7 +188,7 @@ class RemoteSession:
         if not (stop and (end := stop.by_pytest) and end.reason == "usage"):
             return
         lines = [end.text.removeprefix("ERROR: ")]
-        if missing := self.replay.missing:
+        if missing := self.replay.summary.missing:
             missing.is_repeat(end.text)
             lines += missing.advice()
             if "unrecognized arguments" in lines[0] or "required plugins" in lines[0]:

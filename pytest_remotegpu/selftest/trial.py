@@ -16,7 +16,7 @@ from ..core.outputs import TestDone
 from ..engine.engine import Engine
 from ..engine.events import Ended, Settled
 from ..errors import RemoteGpuError
-from ..frontend.meter import Meter
+from ..frontend.run.meter import Meter
 from ..job.job import Job
 from ..job.spec import Specs, profile_specs, run_spec
 from ..providers import Provider

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from pytest_remotegpu.core import decode
 from pytest_remotegpu.core.decode import Validator
 from pytest_remotegpu.errors import ProtocolError
-from pytest_remotegpu.frontend.reports import warning_message
-from pytest_remotegpu.frontend.runreport import outcome_of
+from pytest_remotegpu.frontend.reporting.reports import warning_message
+from pytest_remotegpu.frontend.run.runreport import outcome_of
 from pytest_remotegpu.text import Masker, make_safe
 from tests.fuzz import COLLECTED, fuzz, part
 

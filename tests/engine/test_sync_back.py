@@ -11,7 +11,7 @@ from pytest_remotegpu.core.records import Artifact, Change, Changes, FilePart
 from pytest_remotegpu.engine.artifacts import Artifacts
 from pytest_remotegpu.engine.events import Ended
 from pytest_remotegpu.engine.sync_back import SyncBack, SyncResult
-from pytest_remotegpu.frontend.returned_files import file_notices, patterns_for
+from pytest_remotegpu.frontend.run.returned_files import file_notices, patterns_for
 from pytest_remotegpu.project.worktree import find_work_tree, rules_of
 from pytest_remotegpu.protocol.files import matches
 from pytest_remotegpu.settings import load_settings, tomllib

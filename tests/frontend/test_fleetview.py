@@ -4,7 +4,7 @@ import pytest
 
 from pytest_remotegpu.core.fleet.machine import Machine, Phase
 from pytest_remotegpu.engine.events import Progress
-from pytest_remotegpu.frontend.fleetview import phases_line, progress_line
+from pytest_remotegpu.frontend.console.fleetview import phases_line, progress_line
 from pytest_remotegpu.providers.base import Offer
 
 

@@ -11,7 +11,7 @@ from pytest_remotegpu.core.model import Variant
 from pytest_remotegpu.core.outputs import Origin
 from pytest_remotegpu.core.records import Began, Written
 from pytest_remotegpu.errors import ProtocolError
-from pytest_remotegpu.frontend.output_files import OutputFiles
+from pytest_remotegpu.frontend.outputs.output_files import OutputFiles
 from pytest_remotegpu.job.output_files import Format, OutputFile
 from pytest_remotegpu.protocol import events
 from tests.core.test_decode import read

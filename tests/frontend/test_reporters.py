@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from pytest_remotegpu.frontend.reporters import reporter_attributes
+from pytest_remotegpu.frontend.outputs.reporters import reporter_attributes
 from tests.core.test_decode import result
 
 

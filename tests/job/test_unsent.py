@@ -4,7 +4,7 @@ import pytest
 from _pytest.config import _prepareconfig
 
 from pytest_remotegpu.errors import UsageError
-from pytest_remotegpu.frontend.request import make_request
+from pytest_remotegpu.frontend.config.request import make_request
 from pytest_remotegpu.job.arguments import Arguments
 from pytest_remotegpu.job.job import Job
 from pytest_remotegpu.providers import load_provider

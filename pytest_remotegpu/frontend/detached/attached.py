@@ -28,13 +28,13 @@ from ...state.detached import VERSION, RunFolder, Submission
 from ...state.jsondata import read_versioned
 from ...state.spending import find_run
 from .. import compat
-from ..arguments import Launched
-from ..record import RunRecord
-from ..remote_run import RemoteRun
-from ..runreport import write_report
+from ..config.arguments import Launched
+from ..console.terminal import Console
+from ..run.record import RunRecord
+from ..run.remote_run import RemoteRun
+from ..run.runreport import write_report
+from ..run.watcher import Watcher
 from ..session import RemoteSession
-from ..terminal import Console
-from ..watcher import Watcher
 from . import journal
 
 _KILLED = Stop("the run's background process was killed, or could not record any more")
@@ -223,7 +223,10 @@ class AttachedSession(RemoteSession):
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if reported := self.run.reported:
             terminalreporter.write(reported.coverage)
-            self.replay.advice[:], self.record.problems[:] = reported.advice, reported.problems
+            self.replay.summary.advice[:], self.record.problems[:] = (
+                reported.advice,
+                reported.problems,
+            )
 
 
 class Attach:

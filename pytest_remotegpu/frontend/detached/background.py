@@ -27,14 +27,14 @@ from ...paths import write_whole
 from ...settings import Settings
 from ...state.detached import VERSION, RunFolder, Submission
 from ...state.jsondata import versioned_text
-from ..arguments import Launched
-from ..coverage import coverage_summary
-from ..junit import path_of
-from ..record import RunRecord
-from ..remote_run import RemoteRun
+from ..config.arguments import Launched
+from ..console.terminal import PREFIX, Console
+from ..outputs.coverage import coverage_summary
+from ..outputs.junit import path_of
+from ..run.record import RunRecord
+from ..run.remote_run import RemoteRun
+from ..run.watcher import Feed
 from ..session import RemoteSession
-from ..terminal import PREFIX, Console
-from ..watcher import Feed
 from . import journal
 
 _LOOK_EVERY_S = 0.2
@@ -153,8 +153,8 @@ class BackgroundRun(RemoteRun):
         )
 
     def finish(self, outcome: Outcome) -> int:
-        replay, write = self._plugin.session.replay, self._journal.write
-        advice = (*(replay.missing.advice() if replay.missing else ()), *replay.advice)
+        summary, write = self._plugin.session.replay.summary, self._journal.write
+        advice = (*(summary.missing.advice() if summary.missing else ()), *summary.advice)
         coverage = coverage_summary(self._plugin.config)
         write(journal.Reported(tuple(self.record.problems), advice, coverage))
         self.console.copy_line = lambda text, markup: write(journal.Line(text, markup))

@@ -18,8 +18,8 @@ from ...errors import INCOMPLETE, RemoteGpuError, UsageError
 from ...processes import WITHOUT_TERMINAL
 from ...settings import Settings
 from ...state.detached import RunFolder, new_folder
-from ..arguments import Launched, debugger_option, started_as_module
-from ..terminal import PREFIX
+from ..config.arguments import Launched, debugger_option, started_as_module
+from ..console.terminal import PREFIX
 
 _POLL_S = 0.05
 # `-c` puts the current folder on the path, where the project could shadow our modules.

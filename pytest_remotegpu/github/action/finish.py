@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ...cache.store import has_packs_since
 from ...errors import INCOMPLETE
-from ...frontend.runreport import refusal_report
+from ...frontend.run.runreport import refusal_report
 from ...results.model import OUTCOMES, Report
 from ...results.summary import Verdict, verdict
 from ..api import LARGEST_COMMENT, ApiError, GitHub

@@ -17,7 +17,7 @@ from ...cli import main
 from ...cli.launcher import run_pytest
 from ...confinement import confine
 from ...errors import INCOMPLETE, USAGE, RemoteGpuError
-from ...frontend.runreport import refusal_report
+from ...frontend.run.runreport import refusal_report
 from ...results.model import VERSION, Report
 from ...text import Masker, make_safe
 from ..commands import command

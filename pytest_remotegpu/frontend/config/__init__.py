@@ -1,0 +1,1 @@
+"""Reads pytest's command line and config, and makes the request for a job of them."""

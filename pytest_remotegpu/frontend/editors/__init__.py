@@ -1,0 +1,1 @@
+"""What the plugins that run on this side need, such as those of VS Code and PyCharm."""

@@ -1,0 +1,1 @@
+"""The files that pytest and its plugins write: JUnit, coverage, and those of other reporters."""

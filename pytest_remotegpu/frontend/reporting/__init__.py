@@ -1,0 +1,1 @@
+"""Passes the machines' results through pytest's hooks, and adds to its summary."""

@@ -1,0 +1,1 @@
+"""One run from its start to its exit code, its record and its cost, apart from pytest's hooks."""
