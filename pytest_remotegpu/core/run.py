@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 
 from ..errors import INCOMPLETE
 from ..protocol.commands import Typed
-from ..protocol.events import Status, stops_the_run
 from ..scheduling.suite import Unexpected
-from ..text import count, dollars, format_duration, one_line
+from ..text import count, dollars, format_duration
 from . import records
-from .fleet import budget, failures
+from .dispatch import Dispatcher
+from .fleet import budget
 from .fleet.fleet import Fleet, FleetEvents
-from .fleet.machine import EndReason, Machine, Phase
+from .fleet.machine import EndReason, Machine
 from .fleet.offers import Demand
 from .matrix import MatrixEntry, Stop
 from .model import (
@@ -32,31 +32,20 @@ from .model import (
     Received,
     Searched,
     Send,
-    ShowLog,
-    ShowProgress,
     Variant,
     WarmMachine,
 )
-from .outputs import Delivered, NotRun, Output
-from .sessions import EarlyEnd
+from .outputs import NotRun, Output
 from .shards import autoscale
 from .shards.base import Policy, Shards
-from .shards.live import LiveShards, has
+from .shards.live import LiveShards
 from .shards.plan import Plan
 from .shards.static import StaticShards
-from .tally import Tally, origin_of
+from .tally import Tally
 
 # How long stopped machines get to tear down their fixtures, and to send their artifacts.
 _WIND_DOWN_S = 20.0
 _ARTIFACTS_S = 300.0
-
-
-def _describe_gpus(machine: Machine) -> str:
-    if not machine.gpus:
-        return "no GPU"
-    gpu = min(machine.gpus, key=lambda gpu: gpu.memory_mib)
-    memory = f"{gpu.memory_mib / 1024:.0f} GB"
-    return f"{len(machine.gpus)} x {gpu.name} ({memory}, capability {gpu.capability:g})"
 
 
 class Run:
@@ -93,7 +82,9 @@ class Run:
         self.stop_reason: Stop | None = None
         # Set once no more results can come.
         self.over = False
-        self.details = ""
+        self._dispatcher = Dispatcher(
+            self.fleet, self.actions, self.outputs, self._wind_down, self._give_up
+        )
         self._begun = self._may_fall_back = False
         self._never_let_in = 0
         self._give_up_at = self.fleet.deadline
@@ -124,6 +115,10 @@ class Run:
     @property
     def tests_finished(self) -> int:
         return sum(entry.tally.suite.finished for entry in self.entries.values())
+
+    @property
+    def details(self) -> str:
+        return self._dispatcher.details
 
     def place_of(self, machine: Machine) -> tuple[int, int]:
         """Its shard's number, and how many shards its matrix entry has so far."""
@@ -243,89 +238,10 @@ class Run:
                     self.fleet.inventory.keep_answered(machine, record.obstacle, now)
                 elif machine.is_wanted:
                     self.fleet.heard(machine, now)
-                    self._record(self.entries[machine.kind.variant], machine, record, now)
+                    self._dispatcher.take(self.entries[machine.kind.variant], machine, record, now)
                     self._heed_maxfail(now)
         except Unexpected as error:
             self.fleet.lose(machine, f"it reported {error}", now, suspect_test=False)
-
-    def _record(
-        self, entry: MatrixEntry, machine: Machine, record: records.Record, now: float
-    ) -> None:
-        shards = entry.shards
-        match record:
-            case records.Result():
-                shards.result(machine, record, now)
-            case records.Hello():
-                machine.enter(Phase.STARTING, now)
-            case records.Phase(name):
-                machine.enter(Phase(name), now)
-                machine.last_line = ""
-            case records.SetupProgress(text):
-                machine.last_line = one_line(text.rpartition("\n")[2], 200)
-                self.actions.append(ShowProgress(machine.name, text))
-            case records.MachineInfo(gpus):
-                machine.gpus = gpus
-                machine.gpu = machine.gpu or (gpus[0].name if gpus else "")
-                if not has(machine, machine.kind.needs):
-                    self.fleet.lose(machine, f"it has only {_describe_gpus(machine)}", now, False)
-            case records.SetupLog(step, text):
-                self.actions.append(ShowLog(machine.name, step, text))
-            case records.Failed():
-                self._setup_failed(entry, machine, record, now)
-            case records.Ready():
-                machine.workers = record.workers
-                entry.tally.note_files(machine, record)
-                self._session_ended(entry, machine, 0, record.status, now)
-                shards.ready(machine, record, now)
-            case records.Collected():
-                shards.collected(machine, record, now)
-            case records.Released():
-                shards.released(machine, record, now)
-            case records.Ended():
-                if record.collected:
-                    shards.collected(machine, record.collected, now)
-                shards.ended(machine, record, now)
-                self._session_ended(entry, machine, record.worker, record.status, now)
-            case records.Debugger(number, state, text):
-                if not (self.policy.debugger and isinstance(shards, LiveShards)):
-                    raise Unexpected("a debugger, which this run does not have")
-                # The time that a person takes says nothing of how long the suite is.
-                shards.stop_growing()
-                self.actions.append(Debugging(machine.number, number, state, text))
-            case records.End():
-                shards.end(machine, record, now)
-            case _ if isinstance(record, records.Extra):
-                self.outputs.append(Delivered(origin_of(machine), record))
-
-    def _session_ended(
-        self, entry: MatrixEntry, machine: Machine, worker: int, status: Status | None, now: float
-    ) -> None:
-        entry.tally.sessions.ended((machine, worker), status)
-        if status and (stop := status["stop"]) and stops_the_run(status):
-            end = EarlyEnd(stop["reason"], stop["text"], status["code"])
-            if end.reason == "internal":
-                cause = f"pytest had an internal error on {machine.name}"
-                self._wind_down(Stop(cause, end.text, by_pytest=end, failed_step="pytest"), now)
-            else:
-                self._wind_down(Stop(by_pytest=end), now)
-
-    def _setup_failed(
-        self, entry: MatrixEntry, machine: Machine, record: records.Failed, now: float
-    ) -> None:
-        self.details = failures.details_of(record)
-        if failures.lacks_kernels(machine, record):
-            self.fleet.offers.lacks_kernels(machine.offer, entry.variant.profile)
-        peers = (each for each in self.fleet.machines if each.kind.variant == entry.variant)
-        cause = entry.failures.cause_to_stop(machine, record, peers)
-        # A machine for some tests' markers may be unable to do what the others can.
-        # And one that is only there for rechecks must not make the run incomplete.
-        suite = entry.tally.suite
-        has_all_results = bool(suite.size) and suite.finished == suite.size
-        if cause and machine.kind == MachineSpec(entry.variant) and not has_all_results:
-            self._give_up(entry, Stop(cause, self.details, failed_step=record.step), now)
-        else:
-            cause = f"{failures.what_failed(record)}: {failures.summary_of(record)}"
-            self.fleet.lose(machine, cause, now)
 
     def _heed_maxfail(self, now: float) -> None:
         maxfail = self.policy.maxfail
@@ -447,16 +363,5 @@ class Run:
         return self.fleet.inventory.present()
 
     def cost_to_finish(self, now: float) -> float | None:
-        """What a run of all the tests would cost at this run's pace, if it has shown one."""
-        used = [machine for machine in self.fleet.machines if Phase.TESTING in machine.phases]
-        finished = self.tests_finished
-        if not used or not finished:
-            return None
-        testing = sum(
-            m.offer.price_per_hour
-            * (m.phases.get(Phase.ENDING, now) - m.phases[Phase.TESTING])
-            / 3600
-            for m in used
-        )
-        spent = sum(budget.likely_cost(machine, now) for machine in self.fleet.machines)
-        return spent + testing * (self.tests_known - finished) / finished
+        machines = self.fleet.machines
+        return budget.cost_of_all_tests(machines, self.tests_finished, self.tests_known, now)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from ..model import Offer
-from .machine import Machine, State
+from .machine import Machine, Phase, State
 
 # Reserved past each paid-until time, for the watchdog to notice it and its request to arrive.
 DESTROY_MARGIN_S = 5.0
@@ -72,3 +72,18 @@ def likely_cost(machine: Machine, now: float, transfer_usd: float | None = None)
     if offer.billing_step_s:
         hourly += offer.price_per_hour * (-(booting + end - running_at) % offer.billing_step_s)
     return hourly / 3600 + transfer_usd
+
+
+def cost_of_all_tests(
+    machines: Sequence[Machine], finished: int, tests: int, now: float
+) -> float | None:
+    """What all the tests would cost at the pace of the finished ones, if there are any."""
+    used = [machine for machine in machines if Phase.TESTING in machine.phases]
+    if not used or not finished:
+        return None
+    testing = sum(
+        m.offer.price_per_hour * (m.phases.get(Phase.ENDING, now) - m.phases[Phase.TESTING]) / 3600
+        for m in used
+    )
+    spent = sum(likely_cost(machine, now) for machine in machines)
+    return spent + testing * (tests - finished) / finished
