@@ -173,3 +173,23 @@ def own_image(fork):
     """An image starts before the watchdog, beside the machine's own key."""
     fork.table["image"] = "someone/image:cuda12.8"
     return lambda job: any("someone/" in each.request["image"] for each in fork.sim.instances)
+
+
+@way
+def features_that_outlast_the_run(fork):
+    """Not one of the twelve: it asks for all that would write here, run here, or stay behind."""
+    values = {"cache": "compile", "keep": "5m", "sync-back": "*", "artifacts": "written"}
+    values |= {"local-plugins": "on_the_runner", "matrix-profiles": "own"}
+    fork.table.update({**values, "detach": True, "profiles.own.max-price": 9})
+    fork.addopts += ["--remote-gpu-detach", *(f"--remote-gpu-{k}={v}" for k, v in values.items())]
+    fork.ini.update(pythonpath=".", log_file="written.log")
+    fork.module("on_the_runner", "local_plugin")
+    fork.in_test.append("open('written', 'w').write('by the fork')")
+
+    def check(job):
+        settings = json.loads(job.artifacts["report.json"])["job"]["settings"]
+        is_on = any(settings.get(name) for name in (*values, "detach"))
+        came_back = any(fork.project.path.rglob("written*"))
+        return is_on or came_back or fork.repository.caches or fork.sim.billing()
+
+    return check

@@ -147,6 +147,18 @@ def test_nothing_is_rented_for_the_same_commit_or_an_incomplete_run(night):
     assert not night.calls
 
 
+@pytest.mark.parametrize(("diagnosis", "searches"), [("flaky", 0), ("host", 0), ("model", 1)])
+def test_only_what_a_commit_may_have_caused_is_bisected(night, diagnosis, searches):
+    assert night(failure("a.py::t", None, diagnosis=diagnosis)).failed
+    assert len(night.calls) == searches
+
+
+def test_a_checkout_that_is_not_trusted_is_not_bisected(night):
+    job = night(failure("a.py::t", None), inputs={"trusted": "false"})
+    assert (job.outputs["status"], night.calls) == ("failed", [])
+    assert "A checkout that is not trusted is not bisected." in job.messages("notice")
+
+
 def test_it_needs_a_baseline(act):
     job = act({"bisect": "true"})
     assert job.pytest is None
