@@ -286,9 +286,8 @@ class Run:
         """A host for rechecks is rented only once no entry needs the money for its tests."""
         idle = [entry for entry in self._going() if not entry.shards.open_slots()]
         are_all_idle = len(idle) == len(self._going())
+        peers = [entry.shards for entry in self.entries.values()]
         for entry in idle:
-            profile = entry.variant.profile
-            peers = [each.shards for key, each in self.entries.items() if key.profile == profile]
             failures = entry.shards.to_recheck_elsewhere(peers)
             if not failures:
                 entry.end()

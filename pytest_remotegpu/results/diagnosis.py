@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
 
-from .model import FAILING, Entry, Report, is_own_result, label, model_key
+from .model import Entry, Report, is_own_result, label, model_key
 
 # By the key in a run report.
 WORDS = {
@@ -21,8 +20,10 @@ WORDS = {
 NOT_THE_CODE = ("host", "flaky", "flaky or host")
 
 
-def _diagnosis(entry: Entry, peers: Sequence[Entry]) -> str | None:
-    """`peers` are the test's results on the other models of a matrix."""
+def _diagnosis(
+    entry: Entry, fails_on_other_hosts: bool, passes_on_other_models: bool
+) -> str | None:
+    """The two flags tell of the test's results in the other entries of a matrix."""
     rechecks = entry.get("rechecks") or []
     here = [each["passed"] for each in rechecks if each["same_host"]]
     elsewhere = [each for each in rechecks if not each["same_host"]]
@@ -35,8 +36,7 @@ def _diagnosis(entry: Entry, peers: Sequence[Entry]) -> str | None:
             model_key(each.get("gpu")) == model_key(entry.get("gpu")) for each in passes
         )
         return "host" if is_same_model else "host or model"
-    passes_on_other_models = any(each["outcome"] == "passed" for each in peers)
-    if elsewhere or any(each["outcome"] in FAILING for each in peers):
+    if elsewhere or fails_on_other_hosts:
         return "model" if passes_on_other_models else "everywhere"
     if here:
         return "host or model" if passes_on_other_models else "repeats"
@@ -47,12 +47,15 @@ def add_diagnoses(report: Report) -> None:
     """Give each of the report's `new_failures` its `diagnosis`, where anything is known."""
     new = {label(each): each for each in report["regressions"]["new_failures"]}
     nodeids = {each["nodeid"] for each in new.values()}
-    results: defaultdict[tuple[str, str | None], list[Entry]] = defaultdict(list)
+    host_of = {each["id"]: each.get("host") for each in report["machines"]}
+    results: defaultdict[str, list[Entry]] = defaultdict(list)
     for entry in report["tests"]:
         if entry["nodeid"] in nodeids and is_own_result(entry):
-            results[entry["nodeid"], entry.get("profile")].append(entry)
+            results[entry["nodeid"]].append(entry)
     for entries in results.values():
-        for entry in entries:
-            peers = [each for each in entries if each.get("model") != entry.get("model")]
-            if label(entry) in new and (found := _diagnosis(entry, peers)):
+        failures = [each for each in entries if label(each) in new]
+        hosts = {host_of.get(each.get("machine") or "") for each in failures}
+        passes_under = {each.get("profile") for each in entries if each["outcome"] == "passed"}
+        for entry in failures:
+            if found := _diagnosis(entry, len(hosts) > 1, entry.get("profile") in passes_under):
                 new[label(entry)]["diagnosis"] = found

@@ -14,6 +14,14 @@ RECHECKS = {
 }
 
 
+def diagnosis_of(*entries):
+    """That of the first."""
+    new = [{**each} for each in entries if each["outcome"] == "failed" and not each.get("known")]
+    machines = [{"id": f"m{n}", "host": host} for n, host in enumerate("aba")]
+    add_diagnoses(report(*entries, machines=machines, regressions={"new_failures": new}))
+    return new[0].get("diagnosis")
+
+
 @pytest.mark.parametrize(
     ("rechecks", "on_other_models", "diagnosis"),
     [
@@ -33,9 +41,20 @@ RECHECKS = {
 )
 def test_diagnoses(rechecks, on_other_models, diagnosis):
     own = entry("a.py::t", "failed", model="T4", gpu="T4", rechecks=[RECHECKS[k] for k in rechecks])
-    peers = [entry("a.py::t", word, model=f"M{n}") for n, word in enumerate(on_other_models)]
-    change = {"nodeid": "a.py::t", "model": "T4"}
-    other_profile = entry("a.py::t", model="L4", profile="old")
-    add_diagnoses({**report(own, *peers, other_profile), "regressions": {"new_failures": [change]}})
-    assert change.get("diagnosis") == diagnosis
+    peers = [
+        entry("a.py::t", word, model=f"M{n}", machine="m1")
+        for n, word in enumerate(on_other_models)
+    ]
+    assert diagnosis_of(own, *peers, entry("a.py::t", model="L4", profile="old")) == diagnosis
     assert diagnosis is None or diagnosis in WORDS
+
+
+@pytest.mark.parametrize(
+    ("other", "diagnosis"),
+    [({}, "everywhere"), ({"known": True}, "repeats"), ({"machine": "m2"}, "repeats")],
+    ids=["new", "known", "on the same host"],
+)
+def test_a_failure_under_another_profile(other, diagnosis):
+    own = entry("a.py::t", "failed", profile="new", rechecks=[RECHECKS["fails here"]])
+    peer = {**entry("a.py::t", "failed", profile="old", machine="m1"), **other}
+    assert diagnosis_of(own, peer) == diagnosis

@@ -346,7 +346,7 @@ class LiveShards(Shards):
             text = f"Too little is left of the {limit} to try {what} on another host."
             self.actions.append(Notice(text, warning=True))
             return
-        self.actions.append(Notice(f"Looking for another host, to try {what} there.", warning=True))
+        self.actions.append(Notice(f"Looking for another host for {what}.", warning=True))
         for failure in failures:
             fleet.offers.avoid(failure.machine.offer)
         for slot in (self.slots[machine.slot] for machine in machines):

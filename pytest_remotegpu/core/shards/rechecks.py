@@ -101,7 +101,7 @@ class Rechecks:
         return units
 
     def lacking_a_host(self, others: Collection[Rechecks]) -> list[Failure]:
-        """Those that only one host has run. `others` are of the entries with the same profile."""
+        """Those that only one host has run. `others` are of all entries of the matrix."""
         hosts = defaultdict(set)
         for failure in (each for rechecks in others for each in rechecks.failures.values()):
             hosts[failure.done.item.nodeid].add(failure.machine.offer.host)
