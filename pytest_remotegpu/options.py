@@ -312,3 +312,5 @@ NOT_FOR_BISECTING = (
     *("matrix", "matrix-profiles", "shards", "keep", "baseline", "report", "artifacts"),
     *("sync-back", "cache", "dry-run", "detach", "repo", "ref"),
 )
+# The default of `reruns` there, since one flaky failure would blame the wrong commit.
+RERUNS_FOR_BISECTING = 1

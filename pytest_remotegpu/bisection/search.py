@@ -215,7 +215,7 @@ def bisect(
     def tester(commit: str, why: str) -> Step:
         say(f"Testing {commit[:7]} ({why}): {checkout.describe(commit)['subject']}")
         step = steps.test(commit)
-        for line in (*steps.losses, _in_brief(step)):
+        for line in (*steps.notes, _in_brief(step)):
             say(f"  {line}")
         return step
 

@@ -24,7 +24,7 @@ from ..engine.reap import destroy_confirmed, end_machines, find_machines, reap_k
 from ..engine.signals import Signals
 from ..errors import INCOMPLETE, USAGE, ProviderError, RemoteGpuError, UsageError
 from ..job.source import choose_link
-from ..options import NOT_FOR_BISECTING, SETTINGS, takes_value
+from ..options import NOT_FOR_BISECTING, RERUNS_FOR_BISECTING, SETTINGS, takes_value
 from ..project.metadata import nearest_project
 from ..providers.base import Provider, retrying
 from ..registry import all_settings
@@ -131,7 +131,7 @@ class Steps:
         self.purse = Purse(settings.budget - spent.dollars)
         self.count = 0
         # What happened to machines in the latest step, and why some may still be billing.
-        self.losses: list[str] = []
+        self.notes: list[str] = []
         self._has_lost_track = False
         self._process: subprocess.Popen[bytes] | None = None
         self.signals = Signals()
@@ -141,7 +141,7 @@ class Steps:
     def _settings_for_steps(self, root: Path) -> dict[str, Any]:
         """Today's settings hold for every commit, since an old one may have others, or none."""
         settings, known = self._settings, all_settings(self._settings.provider)
-        table: dict[str, Any] = {"reruns": 1}
+        table: dict[str, Any] = {"reruns": RERUNS_FOR_BISECTING}
         for name, value in settings.given().items():
             stays_in_variable = (
                 known[name].secret and settings.origins[name] == known[name].variable
@@ -175,7 +175,7 @@ class Steps:
 
     def test(self, commit: str) -> Step:
         self._check_limits()
-        self.losses = []
+        self.notes = []
         try:
             self._checkout.switch_to(commit)
         except CheckoutFailed as error:
@@ -272,11 +272,15 @@ class Steps:
         return {name: value for name, value in os.environ.items() if name not in hidden}
 
     def _note_machines(self, report: Report) -> None:
+        earlier = {None, *self.purse.instances}
         self.purse.add(report, time.monotonic())
         for machine in report["machines"]:
+            if machine.get("instance") not in earlier and machine["price_per_hour"]:
+                gpu, price = machine.get("gpu"), dollars(machine["price_per_hour"])
+                self.notes.append(f"Rented a machine ({gpu}, {price}/h)")
             reason = EndReason.from_report(machine["fate"])
             if reason is EndReason.LOST:
-                self.losses.append(f"The machine was {one_line(machine['fate'])}")
+                self.notes.append(f"The machine was {one_line(machine['fate'])}")
             self._has_lost_track |= not machine["gone"] and reason is not EndReason.KEPT
 
     def close(self) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import json
 import os
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import INCOMPLETE, UsageError
-from ..options import NOT_FOR_BISECTING
+from ..options import NOT_FOR_BISECTING, RERUNS_FOR_BISECTING, SETTINGS
 from ..registry import all_settings
 from .commands import add_command
 
@@ -28,6 +29,9 @@ def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "bisect", text, _bisect, *settings, json=True)
     parser.add_argument("--good", required=True, metavar="REV", help="a commit where they pass")
     parser.add_argument("--bad", default="HEAD", metavar="REV", help="one where they fail (HEAD)")
+    reruns = dataclasses.replace(SETTINGS["reruns"], default=str(RERUNS_FOR_BISECTING))
+    parser.add_argument("--reruns", reruns.option, **reruns.argument_spec())
+    parser.usage = "%(prog)s --good REV [--bad REV] [--json] [SETTINGS] [-- PYTEST-ARGS]"
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="-- PYTEST-ARGS")
 
 

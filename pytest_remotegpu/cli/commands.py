@@ -42,9 +42,9 @@ def add_command(
     # With "resolve", a command's own option wins over the short form of a provider's setting.
     parser = commands.add_parser(name, help=text, description=text, conflict_handler="resolve")
     parser.set_defaults(run=run)
-    known = all_settings()
+    known, group = all_settings(), parser.add_argument_group("settings")
     for setting in (known[name] for name in settings):
-        parser.add_argument(f"--{setting.name}", setting.option, **setting.argument_spec())
+        group.add_argument(f"--{setting.name}", setting.option, **setting.argument_spec())
     if json:
         parser.add_argument("--json", action="store_true", help="print JSON")
     return parser

@@ -41,6 +41,7 @@ def test_one_machine_finds_the_commit(project, sim):
         assert text in result.output
     assert "Change 1\n  `install` failed" in result.output
     assert "4 steps on 1 machine" in result.output
+    assert result.output.count("Rented a machine (RTX ") == 1
     assert (len(sim.instances), sim.billing()) == (1, [])
     assert before == (project.git("status", "--porcelain"), project.git("reflog"))
     assert not list(project.base.glob("tmp/remotegpu-*")) + list(project.base.rglob("machine.json"))
