@@ -7,6 +7,7 @@ commits. It keeps its machine, where the provider can, and the next step takes t
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -44,6 +45,8 @@ _RUN = (
     "import sys; sys.path[:] = filter(None, sys.path); "
     "from pytest_remotegpu.cli import main; sys.exit(main())"
 )
+# An error in pytest's arguments, between its usage line and paths of the temporary folder.
+_USAGE_ERROR = re.compile(r"(?s)^usage: .*?: error: (.*?)(\n +(inifile|rootdir): [^\n]*)+")
 
 
 class CannotGoOn(RemoteGpuError):
@@ -201,7 +204,7 @@ class Steps:
 
     def _trouble(self, report: Report, output: str, tests: dict[str, Entry]) -> str:
         """What is wrong with the commit itself. Raises if something else has cut the run short."""
-        problems = [each for each in report["problems"] if each.strip()]
+        problems = [_USAGE_ERROR.sub(r"\1.", each) for each in report["problems"] if each.strip()]
         cause = one_line(problems[0] if problems else output.strip().rpartition("\n")[2])
         # A count of what did not run says nothing here.
         cause = cause.partition(" did not run: ")[2] or cause

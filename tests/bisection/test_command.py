@@ -125,6 +125,15 @@ def test_refusals(project, monkeypatch, capsys, args, reason):
     assert reason in capsys.readouterr().err
 
 
+@pytest.mark.slow
+def test_an_option_that_pytest_refuses(project):
+    history(project, {})
+    result = bisect(project, "--provider=local", "--good=HEAD~", "--", "--bogus")
+    assert result.code == 4, result
+    assert "the bad end: unrecognized arguments: --bogus." in result.output
+    assert "rootdir" not in result.output
+
+
 def test_the_checkout_has_submodules_and_included_files(project, tmp_path):
     library = tmp_path / "library"
     project.git("init", "-q", library)
