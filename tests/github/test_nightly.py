@@ -62,6 +62,7 @@ def test_five_nights_over_thirty_commits(project, sim, repository):
     for job in nights[2:4]:
         link = f'/commit/{commits[16]}"><code>{commits[16][:7]}</code></a>'
         assert f"{link} <code>Change &lt;16&gt;</code> (Test)" in job.summary, job
+        assert "broken: failed on every host" in job.summary
         assert "It broke <code>test_it.py::test_kernel</code>" in job.summary
         assert f"{commits[16][:7]} (Test: Change <16>) broke" in job.messages("notice")[-1]
     third, fourth = (job.report["bisection"] for job in nights[2:4])
