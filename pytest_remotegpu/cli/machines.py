@@ -119,7 +119,7 @@ def reap(provider: Provider, options: argparse.Namespace) -> int:
         raise UsageError("--kept= names no folder. For all kept machines, leave out the `=`.")
     if options.label is not None and not options.label.strip():
         raise UsageError("--label is empty. To destroy all of this tool's machines, use --all.")
-    machines = find_machines(provider)
+    machines, root = find_machines(provider), None
     if options.label:
         chosen = [found for found in machines if found.label.text == options.label.strip()]
     elif isinstance(options.kept, str) and not options.all:
@@ -140,14 +140,20 @@ def reap(provider: Provider, options: argparse.Namespace) -> int:
         for found in chosen
     ]
     columns = {**_MACHINE_COLUMNS, "result": ("Result", str)}
-    print_listing(rows, columns, options.json, _nothing(provider, "Nothing to destroy"))
+    words = (
+        f"No machine is kept for a project whose root is {root}" if root else "Nothing to destroy"
+    )
+    print_listing(rows, columns, options.json, _nothing(provider, words))
     if len(machines) > len(chosen) and not options.json and not options.label:
         spared = count(len(machines) - len(chosen), "machine")
         listing = _command("ps", provider)
-        print(f"Spared {spared} whose run may be alive, or has kept it; see {listing}.")
+        whose = "of other runs or projects" if root else "whose run may be alive, or has kept it"
+        print(f"Spared {spared} {whose}; see {listing}.")
     if left and not options.dry_run:
         ids = ", ".join(each.id for each in left)
-        advice = f"Run {_command('reap', provider)} again, or end them at the provider."
+        is_plain = not (options.kept or options.all or options.label)
+        again = _command("reap", provider) if is_plain else "this command"
+        advice = f"Run {again} again, or end them at the provider."
         print(f"remotegpu: not confirmed destroyed: {ids}. {advice}", file=sys.stderr)
         return INCOMPLETE
     return 0

@@ -213,6 +213,8 @@ def test_the_hint_ends_only_this_projects_machines(project, sim):
         command = (SCRIPTS / "pytest", *project.load, *KEEP, "--remote-gpu-root=.")
         result = project.spawn("env", "-C", name, *command).finish()
         hints += re.findall("`remotegpu (reap .*)` ends that", result.output)
+    above = project.remotegpu("reap", "--kept=.")
+    assert f"No machine is kept for a project whose root is {project.path} " in above.output
     assert project.remotegpu(*shlex.split(hints[0])).code == 0
     assert sim.billing() == sim.instances[1:] != []
 
