@@ -5,7 +5,6 @@ from hypothesis import HealthCheck, settings
 
 from pytest_remotegpu import registry
 from tests.harness import LOGS, PROVIDER_URLS, Project, slow_case
-from tests.simulators.vast import Image, VastSimulator
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[*HealthCheck]
@@ -65,12 +64,17 @@ def images(tmp_path_factory):
 
 @pytest.fixture
 def image(images):
+    # The simulators cannot be imported on Windows.
+    from tests.simulators.vast import Image
+
     return Image(images)
 
 
 @pytest.fixture
 def sim(project, image):
     """A simulated Vast account, at which the project's runs are aimed."""
+    from tests.simulators.vast import VastSimulator
+
     with VastSimulator(project.base / "vast", image=image) as simulator:
         path = project.environment["PATH"]
         project.environment.update(simulator.env(), REMOTE_GPU_POLL="0.2")
