@@ -161,5 +161,6 @@ def _pipenv(file: Path) -> Environment:
         for section in ("default", "develop")
         for name, entry in table(lock, section).items()
     ]
-    command = f"{_NEW_VENV} && pipenv sync --dev"
+    # `sync` alone would install a stale lock without a word.
+    command = f"{_NEW_VENV} && pipenv verify && pipenv sync --dev"
     return Environment("pipenv", file, command, packages=packages, installs_project=False)

@@ -80,6 +80,14 @@ def test_the_locked_version_is_tested(project, sim, run_here, lock, lock_again, 
     assert_green(project.pytest(*SSH), install)
 
 
+def test_a_stale_pipfile_lock_is_not_tested(project, sim, run_here):
+    project.write({"Pipfile": PIPFILE.format("==1.15.0")}, test_a="def test_a(): pass")
+    run_here("pipenv lock")
+    project.write({"Pipfile": PIPFILE.format("==1.16.0")})
+    result = project.pytest(*SSH)
+    assert (result.code, "out-of-date" in result.output) == (3, True), result
+
+
 IN_CONDA = """
     import library, os, six, sys
     def test_a():

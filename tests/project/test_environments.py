@@ -232,7 +232,7 @@ LOCKED = "".join(f'[[package]]\nname = "{name}"\nversion = "1.0"\n' for name in 
         ),
         (
             {"Pipfile": "", "Pipfile.lock": '{"default": {"x": {"version": "==1.0"}}}'},
-            f"pipenv sync --dev && {UV_PIP} -e '.[gpu]' z",
+            f"pipenv verify && pipenv sync --dev && {UV_PIP} -e '.[gpu]' z",
             "pipenv",
         ),
     ],
