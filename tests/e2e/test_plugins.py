@@ -10,6 +10,7 @@ import pytest
 from scripts.compare_suites import outcomes
 from scripts.plugins import PLUGINS
 from tests.e2e.suites import passing, tally
+from tests.e2e.test_gpu_sharing import meeting
 from tests.e2e.test_several_workers import TWO_SHARDS, TWO_WORKERS, until_shared
 from tests.simulators.vast import Image
 
@@ -193,19 +194,28 @@ def test_markup_from_a_machine_stays_text_in_the_html_report(project):
 SNAPSHOTS = "(n, snapshot):\n    assert n == snapshot"
 
 
-@pytest.mark.parametrize("update", [("--snapshot-update",), pytest.param((), marks=slow)])
-def test_syrupy_deletes_no_snapshot_of_a_file_that_is_split(project, update):
+def test_syrupy_finds_no_unused_snapshot_in_a_file_that_is_split(project):
     source = until_shared(project).replace("(n):", SNAPSHOTS)
     project.write(test_a=source.replace("0.3 *", "0 *"))
     assert project.pytest(*load("syrupy"), "--snapshot-update").code == 0
-    before = (snapshots := project.path / "__snapshots__/test_a.ambr").read_text()
     project.write(test_a=source)
     for noted in (project.base / "sharing").iterdir():
         noted.unlink()
-    result = project.local(*load("syrupy"), *update, *TWO_WORKERS)
+    result = project.local(*load("syrupy"), *TWO_WORKERS)
     assert (result.code, result.totals) == (0, {"passed": 200}), result
     assert len(list((project.base / "sharing").iterdir())) > 1
-    assert snapshots.read_text() == before
+
+
+def test_syrupy_deletes_no_snapshot_of_another_worker(project):
+    source = "def test_it(snapshot):\n    assert 1 == snapshot\n    {}"
+    project.write(test_a=source.format(""), test_b=source.format(""))
+    assert project.pytest(*load("syrupy"), "--snapshot-update").code == 0
+    before = {path: path.read_text() for path in project.path.glob("__snapshots__/*.ambr")}
+    together = source.format(meeting(project.base, "both"))
+    project.write(test_a=together, test_b=together)
+    result = project.local(*load("syrupy"), "--snapshot-update", *TWO_WORKERS)
+    assert (result.code, result.totals, len(before)) == (0, {"passed": 2}, 2), result
+    assert {path: path.read_text() for path in before} == before
 
 
 @slow

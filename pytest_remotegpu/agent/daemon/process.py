@@ -22,6 +22,9 @@ from ...protocol.spec import Job
 _SITE = __file__.rpartition("/remotegpu_agent/")[0]
 _LONGEST_LINE = 1 << 16
 _TAIL_BYTES = 16_000
+# A machine that shuts down ends its processes in any order. The daemon waits this long for its own
+# turn before it blames a test, or itself, for a death.
+SHUTDOWN_S = 2
 
 
 def tail_of(path: str) -> str:
@@ -144,9 +147,10 @@ class TestProcess:
         self.sources = [self.control.fileno(), self.pipe]
         self.pid = self.read_number()
 
-    def read_number(self) -> int:
+    def read_number(self, pause: float = 0) -> int:
         with contextlib.suppress(ValueError):
             return int(os.read(self.ending, 12))
+        time.sleep(pause)
         raise RuntimeError(f"the process that starts pytest has died:\n{tail_of(self.server.log)}")
 
     def send(self, message: Begin | Batch) -> None:
@@ -183,7 +187,7 @@ class TestProcess:
                 if source != ending:
                     self.read_from(source)
                 else:
-                    self.code = self.read_number()
+                    self.code = self.read_number(SHUTDOWN_S)
                     deadline = time.monotonic() + 5
 
     def read_from(self, source: int) -> None:

@@ -16,7 +16,7 @@ from ...protocol import events, runner
 from ...protocol.events import Report
 from ...protocol.ids import digest, to_ranges
 from ...protocol.runner import describe_exit
-from .process import ForkServer, TestProcess
+from .process import SHUTDOWN_S, ForkServer, TestProcess
 
 if TYPE_CHECKING:
     from .timeouts import ImportWatch
@@ -264,7 +264,7 @@ class Session:
 
             hang = describe_hang(process, self.supervisor.job["test_timeout"])
         elif process.code == -signal.SIGTERM:
-            time.sleep(2)  # If the whole machine is being shut down, the test is not to blame.
+            time.sleep(SHUTDOWN_S)
         crash = self._crash_report("call", "", *hang)
         crash["ms"] = round((time.monotonic() - began) * 1000)
         process.kill_all()
