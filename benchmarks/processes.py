@@ -12,9 +12,9 @@ import sys
 import time
 from functools import partial
 
-from benchmarks.timing import Figure, table
+from benchmarks.timing import table
 from scripts.suites import download
-from tests.harness import LOCAL, SSH
+from tests.harness import LOCAL
 from tests.simulators.vast import Image, VastSimulator, make_offer
 
 TWO_WORKERS = (*LOCAL, "--remote-gpu-shards=1", "--remote-gpu-workers=2")
@@ -164,8 +164,10 @@ def more_itertools(bench):
     yield _against_xdist(bench.side_by_side(contenders))
 
 
-def _at_scale(bench, files, tests):
-    bench.project.write(_trivial(files, tests))
+def large(bench):
+    """100,000 trivial tests in 1,000 files."""
+    tests = 100_000
+    bench.project.write(_trivial(1000, tests))
     runners = {"xdist": ["-n2"], "remotegpu": TWO_WORKERS}
     figures = bench.side_by_side(
         {n: partial(_first_run, bench, tests, a) for n, a in runners.items()}
@@ -178,17 +180,14 @@ def _at_scale(bench, files, tests):
         ]
         for name, f in figures.items()
     ]
-    return table(["Runner", "Time", "x xdist", "Memory", "x xdist"], rows)
-
-
-def large(bench):
-    """100,000 trivial tests in 1,000 files."""
-    yield _at_scale(bench, 1000, 100_000)
+    yield table(["Runner", "Time", "x xdist", "Memory", "x xdist"], rows)
 
 
 def larger(bench):
-    """300,000 trivial tests in 3,000 files."""
-    yield _at_scale(bench, 3000, 300_000)
+    """300,000 trivial tests in 3,000 files, to see that time and memory grow in proportion."""
+    bench.project.write(_trivial(3000, 300_000))
+    (figure,) = bench.side_by_side({"": partial(_first_run, bench, 300_000, TWO_WORKERS)}).values()
+    yield f"{figure.seconds:.1f} s and {figure.megabytes:.0f} MB."
 
 
 def switched_off(bench):
@@ -215,26 +214,6 @@ def switched_off(bench):
     yield f"Packages that it adds: {', '.join(sorted(imported))}."
 
 
-def warm(bench):
-    """Edit one of 10 files, and run again on the kept machine."""
-    bench.project.write(_trivial(10, 100))
-    keep = (*SSH, "--remote-gpu-keep=10m", "--remote-gpu-shards=1", "-v")
-
-    def first_result():
-        bench.project.write({"10x100/test_0000.py": f"def test_it(): assert {time.time()}"})
-        began, run = time.monotonic(), bench.start(*keep)
-        run.wait_for(lambda: " PASSED" in run.output)
-        seconds = time.monotonic() - began
-        assert run.finish().code == 0
-        return Figure(seconds, 0)
-
-    with simulated_vast(bench) as simulator:
-        first_result()
-        (figure,) = bench.side_by_side({"": first_result}).values()
-        assert len(simulator.instances) == 1
-    yield f"First result {figure.seconds:.1f} s after the command."
-
-
 BENCHMARKS = {
     each.__name__.replace("_", "-"): each
     for each in (
@@ -247,6 +226,5 @@ BENCHMARKS = {
         large,
         larger,
         switched_off,
-        warm,
     )
 }
