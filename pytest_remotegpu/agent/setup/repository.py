@@ -61,13 +61,12 @@ def _restore(folder: Path, snapshot: Any, pack: Path, environment: dict[str, str
     (folder / ".git/HEAD").write_text(f"ref: {branch}\n" if branch else f"{head}\n")
 
     # `git add` stores the content of each uploaded file, which the snapshot leaves out.
-    scratch = str(folder / ".git/scratch-index")
-    git("read-tree", "HEAD", GIT_INDEX_FILE=scratch)
+    git("read-tree", "HEAD")
     # Files above that threshold go into one pack, which spares the disk a new file for each.
     quickly = ("-c", "core.compression=0", "-c", "core.bigFileThreshold=1")
-    git(*quickly, "add", "--update", GIT_INDEX_FILE=scratch)
-    os.remove(scratch)
-    git("read-tree", "HEAD")
+    git(*quickly, "add", "--update")
+    # This keeps what the index has learnt of the unchanged files, so they are not read again.
+    git("read-tree", "--reset", "HEAD")
     git(
         "update-index",
         "-z",
