@@ -31,7 +31,9 @@ TESTS = {
     "cases": Part("@pytest.mark.parametrize('x', [1, 'a b', 'c::d', 1])\ndef test_{n}(x): pass", 2),
     "no cases": Part("@pytest.mark.parametrize('x', [])\ndef test_{n}(x): pass", 0.3),
     "unstable ids": Part(
-        "@pytest.mark.parametrize('x', range(3), ids=lambda _: f'0x{{os.urandom(6).hex()}}')\n"
+        # Without a 3, or `-k 'not 3'` would select other cases in each run of plain pytest too.
+        "def address(_): return '0x' + os.urandom(6).hex().replace('3', '4')\n"
+        "@pytest.mark.parametrize('x', range(3), ids=address)\n"
         "def test_{n}(x): pass"
     ),
     "class": Part("class Test{n}:\n    def test_a(self): pass\n    def test_b(self): pass", 2),
