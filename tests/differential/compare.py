@@ -104,7 +104,9 @@ def several_workers_differ(made, plain, ours):
     may_stop = (ours.code or "INTERNALERROR" in plain.output) and "stops" in made.traits
     if (missing := plain.ids - ours.ids) and not (may_stop or "whole" in made.traits):
         yield f"no result for {sorted(missing)}"
-    if "stops" not in made.traits and plain.results and (extra := ours.ids - plain.ids):
+    # Where plain pytest has stopped early, other workers may have run later tests by then.
+    has_stopped = "stops" in made.traits or "INTERNALERROR" in plain.output
+    if not has_stopped and plain.results and (extra := ours.ids - plain.ids):
         yield f"more results than in plain pytest: {sorted(extra)}"
 
 
