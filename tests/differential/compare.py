@@ -105,7 +105,8 @@ def several_workers_differ(made, plain, ours):
     if (missing := plain.ids - ours.ids) and not (may_stop or "whole" in made.traits):
         yield f"no result for {sorted(missing)}"
     # Where plain pytest has stopped early, other workers may have run later tests by then.
-    has_stopped = "stops" in made.traits or "INTERNALERROR" in plain.output
+    both_broke = "INTERNALERROR" in plain.output and "had an internal error" in ours.output
+    has_stopped = "stops" in made.traits or both_broke
     if not has_stopped and plain.results and (extra := ours.ids - plain.ids):
         yield f"more results than in plain pytest: {sorted(extra)}"
 
