@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import shlex
 from collections.abc import Sequence
 
@@ -48,10 +47,9 @@ def pip_commands(selection: Selection, added: Sequence[str], tool: str = PIP) ->
 def _torch_build_requirements(selection: Selection, added: Sequence[str]) -> list[str]:
     """What must be installed first if the project builds against torch, else nothing."""
     project = selection.project
-    names = names_in(project.build_requirements)
-    imports_torch = re.search(r"cpp_extension|^import torch", project.setup_py.text, re.M)
-    if "torch" not in names and not imports_torch:
+    if not project.builds_against_torch:
         return []
+    names = names_in(project.build_requirements)
     at_run_time = [*selection.requirements(), *parse_requirements(added)]
     torch = [f"torch{each.specifier}" for each in at_run_time if each.name == "torch"] or ["torch"]
     tools = [name for name in ("setuptools", "wheel", "ninja") if name not in names]

@@ -160,6 +160,11 @@ class Project:
         return [*declared, *self.setup_argument("setup_requires")]
 
     @property
+    def builds_against_torch(self) -> bool:
+        imports_torch = re.search(r"cpp_extension|^import torch", self.setup_py.text, re.M)
+        return bool(imports_torch) or "torch" in names_in(self.build_requirements)
+
+    @property
     def is_package(self) -> bool:
         """An application may have a `[project]` table, and nothing that could be built."""
         tools = table(self.pyproject, "tool")

@@ -17,6 +17,7 @@ from .git import git
 from .interpreter import Interpreter, choose_interpreter
 from .metadata import Project, names_in, nearest_project, parse_requirements
 from .selection import Selection, select
+from .toolkit import toolkit_use
 from .tools import tools_command
 from .versions import needs_git, version_variables
 from .workload import ImageChoice
@@ -104,7 +105,7 @@ class _Detection:
         self.declared = [*self.selection.requirements(), *parse_requirements(settings.with_)]
         self.packages = self.environment.packages if self.environment else []
         lines = [*self.selection.lines(), *settings.with_]
-        self.image = ImageChoice(lines, pythons, settings, provider)
+        self.image = ImageChoice(lines, pythons, settings, provider, toolkit_use(project, settings))
         downloads = self.image.downloads_torch and not self.packages
         self.cpu_builds = checks.cpu_builds(self.selection, self.environment, downloads)
         # The requirements in `with` that take the place of those builds.

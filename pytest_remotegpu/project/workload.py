@@ -20,6 +20,7 @@ from .environments import Environment
 from .frameworks import TORCH_FAMILY, asks_for_cuda_13, torch_conflict
 from .locks import Locked, locked_cuda
 from .metadata import parse_requirements
+from .toolkit import ToolkitUse
 
 _PIN_IN_A_COMMAND = re.compile(r"\btorch(?:vision|audio)?==[\w.+*]+")
 # In a local version, in the URL of one of PyTorch's indexes, or as uv's `--torch-backend`.
@@ -28,10 +29,15 @@ _NAMED_BUILD = re.compile(r"(?:\+|whl/(?:nightly/)?|backend[= ])cu1\d\d\b", re.I
 
 class ImageChoice:
     def __init__(
-        self, lines: Sequence[str], pythons: Sequence[str], settings: Settings, provider: Provider
+        self,
+        lines: Sequence[str],
+        pythons: Sequence[str],
+        settings: Settings,
+        provider: Provider,
+        toolkit: ToolkitUse,
     ) -> None:
         """`lines` are the project's requirements, with any options of pip's among them."""
-        self._pythons, self._settings = pythons, settings
+        self._pythons, self._settings, self._toolkit = pythons, settings, toolkit
         self._images = None if settings.image else provider.traits.images
         commands = " ".join([settings.install or "", *settings.env])
         self._declared = list(parse_requirements([*lines, *_PIN_IN_A_COMMAND.findall(commands)]))
@@ -52,6 +58,7 @@ class ImageChoice:
             image
             for image in (self._images.with_torch(self._pythons) if self._images else ())
             if image.torch
+            and not (image.is_slim and self._toolkit.links)
             and image.torch.cuda >= (self._cuda or 0)
             and not torch_conflict(self._declared, image.torch.full_version)
         ]
@@ -88,13 +95,21 @@ class ImageChoice:
             reason, image = f"the project {uses}", self._torch_image
             if may_use_torch:
                 cuda = 13.0 if image and (image.cuda or 0) >= 13 else cuda
-                return Workload(True, cuda, reason, image.name if image else None)
+                return Workload(True, cuda, self._explain(reason), image.name if image else None)
         if torch:
             cuda = max(cuda or 0, float(int(torch.cuda)))
+        # The agent can lend a compiler the headers in torch's packages only once those are there.
+        compiles = self._toolkit.links or self._toolkit.builds_against_torch
+        may_be_slim = bool(torch) and len(used) == 1 and not compiles
         base = self._images and self._images.without_torch(
-            cuda or self._settings.cuda, self._pythons, may_be_slim=bool(torch) and len(used) == 1
+            cuda or self._settings.cuda, self._pythons, may_be_slim
         )
-        return Workload(False, cuda, reason, base.name if base else None, torch)
+        return Workload(False, cuda, self._explain(reason), base.name if base else None, torch)
+
+    def _explain(self, reason: str) -> str:
+        has_a_choice = self._images and any(image.is_slim for image in self._images.table)
+        links = self._toolkit.links
+        return f"{reason}, and {links}" if links and has_a_choice else reason
 
     def _newest_torch(
         self, requirements: Sequence[Requirement], cuda: float | None

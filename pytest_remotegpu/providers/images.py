@@ -103,6 +103,21 @@ _VAST_TORCH = (
     ("2.13.0", 12.6, 12.9, 14),
     ("2.12.1", 12.6, 12.9, 14),
 )
+# The same with the whole toolkit and cuDNN.
+_VAST_WHOLE_TORCH = (
+    ("2.10.0", 12.8, "12.8.1", 14),
+    ("2.11.0", 12.8, "12.8.1", 14),
+    ("2.9.1", 12.8, "12.8.1", 14),
+    ("2.8.0", 12.8, "12.8.1", 13),
+    ("2.7.1", 12.8, "12.8.1", 13),
+    ("2.10.0", 13.0, "13.0.3", 14),
+    ("2.13.0", 13.0, "13.0.3", 14),
+    ("2.12.1", 13.0, "13.0.3", 14),
+    ("2.11.0", 13.0, "13.0.3", 14),
+    ("2.9.1", 13.0, "13.0.3", 14),
+    ("2.13.0", 12.6, "12.6.3", 14),
+    ("2.12.1", 12.6, "12.6.3", 14),
+)
 # Its images without torch, from configs/base-image.json: the tag, the toolkit, and the size in GB.
 # Each exists for Python 3.10 to 3.14.
 _VAST_BASES = (
@@ -110,8 +125,9 @@ _VAST_BASES = (
     ("cuda-12.8.1-cudnn-devel-ubuntu24.04-py3{}-2026-09-07", 12.8, 8.4),
     ("cuda-13.0.3-cudnn-devel-ubuntu24.04-py3{}-2026-09-07", 13.0, 8.4),
 )
-# The largest of the slim PyTorch images, by that repository's ADR 0021.
+# The largest PyTorch image of each kind, by that repository's ADR 0021.
 _VAST_TORCH_GB = 6.1
+_VAST_WHOLE_TORCH_GB = 12.2
 
 
 def _vast_images() -> Iterator[Image]:
@@ -120,6 +136,10 @@ def _vast_images() -> Iterator[Image]:
             tag = f"{version}-cu{cuda * 10:.0f}-cuda-{toolkit}-mini-py3{minor}-2026-08-21"
             torch = TorchBuild(version, cuda)
             yield Image(f"vastai/pytorch:{tag}", toolkit, f"3.{minor}", torch, _VAST_TORCH_GB, True)
+    for version, cuda, release, last in _VAST_WHOLE_TORCH:
+        for minor in range(10, last + 1):
+            name = f"vastai/pytorch:{version}-cuda-{release}-py3{minor}-24.04-2026-08-21"
+            yield Image(name, cuda, f"3.{minor}", TorchBuild(version, cuda), _VAST_WHOLE_TORCH_GB)
     for tag, toolkit, gb in _VAST_BASES:
         for minor in range(10, 15):
             name = f"vastai/base-image:{tag.format(minor)}"

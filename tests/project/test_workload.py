@@ -7,6 +7,7 @@ import re
 import pytest
 
 from pytest_remotegpu.errors import NoOffers
+from pytest_remotegpu.project.toolkit import ToolkitUse
 from pytest_remotegpu.project.workload import ImageChoice
 from pytest_remotegpu.providers import Workload, load_provider
 from pytest_remotegpu.providers.gpus import Flavor, offers_from
@@ -85,24 +86,31 @@ def admitted(provider):
 
 @pytest.mark.parametrize("capability", ["6.0", "7.5"])
 @pytest.mark.parametrize("name", ["vast", "runpod"])
-def test_every_combination_gets_only_hosts_that_can_run_it(name, capability):
+@pytest.mark.parametrize("links", ["", "setup.py uses cublas"])
+def test_every_combination_gets_only_hosts_that_can_run_it(name, capability, links):
+    toolkit_use = ToolkitUse(links)
     provider = provider_with(name, capability=capability, shards="1", retries="0")
     for pin, python in itertools.product([None, *PYPI], PYTHONS):
         last = {"3.9": "2.8.0", "3.10": "2.14.1"}.get(python, "2.16.0")
         if pin and list(PYPI).index(pin) > list(PYPI).index(last):
             continue  # There is no such wheel.
         choice = ImageChoice(
-            [f"torch=={pin}" if pin else "torch"], [python], provider.settings, provider
+            [f"torch=={pin}" if pin else "torch"],
+            [python],
+            provider.settings,
+            provider,
+            toolkit_use,
         )
         provider.prepare(choice.workload(["torch"], None, []))
         image, case = provider.image, (pin, python, provider.image)
 
+        assert not (links and "mini" in image), case
         toolkit = float(re.search(r"cuda[-:]?(\d+\.\d)", image)[1])
         found = re.search(r"pytorch:([\d.]+)-(?:cu(\d+))?", image)
         there = ON_VAST if name == "vast" else {("2.10.0", "3.12")}
         assert bool(found) == ((pin or "2.10.0", python) in there) != choice.downloads_torch, case
         if found:
-            torch, cuda = found[1], int(found[2] or 128) / 10
+            torch, cuda = found[1], int(found[2]) / 10 if found[2] else toolkit
             assert torch == (pin or torch), case
             assert name != "vast" or f"-py{python.replace('.', '')}-" in image, case
         else:
@@ -176,8 +184,70 @@ def test_from_a_projects_files(project, files, settings, image, driver, newest_g
 
 def test_a_gpu_that_the_torch_cannot_use_is_explained():
     provider = provider_with("runpod", type="5090")
-    choice = ImageChoice(["torch==2.7.1"], [], provider.settings, provider)
+    choice = ImageChoice(["torch==2.7.1"], [], provider.settings, provider, ToolkitUse())
     provider.prepare(choice.workload(["torch"], None, []))
     flavors = [Flavor("old", "RTX 3060", 1), Flavor("new", "RTX 5090", 1)]
     with pytest.raises(NoOffers, match=r"torch 2\.7 for CUDA 12\.6 runs on no GPU above"):
         offers_from(flavors, provider.settings, provider.platform.needs)
+
+
+def built_by(tool, files, dependencies=("torch",)):
+    return {**package(dependencies, f'[build-system]\nrequires = ["{tool}"]'), **files}
+
+
+EXTENSION = "from torch.utils.cpp_extension import CUDAExtension\nCUDAExtension('k', ['k.cu'], {})"
+LINKS = "target_link_libraries(k PUBLIC CUDA::cudart CUDA::cublasLt)"
+SLIM, WHOLE = "pytorch:2.10.0-cu128-cuda-12.9-mini-py312", "pytorch:2.10.0-cuda-12.8.1-py312-24.04-"
+
+
+@pytest.mark.parametrize(
+    ("files", "settings", "reason"),
+    [
+        (
+            built_by("scikit-build-core", {"CMakeLists.txt": LINKS}),
+            {},
+            "CMakeLists.txt uses cublas",
+        ),
+        (built_by("cmake", {"a/b/CMakeLists.txt": "${CUDA_CUFFT_LIBRARIES}"}), {}, "uses cufft"),
+        (built_by("cmake", {"cmake/torch.cmake": "find_package(Torch REQUIRED)"}), {}, "package"),
+        (built_by("meson-python", {"meson.build": "modules: ['curand']"}), {}, "uses curand"),
+        ({"setup.py": EXTENSION.format("libraries=['cusolver']")}, {}, "setup.py uses cusolver"),
+        ({"setup.py": EXTENSION.format("extra_link_args=['-lcudnn']")}, {}, "uses cudnn"),
+        ({"Makefile": "LIBS = -lcusparse"}, {"build": "make -j"}, "Makefile uses cusparse"),
+        ({}, {"build": "nvcc k.cu -lcublas"}, "`build` uses cublas"),
+    ],
+)
+def test_a_build_that_links_to_cudas_libraries_gets_the_whole_toolkit(
+    project, files, settings, reason
+):
+    recipe = detect(project, files, **settings)
+    assert WHOLE in recipe.image
+    assert reason in recipe.workload.reason
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"setup.py": EXTENSION.format("")},
+        {"setup.py": "setup(install_requires=['nvidia-cublas-cu12'])  # cublas\n# cublas"},
+        {"setup.py": "import torch; torch.backends.cudnn.version()"},
+        built_by("cmake", {"CMakeLists.txt": "target_link_libraries(k CUDA::cudart)"}),
+        # The install runs neither tool.
+        built_by("setuptools", {"Makefile": "-lcublas", "vendor/CMakeLists.txt": LINKS}),
+    ],
+)
+def test_other_builds_keep_the_slim_image(project, files):
+    assert SLIM in detect(project, files).image
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {**package(["torch<2.7"]), "setup.py": EXTENSION.format("")},
+        {**lock("2.7.1"), "setup.py": EXTENSION.format("")},
+        {**lock("2.7.1"), **package(["torch"], "[tool.uv]\nno-build-isolation-package = ['b']")},
+        built_by("cmake", {"CMakeLists.txt": LINKS}, ["torch<2.7"]),
+    ],
+)
+def test_a_build_in_the_install_that_brings_torch_gets_the_whole_toolkit(project, files):
+    assert "base-image:cuda-12.8.1-cudnn-devel" in detect(project, files).image

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
+from .. import cuda_libraries
 from ..records import Failed
 from .machine import BOOT_PHASES, Machine, Phase
 
@@ -64,6 +65,8 @@ def details_of(record: Failed) -> str:
     remedy = _REMEDIES.get(record.step, "")
     if DISK_IS_FULL.search(record.text):
         remedy = MORE_DISK
+    elif cuda_libraries.ONE_IS_MISSING.search(record.text):
+        remedy = cuda_libraries.REMEDY
     elif record.step in _DOWNLOADING_STEPS and _NETWORK_FAULT.search(record.text):
         remedy = _FOR_THE_NETWORK
     details = f"{record.text}\n{remedy}".strip()

@@ -1,4 +1,4 @@
-"""Names the setting that mends what tests missed on a machine: a module, file, variable or disk."""
+"""Names the setting that mends what tests missed on a machine, such as a module or a file."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
+from ...core import cuda_libraries
 from ...core.fleet.failures import DISK_IS_FULL, MORE_DISK
 from ...errors import UsageError
 from ...job.arguments import relative
@@ -95,6 +96,8 @@ class Missing:
         yield from job.unsent_variables.advice(names)
         if any(map(DISK_IS_FULL.search, self._messages)):
             yield f"A machine's disk is full. {MORE_DISK}"
+        if any(map(cuda_libraries.ONE_IS_MISSING.search, self._messages)):
+            yield cuda_libraries.REMEDY
 
     def _about_files(self) -> Iterator[str]:
         job, unsent = self._job, self._job.source.unsent

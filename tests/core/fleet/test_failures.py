@@ -36,6 +36,10 @@ def failure(output):
         ("Downloading six.whl\nERROR: THESE PACKAGES DO NOT MATCH THE HASHES", 2, "`with`"),
         ("Downloading six.whl\nERROR: ResolutionImpossible", 1, "`with`"),
         ("make: *** Error 1", 1, "`with`"),
+        ("k.cu:1:10: fatal error: cublas_v2.h: No such file or directory", 1, "whole toolkit"),
+        ("/usr/bin/ld: cannot find -lcusparse: No such file or directory", 1, "whole toolkit"),
+        ("links to:\n\n    CUDA::cublasLt\n\n  but the target was not found.", 1, "whole toolkit"),
+        ("k.cu:1:10: fatal error: mine.h: No such file or directory", 1, "`with`"),
         ("Downloading six.whl\n[Errno 28] No space left on device", 1, "Raise `disk`"),
     ],
 )
