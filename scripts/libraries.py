@@ -12,6 +12,8 @@ class Library(NamedTuple):
     # Variables that its own instructions tell the user to export.
     exported: tuple[str, ...] = ()
     needs_cuda_torch: bool = False
+    # The machines' Python, if the running one may be too old. uv must be able to find it.
+    python: str = ""
 
 
 LIBRARIES = {
@@ -40,5 +42,23 @@ LIBRARIES = {
         "1.14.1",
         "tests/test_gpu_aampdist.py tests/test_gpu_mpdist.py",
         stand_ins=("NUMBA_ENABLE_CUDASIM=1", "NUMBA_DISABLE_JIT=1"),
+    ),
+    "torchdtw": Library("0.4.2", "tests", python="3.12"),
+    "timm": Library(
+        "1.0.32", "tests/test_layers.py tests/test_scheduler.py", needs_cuda_torch=True
+    ),
+    "e3nn": Library("0.6.0", "tests/o3/irreps_test.py tests/o3/rotation_test.py"),
+    "pytorch-optimizer": Library(
+        "4.1.2", "tests/test_loss_functions.py tests/test_lr_schedulers.py"
+    ),
+    "chex": Library(
+        "0.1.92",
+        "chex/_src/dataclass_test.py chex/_src/dimensions_test.py",
+        stand_ins=("JAX_PLATFORMS=cpu",),
+    ),
+    "numpyro": Library(
+        "0.22.0",
+        "test/test_diagnostics.py test/test_optimizers.py",
+        stand_ins=("JAX_PLATFORMS=cpu",),
     ),
 }
