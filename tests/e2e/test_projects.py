@@ -328,6 +328,7 @@ def test_every_miss_names_its_remedy_once(project, sim):
         def test_installed_here(): import yaml
         def test_skip(): pytest.skip("Set RUN_SLOW to run it")
         def test_disk(): open("/dev/full", "wb", 0).write(b"x")
+        def test_jit(): raise RuntimeError("k.cu:1:10: fatal error: cublas_v2.h: No such file")
         """,
     )
     here = dict.fromkeys(("MY_BACKEND", "MY_TOKEN", "RUN_SLOW"), "hidden-value")
@@ -342,6 +343,7 @@ def test_every_miss_names_its_remedy_once(project, sim):
         "elsewhere/helper.py, which is not from a package index",
         'Add to [tool.remotegpu]: with = ["pyyaml"]',
         "Raise `disk`",
+        "whole toolkit",
     ):
         assert advice.count(words) == 1, result.output
     assert "hidden-value" not in result.output
