@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 
 from .environments import Environment
 from .metadata import names_in, parse_requirements
@@ -73,6 +74,14 @@ def environment_commands(
     # A build needs the environment's compilers.
     activate = [environment.activate] if environment.activate and rest else []
     return [environment.command, *activate, *rest]
+
+
+def leaving_out(requirements: Sequence[str], environment: Environment) -> Environment:
+    """Saves the download of locked packages that will be replaced. Only `uv sync` can do that."""
+    if not environment.command.startswith("uv sync"):
+        return environment
+    options = (f"--no-install-package={name}" for name in names_in(requirements))
+    return replace(environment, command=f"{environment.command} {shlex.join(options)}")
 
 
 def replacement_commands(torch: Sequence[str], environment: Environment | None) -> list[str]:

@@ -105,7 +105,8 @@ class _Detection:
         self.declared = [*self.selection.requirements(), *parse_requirements(settings.with_)]
         self.packages = self.environment.packages if self.environment else []
         lines = [*self.selection.lines(), *settings.with_]
-        self.image = ImageChoice(lines, pythons, settings, provider, toolkit_use(project, settings))
+        self.toolkit = toolkit_use(project, settings)
+        self.image = ImageChoice(lines, pythons, settings, provider, self.toolkit)
         downloads = self.image.downloads_torch and not self.packages
         self.cpu_builds = checks.cpu_builds(self.selection, self.environment, downloads)
         # The requirements in `with` that take the place of those builds.
@@ -158,6 +159,8 @@ class _Detection:
         before, after = self._cmake_settings(recipe), []
         if self.replacements:
             after = install.replacement_commands(self.replacements, environment)
+            if environment and not self.toolkit.builds_against_torch:
+                environment = install.leaving_out(self.replacements, environment)
         sources = selection.describe()
         if environment:
             commands = install.environment_commands(environment, selection, added)

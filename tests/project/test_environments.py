@@ -185,6 +185,10 @@ def test_a_lock_with_cpu_torch_is_refused_until_it_is_swapped(project, uv_lock):
         detect(project, {})
     assert detect(project, {}, check="").install == "uv sync"
     swapped = detect(project, {}, with_="torch==2.9.1").install
+    assert swapped.startswith("uv sync --no-install-package=torch && ")
+    extension = detect(project, {"setup.py": "import torch"}, with_="torch==2.9.1").install
+    assert extension.startswith("uv sync && ")
+    (project.path / "setup.py").unlink()
     assert swapped.endswith("--no-sources --python=.venv --reinstall-package=torch torch==2.9.1")
     uv_lock({"pyproject.toml": application(["torch"], sources.format("!=") + indexes(one="cpu"))})
     assert detect(project, {}).install == "uv sync"

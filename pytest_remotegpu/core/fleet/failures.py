@@ -37,6 +37,7 @@ _HOSTS_FOR_AN_UNKNOWN_FAULT = 2
 _NO_KERNEL = re.compile(
     "^.*(no kernel image is available|NO_BINARY_FOR_GPU|Unsupported gpu architecture).*", re.M
 )
+_ERROR_LINE = re.compile("^(?:error|ERROR|fatal): .*", re.M)
 _TORCH_IS_PINNED = (
     "That constraint keeps the image's torch. To have another, name its version in `with`."
 )
@@ -83,9 +84,11 @@ def lacks_kernels(machine: Machine, record: Failed) -> bool:
 
 
 def summary_of(record: Failed) -> str:
-    """The last line of a command's output, which stands above its exit status."""
+    """An installer's last error, or else the line of output above the command's exit status."""
     if found := _NO_KERNEL.search(record.text):
         return found[0][:200]  # torch prints several lines of general advice after this one.
+    if record.step in _DOWNLOADING_STEPS and (errors := _ERROR_LINE.findall(record.text)):
+        return str(errors[-1][:200])  # Causes and hints may follow it.
     lines = record.text.splitlines()
     return lines[-2] if len(lines) > 2 and lines[0].startswith("$ ") else record.text[-200:]
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pytest_remotegpu.core.fleet.failures import FailureClassifier, details_of
+from pytest_remotegpu.core.fleet.failures import FailureClassifier, details_of, summary_of
 from pytest_remotegpu.core.fleet.machine import Phase
 from pytest_remotegpu.core.model import Offer
 from pytest_remotegpu.core.records import Failed
@@ -48,6 +48,21 @@ def test_the_number_of_hosts_follows_the_output(output, hosts, remedy):
     causes = (classifier.cause_to_stop(machine(), record, [machine()]) for _ in range(9))
     assert len([*itertools.takewhile(lambda cause: not cause, causes)]) + 1 == hosts
     assert remedy in details_of(record).splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("output", "summary"),
+    [
+        (
+            "error: Failed to download `six`\n  cause: dns error\n\nhint: a needs it",
+            "error: Failed",
+        ),
+        ("ERROR: first\nERROR: last\n\n[notice] A new release of pip is available", "ERROR: last"),
+        ("Building\nmake: *** Error 1", "make: *** Error 1"),
+    ],
+)
+def test_a_failed_install_is_summed_up_by_its_error(output, summary):
+    assert summary_of(failure(output)).startswith(summary)
 
 
 def test_once_a_machine_has_installed_every_failure_is_the_hosts():
