@@ -165,7 +165,7 @@ def fill(project, name, options):
     """Puts a library's files into the project, and returns its description."""
     if not options.checkout:
         library = LIBRARIES[name]
-        download_release(name, library.version, project)
+        download_release(name, library.version, project, library.python)
         return library._replace(args=options.tests or library.args)
     shutil.rmtree(project.path)
     subprocess.run(["git", "clone", "-q", options.checkout, project.path], check=True)

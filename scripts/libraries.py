@@ -53,12 +53,12 @@ LIBRARIES = {
     ),
     "chex": Library(
         "0.1.92",
-        "chex/_src/dataclass_test.py chex/_src/dimensions_test.py",
+        "chex/_src/dataclass_test.py chex/_src/fake_test.py",
         stand_ins=("JAX_PLATFORMS=cpu",),
     ),
-    "numpyro": Library(
-        "0.22.0",
-        "test/test_diagnostics.py test/test_optimizers.py",
+    "blackjax": Library(
+        "1.7.1",
+        "tests/test_util.py tests/smc/test_resampling.py",
         stand_ins=("JAX_PLATFORMS=cpu",),
     ),
 }

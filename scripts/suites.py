@@ -57,9 +57,10 @@ def download(name, project):
     download_release(name, SUITES[name].version, project)
 
 
-def download_release(name, version, project):
+def download_release(name, version, project, python=""):
     """Unpacks a source distribution. uv finds it, since pip would build it to read its metadata."""
     resolve = [sys.executable, "-m", "uv", "pip", "compile", "-q", "--no-deps"]
+    resolve += [f"--python-version={python}"] if python else []
     lock = subprocess.check_output(
         [*resolve, "--format=pylock.toml", "-"], input=f"{name}=={version}", text=True
     )
