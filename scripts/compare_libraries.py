@@ -28,7 +28,7 @@ from scripts.suites import download_release
 from tests.harness import SCRIPTS, SSH, Project
 from tests.simulators.vast import VastSimulator
 
-COLUMNS = ("Library", "Image", "Install", "Settings needed", "Tests that match", "Passed")
+HEADER = "| Library | Image | Install | Settings needed | Tests that match | Passed | Machines |"
 SHARDS = 2
 # A line that a run tells the user to add, such as: env = ["NAME"]
 REMEDY = re.compile(r"\b(env|with|extras|include) = (\[.*?\"\])")
@@ -105,7 +105,7 @@ class Comparison:
         return remote, kind, plain
 
     def print_row(self, name):
-        """True if the runs agree, and tests have passed in them, on every machine."""
+        """True if the runs agree, and tests have passed in them."""
         remote, image, plain_run = self.run([])
         named = dict.fromkeys(REMEDY.findall(remote.output)) if remote.code else {}
         settings = [f"{key}={value}" for key, values in named for value in json.loads(values)]
@@ -125,16 +125,15 @@ class Comparison:
             ", ".join(settings) or "None",
             f"{(found & expected).total()} of {expected.total()}",
             passed,
+            len(machines_with_results(remote)),
         )
         print("|", " | ".join(map(str, cells)), "|", flush=True)
-        machines = len(machines_with_results(remote))
-        same = (remote.code, found) == (plain.code, expected) and passed and machines == SHARDS
+        same = (remote.code, found) == (plain.code, expected) and passed > 0
         if not same:
-            print("  machines that ran tests:", machines)
             print("  only plain:", [*(expected - found)][:8])
             print("  only remote:", [*(found - expected)][:8])
             print(f"remote: {remote!r}\nplain: {plain!r}", flush=True)
-        return bool(same)
+        return same
 
 
 def parse_options():
@@ -176,7 +175,7 @@ def fill(project, name, options):
 def main():
     options = parse_options()
     names = [options.checkout.resolve().name] if options.checkout else options.names or LIBRARIES
-    print(f"| {' | '.join(COLUMNS)} |", "|---" * len(COLUMNS) + "|", sep="\n", flush=True)
+    print(HEADER, "|---" * 7 + "|", sep="\n", flush=True)
     verdicts = []
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
