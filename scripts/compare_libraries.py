@@ -79,8 +79,9 @@ class Comparison:
             **variables(library.stand_ins + library.exported),
             "VIRTUAL_ENV": str(machine.python.parents[1]),
         }
+        python = shlex.quote(str(machine.python))
         steps = (
-            install.replace(PIP, UV_PIP),
+            f"(export UV_PYTHON={python}; {install.replace(PIP, UV_PIP)})",
             "if [ -d .venv ]; then . .venv/bin/activate; fi",
             "uv pip install --no-config pytest",
             f'pytest {library.args} "$@"',

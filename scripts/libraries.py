@@ -43,7 +43,7 @@ LIBRARIES = {
         "tests/test_gpu_aampdist.py tests/test_gpu_mpdist.py",
         stand_ins=("NUMBA_ENABLE_CUDASIM=1", "NUMBA_DISABLE_JIT=1"),
     ),
-    "torchdtw": Library("0.4.2", "tests", python="3.12"),
+    "torchdtw": Library("0.4.2", "tests", python="3.13"),
     "timm": Library(
         "1.0.32", "tests/test_layers.py tests/test_scheduler.py", needs_cuda_torch=True
     ),
