@@ -21,7 +21,7 @@ LIBRARIES = {
     "einops": Library(
         "0.8.2",
         "einops/tests/test_ops.py einops/tests/test_packing.py einops/tests/test_einsum.py "
-        "-k 'not compile'",
+        "einops/tests/test_layers.py einops/tests/test_examples.py -k 'not compile'",
         exported=("EINOPS_TEST_BACKENDS=numpy,torch",),
     ),
     "accelerate": Library(
@@ -40,7 +40,7 @@ LIBRARIES = {
     ),
     "stumpy": Library(
         "1.14.1",
-        "tests/test_gpu_aampdist.py tests/test_gpu_mpdist.py",
+        "tests/test_gpu_aampdist.py tests/test_gpu_mpdist.py tests/test_gpu_ostinato.py",
         stand_ins=("NUMBA_ENABLE_CUDASIM=1", "NUMBA_DISABLE_JIT=1"),
     ),
     "torchdtw": Library("0.4.2", "tests", python="3.13"),

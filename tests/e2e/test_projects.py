@@ -97,6 +97,16 @@ def test_a_project_that_needs_a_newer_torch_gets_it(project, sim, wheels):
     assert sim.calls("search")[0].body["cuda_max_good"] == {"gte": 13.0}
 
 
+def test_a_build_finds_the_headers_that_the_install_has_brought(project, sim, wheels):
+    with zipfile.ZipFile(make_wheel(wheels, "nvidia-cusparse"), "a") as wheel:
+        wheel.writestr("nvidia/cusparse/include/cusparse.h", "#define FROM_THE_WHEEL 0")
+    source = "#include <cusparse.h>\nint main(void) { return FROM_THE_WHEEL; }"
+    project.write({"requirements.txt": "nvidia-cusparse", "a.c": source})
+    project.write(test_a="import os\ndef test_a(): assert os.system('./a.out && cc a.c') == 0")
+    slim_toolkit = f"--remote-gpu-env=CUDA_HOME={project.base}"
+    assert_green(project.pytest(*SSH, "--remote-gpu-build=cc a.c", slim_toolkit))
+
+
 def test_jax_gets_its_cuda_build(project, sim):
     project.write({"requirements.txt": "jax"}, test_a="def test_a(): import jax_cuda12_plugin")
     assert_green(project.pytest(*SSH))

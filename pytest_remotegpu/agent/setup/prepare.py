@@ -190,10 +190,15 @@ class Machine:
                 shim.write(f'#!/bin/sh\nexec {shlex.quote(python)} {arguments} "$@"\n')
             os.chmod(shim.name, 0o755)
         environment["PATH"] = ":".join([shims, scripts, environment.get("PATH", os.defpath)])
-        # Slim images have nvcc, and the libraries' headers only in torch's own packages.
+        self.add_cuda_headers()
+
+    def add_cuda_headers(self) -> None:
+        """Slim images have nvcc, and the libraries' headers only in torch's own packages."""
+        scripts = os.path.dirname(self.python)
         headers = glob.glob(f"{scripts}/../lib/*/site-packages/nvidia/cu[bfrs1]*/include")
-        if headers and not os.path.exists("/usr/local/cuda/include/cusparse.h"):
-            environment.setdefault("CPATH", ":".join(headers))
+        toolkit = self.environment.get("CUDA_HOME", "/usr/local/cuda")
+        if headers and not os.path.exists(toolkit + "/include/cusparse.h"):
+            self.environment.setdefault("CPATH", ":".join(headers))
 
     def which(self, command: str) -> str | None:
         return shutil.which(os.path.expanduser(command), path=self.environment.get("PATH"))
@@ -284,6 +289,7 @@ class Machine:
                     self.activate()
                     break
                 folder = os.path.dirname(folder)
+            self.add_cuda_headers()
         if job["needs"]:
             packages = self.describe(self.python)[1]
             for name, oldest in job["needs"].items():
