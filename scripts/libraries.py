@@ -40,7 +40,7 @@ LIBRARIES = {
     ),
     "stumpy": Library(
         "1.14.1",
-        "tests/test_gpu_aampdist.py tests/test_gpu_mpdist.py tests/test_gpu_ostinato.py",
+        "tests/test_gpu_aampdist.py tests/test_gpu_mpdist.py tests/test_gpu_stimp.py",
         stand_ins=("NUMBA_ENABLE_CUDASIM=1", "NUMBA_DISABLE_JIT=1"),
     ),
     "torchdtw": Library("0.4.2", "tests", python="3.13"),
