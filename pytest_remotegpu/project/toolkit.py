@@ -5,11 +5,13 @@ A slim image has nvcc, and none of the files with which one builds against cuBLA
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..core import cuda_libraries
+from ..errors import UsageError
 from ..settings import Settings
 from .metadata import Project
 
@@ -49,9 +51,11 @@ def _reasons_to_link(project: Project, settings: Settings) -> Iterator[str]:
     signs = "\n".join([*texts.values(), *project.build_requirements]).lower()
     for sign, patterns in _FILES_OF_TOOLS.items():
         for pattern in patterns if re.search(sign, signs) else ():
-            paths = sorted(project.folder.glob(pattern))
-            names = (path.relative_to(project.folder).as_posix() for path in paths)
-            texts.update((name, project.text(name)) for name in names)
+            for path in sorted(project.folder.glob(pattern)):
+                name = path.relative_to(project.folder).as_posix()
+                # A generated Makefile can be too large to read, which is no reason to refuse a run.
+                with contextlib.suppress(UsageError, OSError):
+                    texts[name] = project.text(name)
     for name, text in texts.items():
         code = _COMMENT.sub("", text)
         if found := _LIBRARY.search(code):

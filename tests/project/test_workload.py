@@ -240,6 +240,13 @@ def test_other_builds_keep_the_slim_image(project, files):
     assert SLIM in detect(project, files).image
 
 
+def test_a_huge_generated_build_file_is_passed_over(project):
+    (project.path / "build").mkdir()
+    with (project.path / "build/Makefile").open("wb") as file:
+        file.truncate(1 << 27)
+    assert WHOLE in detect(project, {"Makefile": "LIBS = -lcublas"}, build="make").image
+
+
 @pytest.mark.parametrize(
     "files",
     [
