@@ -191,7 +191,8 @@ def test_the_images_own_version_comes_back_or_the_machine_is_given_up(project, h
     env = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(wheels), "PIP_CONFIG_FILE": os.devnull}
     shutil.unpack_archive(wheels / "half_dozen-1.16-py3-none-any.whl", host.site, "zip")
     info = host.site / "half_dozen-1.16.dist-info"
-    (info / "RECORD").write_text(f"half_dozen.py,,\n{info.name}/METADATA,,\n{info.name}/RECORD,,")
+    files = ["half_dozen.py", *(f"{info.name}/{path.name}" for path in info.iterdir())]
+    (info / "RECORD").write_text("".join(f"{name},,\n" for name in files))
     look = "python -c 'import half_dozen as it; print(it.version)'"
     older = {"install": "pip install -q half-dozen==1.15", "env": env}
     assert [run(look, **older), run(look, env=env), run(look, **older)] == ["1.15", "1.16", "1.15"]
