@@ -30,6 +30,7 @@ EXTRAS = {"test": "[dev]", "lint": "[dev]", "benchmark": "[benchmarks]"}
 TOOLS = {
     "machines": ("cc", "ssh", "sshd"),
     "slurm": ("sbatch", "slurmctld", "slurmd", "munged"),
+    "oldest": (str(ROOT / ".venv-oldest/bin/python"),),
 }
 
 

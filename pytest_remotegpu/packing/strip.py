@@ -39,8 +39,9 @@ class _Stripper(ast.NodeTransformer):
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST | None:
         self.generic_visit(node)
         # The annotation is what makes a field of a dataclass or a named tuple.
+        # Before Python 3.11 it must be a type, which None counts as.
         if self._in_class and "ClassVar" not in ast.unparse(node.annotation):
-            node.annotation = ast.Constant(0)
+            node.annotation = ast.Constant(None)
             return node
         return node.value and ast.copy_location(ast.Assign([node.target], node.value), node)
 
