@@ -17,7 +17,9 @@ _FROM_CONDA_FORGE = (
     " && mkdir -p tools/bin && ln -sf ../{0}/bin/{0} tools/bin/"
 )
 _COMMANDS = {
-    **dict.fromkeys(("poetry", "pipenv"), _FROM_THE_PACKAGE_INDEX),
+    "poetry": _FROM_THE_PACKAGE_INDEX,
+    # Pipenv runs its own code with the project's Python, so its release must support that one.
+    "pipenv": _FROM_THE_PACKAGE_INDEX.format('-p "$(command -v python)" pipenv'),
     # That extra pins PDM's own dependencies, whose new releases have broken it.
     "pdm": _FROM_THE_PACKAGE_INDEX.format("'pdm[locked]'"),
     **dict.fromkeys(("pixi", "micromamba"), _FROM_CONDA_FORGE),
