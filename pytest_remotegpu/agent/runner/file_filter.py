@@ -160,6 +160,13 @@ class FileFilter:
     def pytest_collection_finish(self, session: pytest.Session) -> Generator[None, Any, Any]:
         return (yield from _unless_empty(session.items))
 
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self) -> Generator[None, Any, Any]:
+        # Unless a path is named, syrupy 6 takes the other files' snapshots for unused ones.
+        option = self.config.option
+        option.file_or_dir = option.file_or_dir or self.config.args
+        return (yield)
+
     def pytest_exception_interact(self, call: pytest.CallInfo[Any]) -> None:
         error = call.excinfo and call.excinfo.value
         package, name = getattr(error, "obj", None), getattr(error, "name", None)
