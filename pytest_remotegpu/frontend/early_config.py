@@ -38,7 +38,8 @@ def take_over(config: pytest.Config, parser: pytest.Parser, args: list[str]) -> 
     config.getini("filterwarnings").clear()
     early.pythonwarnings = []
     _switch_off_django(config)
-    if hasattr(early, "numprocesses"):
+    # Only where xdist would start workers, since some plugins take even -n0 for a sign of them.
+    if hasattr(early, "numprocesses") and (early.numprocesses or getattr(early, "tx", None)):
         early.numprocesses, early.dist, early.distload = 0, "no", False
         args.insert(args.index("--") if "--" in args else len(args), "-n0")
     if getattr(early, "cov_source", None):

@@ -16,7 +16,7 @@ from ...protocol.spec import Job
 
 _ADDOPTS = "PYTEST_ADDOPTS"
 _FLAGS = ("--remote-gpu", "--remote-gpu-debug", "--remote-gpu-dry-run", "--remote-gpu-detach")
-_NO_XDIST = {"numprocesses": 0, "dist": "no", "distload": False, "tx": []}
+_NO_XDIST: dict[str, object] = {"numprocesses": None, "dist": "no", "distload": False, "tx": []}
 _CONTROLLERS = {
     "newfirst": False,
     "cacheclear": False,
