@@ -45,7 +45,11 @@ def install(environment, target):
         venv.create(environment, with_pip=True, symlinks=True)
     print(f"Installing {target} into {environment}", flush=True)
     done = subprocess.run(
-        [python, "-m", "pip", "install", "-e", target, *added], cwd=ROOT, capture_output=True
+        [python, "-m", "pip", "install", "-e", target, *added],
+        cwd=ROOT,
+        # Otherwise pip 23.0 may keep no list of a package's files, which simulated images need.
+        env={**os.environ, "PIP_USE_PEP517": "1"},
+        capture_output=True,
     )
     if done.returncode:
         sys.exit((done.stdout + done.stderr).decode(errors="replace"))

@@ -85,9 +85,10 @@ def test_a_test_cannot_fake_the_sentinel(project, remote):
     project.write(
         test_a=r"""
         import os, zlib
-        from remotegpu_agent.protocol.journal import encode_line
+        def encode_line(number, body):
+            return b"%d %08x %s\n" % (number, zlib.crc32(body, number), body)
         def test_a():
-            records = [b'{"t":"pass","w":0,"p":0,"ms":[0,0,0]}', b'{"t":"end"}']
+            records = [b'{"t":"pass","w":0,"i":0,"ms":[0,0,0]}', b'{"t":"end"}']
             for number in range(1, 30):
                 os.write(1, encode_line(number, records[number % 2]))
                 text = f"0 {number} AAAA"

@@ -186,6 +186,7 @@ def test_what_fails_a_run_after_its_tests_fails_attach(project):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(pytest.version_tuple < (8, 4), reason="-p ignores `pythonpath` before 8.4")
 def test_remotegpu_run_imports_nothing_of_the_project_in_the_background(project):
     marker = project.base / "imported"
     project.write(

@@ -82,6 +82,7 @@ def test_benchmarks_measure_on_several_machines_and_from_addopts(project):
     project.write(PLUGINS["pytest-benchmark"].files)
     ini = "[pytest]\naddopts = --benchmark-json out/all.json\nlog_file = out/tests.log"
     project.write({"pytest.ini": ini}, conftest=two_processes(project) + LOGS_EACH_TEST)
+    (project.path / "out").mkdir()
     result = project.local(*load("pytest-benchmark"), TWO_SHARDS)
     names = [f"test_{name}.py::test_it" for name in "abc"]
     written = json.loads((project.path / "out/all.json").read_text())["benchmarks"]
@@ -112,7 +113,9 @@ def test_a_crash_keeps_the_log_but_leaves_no_benchmark_file(project):
     assert not (project.path / "all.json").exists()
     kept = project.path / "remote-gpu-artifacts/parts/all.json"
     assert "test_after" in (kept / "partial.all.json").read_text()
-    assert (kept / "earlier.all.json").read_text() == "of an earlier run"
+    # The pytest-benchmark that suits pytest 8.0 empties the file as its option is parsed.
+    if pytest.version_tuple >= (8, 1):
+        assert (kept / "earlier.all.json").read_text() == "of an earlier run"
     logged = re.findall("::test_(.*)", (project.path / "log").read_text())
     assert logged == ["before", "crashes", "after"]
 
@@ -246,6 +249,28 @@ def test_two_summaries_of_syrupy_do_not_read_as_one(project):
     apart = ("--remote-gpu-shards=1", "--remote-gpu-isolate=file")
     result = project.local(*load("syrupy"), "--snapshot-update", *apart)
     assert re.search("(?s)from each of 2 processes on m0.*1 snapshot gen", result.output), result
+
+
+@slow
+def test_a_process_for_each_file_finds_only_the_unused_snapshots(project):
+    test = "def test_it(snapshot): assert 1 == snapshot\n"
+    project.write(test_a=test, test_b=test + test.replace("test_it", "test_gone"))
+    project.pytest(*load("syrupy"), "--snapshot-update")
+    apart = (*load("syrupy"), "--remote-gpu-shards=1", "--remote-gpu-isolate=file")
+    assert (result := project.local(*apart)).code == 0, result
+    project.write(test_b=test)
+    result = project.local(*apart)
+    assert (result.code, re.findall(r"(\d+) snapshots? unused", result.output)) == (1, ["1"])
+
+
+@pytest.mark.parametrize("args", [(), ("--dist=load", "--tx=popen")], ids=["unused", "tx"])
+def test_xdist_starts_no_worker_and_shows_no_number_of_them(project, args):
+    project.write(
+        test_a="def test_a(pytestconfig): assert pytestconfig.option.numprocesses is None"
+    )
+    result = project.local(*load("pytest-xdist"), *args)
+    assert (result.code, result.totals) == (0, {"passed": 1}), result
+    assert "1 worker [" not in result.output
 
 
 @slow

@@ -82,7 +82,9 @@ def test_syrupy_on_several_machines_keeps_each_file_on_one(project, sim):
 def test_inline_snapshots(project, sim, where):
     project.autoload_plugins()
     project.write({"tests/test_a.py": INLINE, "tests/test_b.py": INLINE})
-    args = ("--remote-gpu-sync-back=test_*.py", "--inline-snapshot=create,fix", "-n2")
+    args = ("--remote-gpu-sync-back=test_*.py", "--inline-snapshot=create,fix")
+    # The inline-snapshot that suits pytest 8.0 refuses -n before this plugin sees it.
+    args += ("-n2",) if pytest.version_tuple >= (8, 3, 4) else ()
     if where == "launcher":
         result = project.remotegpu("run", *REMOTE[1:], *args)
     else:

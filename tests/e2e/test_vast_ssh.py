@@ -194,7 +194,7 @@ def test_a_machine_with_nothing_left_goes_at_once(project, sim):
         ("b'garbage\\n'", "not a record"),
         slow_case("b'x' * 20_000_000", "size limit"),
         slow_case(
-            "b''.join(record(t='pass', w=0, p=2, ms=[0, 0, 0]) for _ in 'twice')",
+            "b''.join(record(t='pass', w=0, i=2, ms=[0, 0, 0]) for _ in 'twice')",
             "not its own",
         ),
         ("record(t='artifact', path='../../x', offset=0, data='')", "outside its folder"),
