@@ -263,7 +263,7 @@ def test_a_process_for_each_file_finds_only_the_unused_snapshots(project):
     assert (result.code, re.findall(r"(\d+) snapshots? unused", result.output)) == (1, ["1"])
 
 
-@pytest.mark.parametrize("args", [(), ("--dist=load", "--tx=popen")], ids=["unused", "tx"])
+@pytest.mark.parametrize("args", [(), ("-d", "--tx=popen")], ids=["unused", "tx"])
 def test_xdist_starts_no_worker_and_shows_no_number_of_them(project, args):
     project.write(
         test_a="def test_a(pytestconfig): assert pytestconfig.option.numprocesses is None"
