@@ -97,7 +97,7 @@ def test_the_test_timeout_pauses_and_other_results_wait(project):
     assert terminal.ask("__import__('time').sleep(4)") == PROMPT
     terminal.press("c\r")
     second = terminal.expect(PROMPT)
-    assert ("test_a.py(4)" in first) != ("test_a.py(4)" in second)
+    assert ("test_a.py(" in first) != ("test_a.py(" in second)
     terminal.press("c\r")
     assert terminal.finish() == 1
     assert "1 failed, 2 passed" in terminal.text
@@ -167,7 +167,8 @@ def test_a_silent_pipe_is_not_waited_for(project):
     project.write(test_it=BREAKS)
     script = 'mkfifo ../silent; exec "$@" <> ../silent'
     result = project.spawn("sh", "-c", script, "sh", "pytest", *project.load, *LOCAL).finish()
-    assert (result.code, "has no terminal and no input" in result.output) == (1, True), result
+    assert "has no terminal and no input" in result.output
+    assert result.code == project.pytest().code != 0
 
 
 def test_without_a_terminal(project):

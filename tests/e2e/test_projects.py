@@ -191,7 +191,7 @@ def test_a_uv_lock_with_a_source_that_is_out_of_date(project, sim, wheels, uv_lo
     project.write(pyproject(config.format(">=1.17", rest)))
     result = project.pytest(*SSH, "--remote-gpu-with=plotter", "--remote-gpu-python=python3")
     assert_green(result)
-    assert result.output.index("uv.lock is out of date") < result.output.index(" renting")
+    assert result.output.index("uv.lock is out of date") < result.output.index("remote-gpu: m0")
 
 
 def test_a_virtual_workspace_with_groups_that_conflict(project, sim, uv_lock):

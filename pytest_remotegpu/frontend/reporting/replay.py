@@ -301,6 +301,10 @@ class Replay:
         for error in crashes:
             self._error(error)
         self._not_run(not_run, bool(stop and stop.exit_code == pytest.ExitCode.INTERRUPTED))
+        # In Python 3.14, a debugger without input ends the session instead of failing its test.
+        end = (stop and stop.by_pytest) or ended.exit_call
+        if end and end.text == "Quitting debugger" and not self._has_debugger:
+            self.summary.advice += self._new([_NO_DEBUGGER])
         # If `-k` has selected nothing, a module that skips as a whole is beside the point.
         selected = self.session.items or not self._any_deselected
         if selected and not stop and not self.config.option.collectonly:
