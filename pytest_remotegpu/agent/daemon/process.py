@@ -63,7 +63,8 @@ def kill_descendants(variable: str, value: str, parent: int = 0) -> None:
 
 
 def kill_trees(roots: set[int]) -> None:
-    for pid in descendants(roots).keys() - {os.getpid()}:
+    # The roots go first, because a fork server that outlives its child starts over.
+    for pid in sorted(descendants(roots).keys() - {os.getpid()}, key=lambda pid: pid not in roots):
         # torch's lock on an extension's build is a plain file, for which others would wait forever.
         for descriptor in glob.glob(f"/proc/{pid}/fd/*"):
             with contextlib.suppress(OSError):
