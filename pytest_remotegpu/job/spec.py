@@ -70,6 +70,7 @@ def _for_pytest(job: Job, profile: Profile) -> SessionSpec:
         "cwd": relative(layout.here, layout.root),
         "rootdir": relative(layout.rootdir, layout.root),
         "cwd_on_path": options.started_as_module,
+        "numprocesses": None if job.request.arguments.numprocesses is None else 0,
         "location_args": layout.location_args,
         "run_id": uuid.uuid4().hex,
         "shard": 0,

@@ -98,6 +98,8 @@ class SessionSpec(TypedDict):
     rootdir: str
     # As under `python -m pytest`.
     cwd_on_path: bool
+    # pytest-xdist's option, as hooks see it: 0 in place of any `-n`, and None without one.
+    numprocesses: int | None
     # For plugins that shuffle tests, so that all processes agree.
     seed: int
     # The same on all machines of a run: `PYTEST_XDIST_TESTRUNUID`.

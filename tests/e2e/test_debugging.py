@@ -2,6 +2,7 @@
 
 import re
 import signal
+import sys
 
 import pytest
 
@@ -97,7 +98,9 @@ def test_the_test_timeout_pauses_and_other_results_wait(project):
     assert terminal.ask("__import__('time').sleep(4)") == PROMPT
     terminal.press("c\r")
     second = terminal.expect(PROMPT)
-    assert ("test_a.py(" in first) != ("test_a.py(" in second)
+    # From Python 3.13, pdb stops on the line of `breakpoint()` rather than after it.
+    place = "test_a.py(3)" if sys.version_info >= (3, 13) else "test_a.py(4)"
+    assert (place in first) != (place in second)
     terminal.press("c\r")
     assert terminal.finish() == 1
     assert "1 failed, 2 passed" in terminal.text

@@ -15,6 +15,8 @@ from tests.e2e.test_several_workers import TWO_SHARDS, TWO_WORKERS, until_shared
 from tests.simulators.vast import Image
 
 slow = pytest.mark.slow
+# The pytest-benchmark that suits pytest 8.0 opens, and so empties, its file as options are parsed.
+BENCHMARK_OPENS_EARLY = pytest.version_tuple < (8, 1)
 
 
 @pytest.fixture
@@ -82,7 +84,8 @@ def test_benchmarks_measure_on_several_machines_and_from_addopts(project):
     project.write(PLUGINS["pytest-benchmark"].files)
     ini = "[pytest]\naddopts = --benchmark-json out/all.json\nlog_file = out/tests.log"
     project.write({"pytest.ini": ini}, conftest=two_processes(project) + LOGS_EACH_TEST)
-    (project.path / "out").mkdir()
+    if BENCHMARK_OPENS_EARLY:
+        (project.path / "out").mkdir()
     result = project.local(*load("pytest-benchmark"), TWO_SHARDS)
     names = [f"test_{name}.py::test_it" for name in "abc"]
     written = json.loads((project.path / "out/all.json").read_text())["benchmarks"]
@@ -113,9 +116,8 @@ def test_a_crash_keeps_the_log_but_leaves_no_benchmark_file(project):
     assert not (project.path / "all.json").exists()
     kept = project.path / "remote-gpu-artifacts/parts/all.json"
     assert "test_after" in (kept / "partial.all.json").read_text()
-    # The pytest-benchmark that suits pytest 8.0 empties the file as its option is parsed.
-    if pytest.version_tuple >= (8, 1):
-        assert (kept / "earlier.all.json").read_text() == "of an earlier run"
+    earlier = "" if BENCHMARK_OPENS_EARLY else "of an earlier run"
+    assert (kept / "earlier.all.json").read_text() == earlier
     logged = re.findall("::test_(.*)", (project.path / "log").read_text())
     assert logged == ["before", "crashes", "after"]
 
@@ -263,10 +265,14 @@ def test_a_process_for_each_file_finds_only_the_unused_snapshots(project):
     assert (result.code, re.findall(r"(\d+) snapshots? unused", result.output)) == (1, ["1"])
 
 
-@pytest.mark.parametrize("args", [(), ("-d", "--tx=popen")], ids=["unused", "tx"])
-def test_xdist_starts_no_worker_and_shows_no_number_of_them(project, args):
+@pytest.mark.parametrize(
+    ("args", "shown"),
+    [((), None), (("-d", "--tx=popen"), None), (("-n1",), 0)],
+    ids=["unused", "tx", "n"],
+)
+def test_xdist_starts_no_worker_and_shows_a_number_only_under_n(project, args, shown):
     project.write(
-        test_a="def test_a(pytestconfig): assert pytestconfig.option.numprocesses is None"
+        test_a=f"def test_a(request): assert request.config.option.numprocesses == {shown}"
     )
     result = project.local(*load("pytest-xdist"), *args)
     assert (result.code, result.totals) == (0, {"passed": 1}), result

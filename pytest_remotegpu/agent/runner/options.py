@@ -16,7 +16,7 @@ from ...protocol.spec import Job
 
 _ADDOPTS = "PYTEST_ADDOPTS"
 _FLAGS = ("--remote-gpu", "--remote-gpu-debug", "--remote-gpu-dry-run", "--remote-gpu-detach")
-_NO_XDIST: dict[str, object] = {"numprocesses": None, "dist": "no", "distload": False, "tx": []}
+_NO_XDIST = {"dist": "no", "distload": False, "tx": []}
 _CONTROLLERS = {
     "newfirst": False,
     "cacheclear": False,
@@ -36,6 +36,7 @@ def _override(namespace: object, values: Mapping[str, object]) -> None:
 class Overrides:
     def __init__(self, job: Job) -> None:
         self.job = job
+        self.no_xdist = {**_NO_XDIST, "numprocesses": job["numprocesses"]}
 
     def add_location(self) -> None:
         """Through the variable, so that hooks see the user's arguments as they were typed."""
@@ -78,13 +79,13 @@ class Overrides:
                 value = next(remaining, "")
                 if value in early.file_or_dir:
                     early.file_or_dir.remove(value)
-        _override(early, {**_NO_XDIST, "cov_report": {"": None}, "cov_fail_under": 0})
+        _override(early, {**self.no_xdist, "cov_report": {"": None}, "cov_fail_under": 0})
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
         option = config.option
-        _override(option, {**_NO_XDIST, **_CONTROLLERS, **self.job["reporters"]})
+        _override(option, {**self.no_xdist, **_CONTROLLERS, **self.job["reporters"]})
         # It is never written, but makes `record_testsuite_property` work.
         option.xmlpath = os.path.join(self.job["home"], "junit.xml") if self.job["junit"] else None
         if self.job["isolate"] == "file":
